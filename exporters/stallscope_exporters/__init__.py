@@ -1,0 +1,1 @@
+"""Ways to show a diagnosis. They read the model and decide nothing."""

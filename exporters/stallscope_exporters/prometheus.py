@@ -1,0 +1,110 @@
+"""The metrics. docs/reference.md lists them."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector, CollectorRegistry
+
+from stallscope import __version__
+from stallscope.model.diagnosis import Diagnosis, Tally
+from stallscope.model.finding import Status, Verdict
+
+Rows = Iterable[tuple[tuple[str, ...], float]]
+
+
+def scrape(diagnosis: Diagnosis, tally: Tally) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Families(diagnosis, tally))
+    return generate_latest(registry)
+
+
+def _family(name: str, text: str, labels: str, rows: Rows) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"stallscope_{name}", text, labels=labels.split())
+    for values, value in dict(rows).items():
+        family.add_metric(values, value)
+    return family
+
+
+class _Families(Collector):
+    def __init__(self, diagnosis: Diagnosis, tally: Tally) -> None:
+        self._diagnosis, self._tally = diagnosis, tally
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_deployments()
+        yield from self._of_processes()
+        up = (((source,), float(works)) for source, works in self._tally.sources_up.items())
+        yield _family("source_up", "Whether a source worked when it was last used.", "source", up)
+        yield _family("build_info", "The sidecar's version.", "version", [((__version__,), 1)])
+
+    def _of_deployments(self) -> Iterator[Metric]:
+        diagnosis = self._diagnosis
+        # With no probe in sight there is no deployment to name, and an alert still needs a series.
+        statuses = {each.name: each.status for each in diagnosis.deployments} or {"": Status.UNKNOWN}
+        yield _family(
+            "status",
+            "1 for the deployment's status, 0 for the others.",
+            "deployment status",
+            (((name, str(each)), each is status) for name, status in statuses.items() for each in Status),
+        )
+        yield _family(
+            "finding",
+            "1 for each current finding.",
+            "deployment verdict confidence known_bug",
+            (((f.deployment, str(f.verdict), str(f.confidence), f.known_bug or ""), 1) for f in diagnosis.findings),
+        )
+        causes = {finding.deployment: finding for finding in reversed(diagnosis.findings)}
+        yield _family(
+            "culprit",
+            "1 for each process that the deployment's first finding blames.",
+            "deployment process",
+            (((name, process), 1) for name, cause in causes.items() for process in cause.culprits),
+        )
+        # Series that start at 0, so that increase() sees a deployment's first incident.
+        counts = {(each.name, verdict): 0 for each in diagnosis.deployments for verdict in Verdict}
+        yield _family(
+            "incidents_total",
+            "Incidents that this sidecar has opened, by the verdict that they opened with.",
+            "deployment verdict",
+            (((name, str(verdict)), count) for (name, verdict), count in {**counts, **self._tally.incidents}.items()),
+        )
+        yield _family(
+            "patch",
+            "1 for the state of each bundled patch.",
+            "deployment id state",
+            (((patch.deployment, patch.id, patch.state), 1) for patch in diagnosis.patches),
+        )
+
+    def _of_processes(self) -> Iterator[Metric]:
+        processes = [((each.deployment, each.name), each) for each in self._diagnosis.processes]
+        yield _family(
+            "collectives_total",
+            "Collectives issued.",
+            "deployment process group",
+            (((*key, group), count) for key, each in processes for group, count in each.collectives.items()),
+        )
+        yield _family(
+            "sequence_lag",
+            "Collectives by which a process is behind the foremost member of its group.",
+            "deployment process group",
+            (((*key, group), lag) for key, each in processes for group, lag in each.sequence_lag.items()),
+        )
+        yield _family(
+            "steps_total",
+            "Steps run since start-up ended.",
+            "deployment process kind",
+            (((*key, kind), n) for key, each in processes if "worker" in each.roles for kind, n in each.steps.items()),
+        )
+        yield _family(
+            "last_progress_timestamp_seconds",
+            "When a process last issued a collective, passed a message, or began or ended a step.",
+            "deployment process",
+            ((key, each.last_progress) for key, each in processes if each.last_progress is not None),
+        )
+        yield _family(
+            "unfinished_requests",
+            "Requests in an engine's scheduler.",
+            "deployment process",
+            ((key, each.requests) for key, each in processes if each.requests is not None),
+        )

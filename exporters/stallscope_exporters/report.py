@@ -1,0 +1,143 @@
+"""A diagnosis as an operator reads it, in a terminal or in Markdown."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from stallscope.model.diagnosis import Diagnosis, ProcessReport, StackGroup
+from stallscope.model.finding import Finding
+from stallscope.model.snapshot import Frame
+
+_WIDTH = 110
+_INNERMOST_FRAMES = 12
+_MAX_VALUE = 300
+
+
+class _Section(NamedTuple):
+    title: str
+    prose: Sequence[str] = ()
+    listing: Sequence[str] = ()
+
+
+def text(diagnosis: Diagnosis) -> str:
+    blocks = []
+    for section in _sections(diagnosis):
+        prose = (
+            textwrap.fill(
+                _plain(each),
+                _WIDTH,
+                initial_indent="  ",
+                subsequent_indent="  ",
+                break_on_hyphens=False,
+                break_long_words=False,
+            )
+            for each in section.prose
+        )
+        blocks.append("\n".join((_plain(section.title), *prose, *(f"  {_plain(line)}" for line in section.listing))))
+    return "\n\n".join(blocks) + "\n"
+
+
+def markdown(diagnosis: Diagnosis) -> str:
+    blocks = []
+    for position, section in enumerate(_sections(diagnosis)):
+        blocks += [f"{'###' if position else '##'} {_escaped(section.title)}", *map(_escaped, section.prose)]
+        if section.listing:
+            listing = "\n".join(map(_plain, section.listing))
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
+            blocks.append(f"{fence}text\n{listing}\n{fence}")
+    return "\n\n".join(blocks) + "\n"
+
+
+def _plain(line: str) -> str:
+    """Names and paths come from vLLM and its clients; none of them may steer a terminal."""
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def _escaped(line: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#~!@])", r"\\\1", _plain(line))
+
+
+def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
+    about = [
+        f"{each.name}: {each.status}, {each.phase}"
+        + "".join(f", vLLM {v}" for k, v in each.versions.items() if k == "vllm")
+        for each in diagnosis.deployments
+    ]
+    yield _Section(f"Status: {diagnosis.status}", about)
+    causes: set[str] = set()
+    for finding in diagnosis.findings:
+        yield _finding(finding, is_cause=finding.deployment not in causes)
+        causes.add(finding.deployment)
+    for deployment in dict.fromkeys(process.deployment for process in diagnosis.processes):
+        suffix = f" of {deployment}" if len(diagnosis.deployments) > 1 else ""
+        processes = [process for process in diagnosis.processes if process.deployment == deployment]
+        yield _Section(f"Processes{suffix}", listing=_table(processes))
+        sources = {process.name: process.stack_source for process in processes}
+        frontends = {process.name for process in processes if process.roles == ("frontend",)}
+        for group in diagnosis.stack_groups:
+            if group.deployment == deployment and not frontends.issuperset(group.processes):
+                title = f"Stack of {', '.join(group.processes)}{suffix} (from {sources.get(group.processes[0])})"
+                yield _Section(title, listing=list(_stack(group)))
+        yield from _scheduler_outputs(processes, suffix)
+    if patches := [
+        f"{patch.id}: {patch.state} ({patch.reason})" for patch in diagnosis.patches if patch.state != "not_needed"
+    ]:
+        yield _Section("Patches", patches)
+    if diagnosis.blind_spots:
+        yield _Section("Blind spots", diagnosis.blind_spots)
+
+
+def _finding(finding: Finding, *, is_cause: bool) -> _Section:
+    title = (
+        f"{'Cause' if is_cause else 'Followed by'}: {finding.verdict} ({finding.confidence}) in {finding.deployment}"
+    )
+    if not is_cause:
+        return _Section(title, [finding.summary])
+    facts = {
+        "Culprits": ", ".join(finding.culprits) or "not settled",
+        "Waiting": ", ".join(finding.waiting),
+        "Known bug": finding.known_bug,
+        "What to do": finding.advice,
+        "Incident": finding.incident,
+    }
+    listing = []
+    for side in finding.divergence.sides if finding.divergence else ():
+        listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
+        listing += (f"    {_frame(frame)}" for frame in side.call_site)
+    return _Section(title, [finding.summary, *(f"{name}: {value}" for name, value in facts.items() if value)], listing)
+
+
+def _table(processes: Sequence[ProcessReport]) -> list[str]:
+    def counts(values: Mapping[str, int]) -> str:
+        return ", ".join(f"{name} {count}" for name, count in values.items() if count) or "-"
+
+    rows = [("process", "pid", "steps", "collectives", "now")]
+    rows += [(p.name, str(p.pid or "-"), counts(p.steps), counts(p.collectives), p.activity) for p in processes]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _stack(group: StackGroup) -> Iterator[str]:
+    shown = _INNERMOST_FRAMES if group.parts_at is None else group.parts_at + 3
+    for index, frame in enumerate(group.stack[:shown]):
+        yield _frame(frame) + ("   <- the ranks part here" if index == group.parts_at else "")
+    if len(group.stack) > shown:
+        yield f"... and {len(group.stack) - shown} outer frames"
+
+
+def _frame(frame: Frame) -> str:
+    file = re.sub(r".*/(site-packages|dist-packages|python3\.\d+)/", "", frame.file)
+    return f"{frame.function} ({file}:{frame.line})"
+
+
+def _scheduler_outputs(processes: Sequence[ProcessReport], suffix: str) -> Iterator[_Section]:
+    workers = [process for process in processes if process.scheduler_output and "worker" in process.roles]
+    by_listing: dict[tuple[str, ...], list[str]] = {}
+    for process in workers or [process for process in processes if process.scheduler_output]:
+        fields = ((k, json.dumps(v)) for k, v in (process.scheduler_output or {}).items() if v or type(v) is int)
+        listing = tuple(f"{key}: {value[:_MAX_VALUE]}{'...' * (len(value) > _MAX_VALUE)}" for key, value in fields)
+        by_listing.setdefault(listing, []).append(process.name)
+    for listing, names in by_listing.items():
+        yield _Section(f"Scheduler output on {', '.join(names)}{suffix}", listing=listing)

@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import settings
+
+from tests.vllm import environments
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    default = f"{environments.CURRENT},{environments.COMPILING}"
+    parser.addoption("--releases", default=default, help="The vLLM releases to test on, with commas.")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = set(config.getoption("--releases").split(","))
+    left_out = [item for item in items if (mark := item.get_closest_marker("release")) and mark.args[0] not in wanted]
+    config.hook.pytest_deselected(items=left_out)
+    # The quick tests first, so that a plain mistake shows within seconds.
+    items[:] = sorted((item for item in items if item not in left_out), key=lambda item: "vllm" in item.path.parts[-2:])
+
+
+@pytest.fixture(autouse=True)
+def _environment_of_release(request):
+    if mark := request.node.get_closest_marker("release"):
+        environments.build(mark.args[0])

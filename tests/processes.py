@@ -1,0 +1,156 @@
+"""Starting, asking and ending the real processes that tests use."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+STALLSCOPE = str(Path(sys.executable).with_name("stallscope"))
+HTTP = httpx.Client(trust_env=False, timeout=20)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=30, explain=lambda: ""):
+    """The condition's first true value. The limit is generous: it ends a failure, and measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up after {seconds} s\n{explain()}"
+        time.sleep(0.02)
+    return value
+
+
+def stallscope(*arguments, env=None, **kwargs):
+    command = [STALLSCOPE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=180, check=False, **kwargs)
+
+
+class Job:
+    """A command in a process group of its own, with its output in a file."""
+
+    def __init__(self, command, log, env=None):
+        self._log = log
+        with open(log, "ab") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=log.parent,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def kill(self):
+        with contextlib.suppress(psutil.Error):
+            # torchrun gives each rank a process group of its own.
+            for child in (
+                psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else ()
+            ):
+                with contextlib.suppress(psutil.Error):
+                    child.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(90)
+
+    def stop_group(self, number):
+        os.killpg(self.process.pid, number)
+        return self.process.wait(90)
+
+
+class Sidecar(Job):
+    """`stallscope serve`, or `stallscope run` if there is a command, with folders of its own."""
+
+    def __init__(self, folder, command=(), env=None, **settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.port = folder, free_port()
+        settings = {"dir": folder / "journals", "state_dir": folder / "state", **settings}
+        self.env = {**(env or os.environ), **{f"STALLSCOPE_{k.upper()}": str(v) for k, v in settings.items()}}
+        arguments = ["run", "--port", self.port, "--", *command] if command else ["serve", "--port", self.port]
+        super().__init__([STALLSCOPE, *arguments], folder / "log", self.env)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.until(lambda: answers(f"{self.url}/health"))
+
+    def until(self, condition, seconds=30):
+        def explain():
+            report = self.get("/diagnose?format=text").text if answers(f"{self.url}/health") else ""
+            return f"{self.log[-6000:]}\n{report}"
+
+        return until(condition, seconds, explain)
+
+    def get(self, path, **kwargs):
+        return HTTP.get(self.url + path, **kwargs)
+
+    def diagnose(self):
+        return self.get("/diagnose").json()
+
+    def diagnosis_when(self, condition, seconds=30):
+        return self.until(lambda: condition(diagnosis := self.diagnose()) and diagnosis, seconds)
+
+    def status_becomes(self, status, seconds=30):
+        return self.diagnosis_when(lambda diagnosis: diagnosis["status"] == status, seconds)
+
+    def first_finding(self, seconds=30):
+        return self.diagnosis_when(lambda diagnosis: diagnosis["findings"], seconds)["findings"][0]
+
+    def incidents(self):
+        return self.get("/incidents").json()["incidents"]
+
+    def stored_incidents(self):
+        return [json.loads(file.read_text()) for file in sorted(self.folder.glob("state/incidents/2*/incident.json"))]
+
+    def from_journals(self):
+        """The exit status and diagnosis of `stallscope diagnose`, which asks no sidecar."""
+        done = stallscope("diagnose", "--json", env=self.env)
+        assert done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
+
+    def metric(self, name, **labels):
+        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
+        return [s.value for s in samples if s.name == f"stallscope_{name}" and labels.items() <= s.labels.items()]
+
+
+def answers(url):
+    try:
+        return HTTP.get(url).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+def by_name(diagnosis):
+    return {process["name"]: process for process in diagnosis["processes"]}
+
+
+def ranks(diagnosis):
+    return [process for process in diagnosis["processes"] if "worker" in process["roles"]]
+
+
+def has_evidence(diagnosis):
+    workers = ranks(diagnosis)
+    return diagnosis["findings"] and all(each["stack"] and each["scheduler_output"] for each in workers)

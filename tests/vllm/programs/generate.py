@@ -1,0 +1,28 @@
+"""Generates with vLLM's `LLM`. Options: `model`, `llm` (its arguments), and by rank `prompts` and `max_tokens`."""
+
+import json
+import os
+import sys
+
+from results import hand_over
+
+
+def main(options):
+    from vllm import LLM, SamplingParams
+
+    rank = int(os.environ.get("RANK", "0"))
+    llm = LLM(f"{options['models']}/{options.get('model', 'llama')}", enforce_eager=True, seed=0, **options["llm"])
+    extra = {}
+    if rank == options.get("slow_grammar_on"):
+        from vllm.sampling_params import StructuredOutputsParams
+
+        pattern = "|".join(f"(w{i * 7919})+[0-9]*" for i in range(1500))
+        extra["structured_outputs"] = StructuredOutputsParams(regex=pattern)
+    sampling = SamplingParams(temperature=0, max_tokens=options["max_tokens"][rank], ignore_eos=True, **extra)
+    for _ in range(options.get("rounds", 2)):
+        outputs = llm.generate(options["prompts"][rank], sampling, use_tqdm=False)
+    hand_over(options, [list(output.outputs[0].token_ids) for output in outputs])
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,119 @@
+"""Real vLLM under `stallscope run`."""
+
+import contextlib
+import json
+import threading
+import time
+
+import httpx
+
+from tests.processes import HTTP, Job, Sidecar, answers, free_port, until
+from tests.vllm import environments
+from tests.vllm.environments import CURRENT
+
+START_SECONDS = 400
+ON_CPU_RUNNER = ["--kv-cache-memory-bytes", "64M", "--max-model-len", "1024", "--max-num-batched-tokens", "1024"]
+EAGER = ["--enforce-eager", "-cc", '{"custom_ops": ["none"]}']
+
+TP = ["-tp", "2", "--no-async-scheduling", *EAGER, *ON_CPU_RUNNER]
+TP_ASYNC = ["-tp", "2", "--async-scheduling", *EAGER, *ON_CPU_RUNNER]
+PP = ["-pp", "2", *EAGER, *ON_CPU_RUNNER]
+DP = ["-dp", "2", "--api-server-count", "1", "--load-format", "dummy", *EAGER, *ON_CPU_RUNNER]
+
+
+class _Client:
+    """Talks to `vllm serve`."""
+
+    def _command(self, model, flags):
+        self.vllm_url = f"http://127.0.0.1:{(port := free_port())}"
+        address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny", "--max-num-seqs", "8"]
+        return ["vllm", "serve", environments.models() / model, *address, *flags]
+
+    def _await_start(self):
+        try:
+            until(lambda: self.process.poll() is not None or answers(f"{self.vllm_url}/health"), START_SECONDS)
+            assert self.process.poll() is None, self.log[-8000:]
+        except BaseException:
+            self.kill()
+            raise
+
+    def complete(self, prompt="w5 w6 w7", tokens=8, replica=None):
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        response = HTTP.post(f"{self.vllm_url}/v1/completions", json=body, headers=headers, timeout=120)
+        response.raise_for_status()
+        return response.json()["choices"][0]["text"]
+
+    def complete_in_background(self, prompt="w5 w6 w7", tokens=200, replica=None):
+        """For a request that a fault may never let finish."""
+
+        def ask():
+            with contextlib.suppress(httpx.HTTPError):
+                self.complete(prompt, tokens, replica)
+
+        thread = threading.Thread(target=ask, daemon=True)
+        thread.start()
+        return thread
+
+
+class Server(_Client, Sidecar):
+    def __init__(
+        self, folder, flags, model="llama", release=CURRENT, variables=None, faults=False, under=(), **settings
+    ):
+        env = {**environments.variables(release), **(variables or {}), **({"FAULT_FOLDER": folder} if faults else {})}
+        Sidecar.__init__(self, folder, [*under, *self._command(model, flags)], env, **settings)
+        self._await_start()
+
+    def order(self, fault, rank, after=0):
+        draft = self.folder / "draft"
+        draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after}))
+        (self.folder / "struck").unlink(missing_ok=True)
+        draft.rename(self.folder / "order")
+
+    def await_idle(self):
+        """DP engines go on with dummy steps for a while after the last request."""
+
+        def has_stood_still():
+            steps = self.metric("steps_total")
+            time.sleep(0.5)
+            return steps == self.metric("steps_total")
+
+        self.until(has_stood_still)
+
+    def struck(self):
+        """When the ordered fault struck."""
+        file = self.folder / "struck"
+        return float(self.until(lambda: file.exists() and file.read_text()))
+
+
+class BareServer(_Client, Job):
+    """Without stallscope."""
+
+    def __init__(self, folder, flags, model="llama", release=CURRENT):
+        folder.mkdir(parents=True, exist_ok=True)
+        Job.__init__(self, self._command(model, flags), folder / "log", environments.variables(release))
+        self._await_start()
+
+
+class Program(Sidecar):
+    """One of the scripts in programs/, as a user would run it: alone, or as several ranks under torchrun."""
+
+    def __init__(self, folder, script, options, release=CURRENT, ranks=None, variables=None, **settings):
+        launcher = ["python"]
+        if ranks:
+            address = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", free_port()]
+            launcher = ["torchrun", "--nproc-per-node", ranks, *address]
+        options = {"models": str(environments.models()), "results": str(folder), **options}
+        command = [*launcher, environments.HERE / "programs" / script, json.dumps(options)]
+        super().__init__(folder, command, {**environments.variables(release), **(variables or {})}, **settings)
+
+    def result(self, rank=0):
+        """What the script wrote when its work was done. It then waits for `finish`."""
+        file = self.folder / f"result{rank}.json"
+        self.until(lambda: file.exists() or self.process.poll() is not None, START_SECONDS)
+        assert file.exists(), self.log[-8000:]
+        return json.loads(file.read_text())
+
+    def finish(self):
+        (self.folder / "finish").touch()
+        return self.process.wait(90)

@@ -1,0 +1,201 @@
+"""Faults injected into one rank of real vLLM are caught, and that rank alone is blamed."""
+
+import io
+import json
+import os
+import signal
+import tarfile
+
+import pytest
+
+from tests.processes import by_name, has_evidence, ranks
+from tests.vllm.environments import CURRENT
+from tests.vllm.servers import DP, TP, TP_ASYNC, Server
+
+pytestmark = pytest.mark.release(CURRENT)
+
+# Async scheduling changes what follows a fault, so the two ranks share the two modes between them.
+ON_EACH_RANK = pytest.mark.parametrize(
+    ("rank", "flags"), [pytest.param(0, TP, id="rank0-sync"), pytest.param(1, TP_ASYNC, id="rank1-async")]
+)
+MARKED_PROMPT = "w251 w252 w253 SECRET-IN-A-PROMPT"
+
+
+def inject(server, fault, rank, after):
+    server.complete()
+    server.order(fault, rank, after)
+    request = server.complete_in_background(MARKED_PROMPT)
+    server.struck()
+    return request
+
+
+def gist(finding):
+    return finding["verdict"], finding["confidence"], finding["culprits"]
+
+
+def functions(frames):
+    return [frame["function"].rpartition(".")[2] for frame in frames]
+
+
+def assert_crash_is_explained(server, finding):
+    server.process.wait(120)
+    status, diagnosis = server.from_journals()
+    assert (status, diagnosis["status"], gist(diagnosis["findings"][0])) == (1, "crashed", gist(finding))
+    [incident] = server.stored_incidents()
+    assert gist(incident["diagnosis"]["findings"][0]) == gist(finding)
+    stored = b"".join(file.read_bytes() for file in server.folder.glob("[js]*/**/*") if file.is_file())
+    assert b"SECRET" not in stored
+    assert b"251, 252" not in stored
+    assert b"251,252" not in stored
+    return diagnosis
+
+
+@pytest.mark.parametrize(
+    ("rank", "flags", "verdict"),
+    [
+        pytest.param(1, TP, "deadlock", id="rank1-sync"),
+        pytest.param(0, TP_ASYNC, "collective_mismatch", id="rank0-async"),
+    ],
+)
+def test_a_skipped_logits_gather(tmp_path, rank, flags, verdict):
+    with Server(tmp_path, flags, faults=True) as server:
+        inject(server, "skip_gather", rank, after=3)
+
+        finding = server.first_finding()
+        assert gist(finding) == (verdict, "proved", [f"rank{rank}"])
+        assert finding["known_bug"] is None
+        departure = finding["divergence"]["departure"]
+        assert (departure["change"], departure["kind"]) == ("skipped", "all_gather")
+        assert departure["call_site"][0]["file"].endswith("logits_processor.py")
+
+        diagnosis = server.diagnosis_when(has_evidence)
+        assert "compute_logits" in functions(by_name(diagnosis)[f"rank{1 - rank}"]["stack"])
+        for each in ranks(diagnosis):
+            assert (each["stack_source"], each["os"]["threads"] > 1) == ("py-spy", True)
+            assert each["scheduler_output"]["step"] == departure["step"]
+            assert list(each["scheduler_output"]["num_scheduled_tokens"].values()) == [1]
+
+        server.until(lambda: server.get("/health/vllm").status_code == 503)
+        assert server.metric("finding", verdict=verdict, confidence="proved") == [1]
+        assert server.metric("status", status="hung") == [1]
+        assert server.metric("culprit") == server.metric("culprit", process=f"rank{rank}") == [1]
+        assert sum(server.metric("incidents_total")) == 1
+        [incident] = server.incidents()
+        assert (incident["id"], incident["verdict"]) == (finding["incident"], verdict)
+        with tarfile.open(fileobj=io.BytesIO(server.get(f"/incidents/{incident['id']}/bundle").content)) as bundle:
+            assert has_evidence(json.load(bundle.extractfile(f"{incident['id']}/incident.json"))["diagnosis"])
+        server.diagnosis_when(lambda diagnosis: all(each["native_stack"] for each in ranks(diagnosis)))
+        assert server.log.count("incident_opened") == 1
+
+        # The operator stops the hung server. The journals still tell why it hung.
+        server.stop()
+        status, diagnosis = server.from_journals()
+        assert (status, gist(diagnosis["findings"][0])) == (1, gist(finding))
+
+
+@ON_EACH_RANK
+def test_a_skipped_all_reduce_is_traced_back_to_the_call(tmp_path, rank, flags):
+    with Server(tmp_path, flags, faults=True) as server:
+        # Five a step: the embedding's, then attention's and the MLP's in two layers.
+        inject(server, "skip_all_reduce", rank, after=5 + 2)
+
+        finding = server.first_finding()
+        assert gist(finding) == ("collective_mismatch", "proved", [f"rank{rank}"])
+        divergence = finding["divergence"]
+        assert {side["kind"] for side in divergence["sides"]} == {"all_reduce", "all_gather"}
+        assert all(side["call_site"] for side in divergence["sides"])
+        assert (divergence["departure"]["change"], divergence["departure"]["number"]) == (
+            "skipped",
+            divergence["number"] - 2,
+        )
+
+
+@ON_EACH_RANK
+def test_a_wrong_size_makes_gloo_abort(tmp_path, rank, flags):
+    with Server(tmp_path, flags, faults=True) as server:
+        inject(server, "wrong_size", rank, after=7)
+
+        finding = server.first_finding()
+        assert gist(finding) == ("collective_mismatch", "proved", [f"rank{rank}"])
+        diagnosis = assert_crash_is_explained(server, finding)
+        assert diagnosis["findings"][-1]["verdict"] == "rank_failed"
+
+
+@ON_EACH_RANK
+def test_a_wrong_dtype_is_proved_though_nothing_hangs(tmp_path, rank, flags):
+    with Server(tmp_path, flags, faults=True) as server:
+        inject(server, "wrong_dtype", rank, after=7).join()
+
+        assert gist(server.first_finding()) == ("collective_mismatch", "proved", [f"rank{rank}"])
+        assert server.complete()
+        diagnosis = server.diagnosis_when(has_evidence)
+        assert (diagnosis["status"], server.get("/health/vllm").status_code) == ("degraded", 200)
+        assert len(server.incidents()) == 1
+
+
+@pytest.mark.parametrize(("rank", "mode"), [(0, "--no-async-scheduling"), (1, "--async-scheduling")])
+def test_a_skipped_dummy_step(tmp_path, rank, mode):
+    with Server(tmp_path, [*DP, mode], "moe", faults=True) as server:
+        server.complete(replica=1 - rank)
+        server.await_idle()
+        server.order("skip_dummy_step", rank, after=3)
+        server.complete_in_background(replica=1 - rank)
+        server.struck()
+
+        assert gist(server.first_finding()) == ("step_skew", "proved", [f"rank{rank}"])
+        assert len(server.incidents()) == 1
+
+
+@ON_EACH_RANK
+def test_a_worker_that_raises(tmp_path, rank, flags):
+    with Server(tmp_path, flags, faults=True) as server:
+        inject(server, "raise", rank, after=7)
+
+        finding = server.first_finding()
+        assert gist(finding) == ("rank_failed", "proved", [f"rank{rank}"])
+        assert "ArithmeticError in _in_all_reduce" in finding["summary"]
+        if rank == 0:  # only this rank's error reaches the engine
+            assert_crash_is_explained(server, finding)
+        else:
+            server.diagnosis_when(lambda diagnosis: diagnosis["status"] in ("hung", "crashed"))
+            assert gist(server.from_journals()[1]["findings"][0]) == gist(finding)
+            assert len(server.stored_incidents()) == 1
+
+
+@ON_EACH_RANK
+def test_a_worker_that_is_killed(tmp_path, rank, flags):
+    with Server(tmp_path, flags, faults=True) as server:
+        inject(server, "sigkill", rank, after=7)
+
+        finding = server.first_finding()
+        assert gist(finding) == ("rank_failed", "proved", [f"rank{rank}"])
+        assert_crash_is_explained(server, finding)
+
+
+def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
+    with Server(tmp_path, TP_ASYNC, faults=True, stall_seconds=2, hang_seconds=4) as server:
+        pids = {name: process["pid"] for name, process in by_name(server.diagnose()).items()}
+        for count, (name, in_a_step) in enumerate(
+            [("rank0", True), ("rank1", True), ("rank0", False), ("rank1", False), ("engine0", False)], 1
+        ):
+            if in_a_step:
+                request = inject(server, "sigstop", int(name[-1]), after=7)
+            else:
+                os.kill(pids[name], signal.SIGSTOP)
+                request = server.complete_in_background(tokens=4)
+
+            assert gist(server.first_finding()) == ("rank_stalled", "suspected", [name])
+            if count == 1:
+                stopped = by_name(server.status_becomes("hung"))[name]
+                assert (stopped["os"]["state"], stopped["stack_source"]) == ("stopped", "py-spy")
+            os.kill(pids[name], signal.SIGCONT)
+            request.join()
+            server.status_becomes("healthy")
+            incidents = server.incidents()
+            assert (len(incidents), incidents[0]["closed"] is not None) == (count, True)
+        assert server.log.count("incident_opened") == server.log.count("incident_closed") == 5
+
+        # Stopping one worker alone is no ordinary stop.
+        os.kill(pids["rank1"], signal.SIGTERM)
+        server.process.wait(120)
+        assert gist(server.from_journals()[1]["findings"][0]) == ("rank_failed", "proved", ["rank1"])

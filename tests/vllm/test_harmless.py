@@ -1,0 +1,65 @@
+"""When the probe cannot work, it says so once, and vLLM serves on."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.vllm.environments import CURRENT
+from tests.vllm.servers import EAGER, ON_CPU_RUNNER, TP, Server
+
+pytestmark = pytest.mark.release(CURRENT)
+
+OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+
+
+def probe_lines(server):
+    return [line for line in server.log.splitlines() if "stallscope: " in line and "Watching" not in line]
+
+
+@pytest.mark.parametrize(
+    ("mount", "reason"),
+    [(None, "Not a directory"), ("size=1m", "No space left on device"), ("ro", "Read-only file system")],
+    ids=["missing", "full", "read-only"],
+)
+def test_an_unusable_journal_folder(tmp_path, mount, reason):
+    folder, under = tmp_path / "journals", []
+    if mount:
+        if subprocess.run([*OWN_MOUNTS, "true"], check=False).returncode:
+            pytest.skip("this user may not make a mount namespace")
+        folder.mkdir()
+        under = [*OWN_MOUNTS, "sh", "-c", f'mount -t tmpfs -o {mount} none "$STALLSCOPE_DIR" && exec "$@"', "sh"]
+    else:
+        # A missing folder is simply made, unless it cannot be.
+        (tmp_path / "file").touch()
+        under = ["env", f"STALLSCOPE_DIR={tmp_path / 'file' / 'journals'}"]
+
+    with Server(tmp_path, [*EAGER, *ON_CPU_RUNNER], under=under) as server:
+        assert server.complete()
+        [line] = probe_lines(server)
+        assert reason in line
+        assert "Set STALLSCOPE_DIR" in line
+        diagnosis = server.diagnose()
+        assert diagnosis["status"] == "unknown"
+        assert "No probe is in sight" in diagnosis["blind_spots"][0]
+
+
+def test_a_deleted_folder_an_error_in_a_hook_and_a_killed_sidecar(tmp_path):
+    with Server(tmp_path, TP, faults=True) as server:
+        expected = server.complete(tokens=20)
+
+        shutil.rmtree(tmp_path / "journals")
+        assert server.complete(tokens=20) == expected
+        assert server.diagnose()["status"] == "healthy"
+
+        server.order("break_probe", 1, after=7)
+        assert server.complete(tokens=20) == expected
+        diagnosis = server.status_becomes("unknown")
+        assert diagnosis["findings"] == server.incidents() == []
+        assert any(spot.startswith("rank1 does not record operations") for spot in diagnosis["blind_spots"])
+        [line] = probe_lines(server)
+        assert "no longer recording operations" in line
+
+        server.process.kill()
+        server.process.wait()
+        assert server.complete(tokens=20) == expected

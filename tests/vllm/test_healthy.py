@@ -1,0 +1,126 @@
+"""Never cry wolf, never harm: healthy vLLM under `stallscope run`."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.processes import ranks
+from tests.vllm.environments import COMPILING, CURRENT
+from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, TP, TP_ASYNC, BareServer, Program, Server
+
+PROMPTS = [f"w{5 + i} w{60 + i} w{7 * i + 3}" for i in range(6)]
+LONGER_THAN_A_STALL = 6
+
+
+def traffic(server):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(server.complete, PROMPTS, (40, 3, 17, 1, 70, 9)))
+
+
+def assert_in_step(server, group):
+    def level(diagnosis):
+        one, other = ranks(diagnosis)
+        return one["collectives"] == other["collectives"] and not any(one["sequence_lag"].values())
+
+    diagnosis = server.diagnosis_when(level)
+    assert (diagnosis["status"], diagnosis["findings"]) == ("healthy", [])
+    one, other = ranks(diagnosis)
+    assert (one["name"], other["name"]) == ("rank0", "rank1")
+    assert one["collectives"][group] > 10
+    assert one["steps"]["real"] + one["steps"]["dummy"] == other["steps"]["real"] + other["steps"]["dummy"] > 10
+    assert server.get("/health/vllm").status_code == 200
+    assert server.incidents() == []
+    assert "no longer recording" not in server.log
+    return diagnosis
+
+
+def assert_ended_without_incident(server):
+    status, diagnosis = server.from_journals()
+    assert (status, diagnosis["status"], diagnosis["findings"]) == (0, "healthy", [])
+    assert [each["phase"] for each in diagnosis["deployments"]] == ["stopped"]
+    assert server.stored_incidents() == []
+
+
+@pytest.mark.release(CURRENT)
+@pytest.mark.parametrize(
+    ("model", "flags", "group", "stop"),
+    [
+        pytest.param("llama", TP_ASYNC, "tp", "group", id="tp-async"),
+        pytest.param("llama", PP, "pp", "ctrl-c", id="pp"),
+        pytest.param("moe", DP, "dp", "server", id="moe-dp"),
+    ],
+)
+def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, stop):
+    with Server(tmp_path, flags, model) as server:
+        traffic(server)
+        time.sleep(LONGER_THAN_A_STALL)
+        diagnosis = assert_in_step(server, group)
+        assert diagnosis["blind_spots"] == []
+        assert diagnosis["deployments"][0]["config"]["async_scheduling"]
+
+        # In the middle of a request, as in production.
+        server.complete_in_background(tokens=900)
+        steps = sum(server.metric("steps_total", kind="real"))
+        server.until(lambda: sum(server.metric("steps_total", kind="real")) > steps + 4)
+        if stop == "server":
+            server.stop()
+        else:
+            server.stop_group(signal.SIGINT if stop == "ctrl-c" else signal.SIGTERM)
+        assert_ended_without_incident(server)
+
+
+@pytest.mark.release(CURRENT)
+def test_outputs_are_those_of_a_server_without_the_probe(tmp_path):
+    with BareServer(tmp_path / "bare", TP) as bare:
+        expected = [bare.complete(prompt, 24) for prompt in PROMPTS]
+    assert all(len(set(text.split())) > 4 for text in expected)
+
+    with Server(tmp_path, TP) as server:
+        assert [server.complete(prompt, 24) for prompt in PROMPTS] == expected
+        traffic(server)
+        assert not assert_in_step(server, "tp")["deployments"][0]["config"]["async_scheduling"]
+        stacks = ranks(server.get("/diagnose?stacks=true").json())
+        assert all("worker_busy_loop" in str(rank["stack"]) for rank in stacks)
+        assert server.stop() == 0
+        assert_ended_without_incident(server)
+
+
+@pytest.mark.release(CURRENT)
+@pytest.mark.parametrize(
+    ("model", "layout", "group", "ends_itself"),
+    [("llama", "tensor_parallel_size", "tp", False), ("moe", "data_parallel_size", "dp", True)],
+)
+def test_the_external_launcher_is_healthy(tmp_path, model, layout, group, ends_itself):
+    llm = {
+        layout: 2,
+        "distributed_executor_backend": "external_launcher",
+        "load_format": "dummy",
+        "max_model_len": 32,
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 64 << 20,
+        "compilation_config": {"custom_ops": ["none"]},
+    }
+    lengths = [100, 7] if group == "dp" else [12, 12]
+    options = {"model": model, "llm": llm, "prompts": [["w5 w6 w7"]] * 2, "max_tokens": lengths}
+    with Program(tmp_path, "generate.py", options, ranks=2) as job:
+        assert len(job.result(1)[0]) == lengths[1]
+        job.result(0)
+        diagnosis = assert_in_step(job, group)
+        assert "vllm.v1.worker" in diagnosis["deployments"][0]["runner"]
+        if ends_itself:
+            assert job.finish() == 0
+        else:
+            job.stop()  # torchrun passes SIGTERM on to ranks that have no handler for it
+        assert_ended_without_incident(job)
+
+
+@pytest.mark.release(COMPILING)
+def test_a_compiled_model_serves_and_lists_its_blind_spot(tmp_path):
+    with Server(tmp_path, ["-tp", "2", *ON_CPU_RUNNER], release=COMPILING) as server:
+        assert len(set(server.complete(tokens=24).split())) > 4
+        diagnosis = assert_in_step(server, "tp")
+        assert diagnosis["deployments"][0]["config"]["compile_mode"] > 0
+        assert "torch.compile took" in server.log or "torch.compile takes" in server.log
+        assert any("torch.compile" in spot for spot in diagnosis["blind_spots"])

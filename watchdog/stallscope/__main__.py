@@ -1,0 +1,3 @@
+from stallscope.cli.main import app
+
+app(prog_name="stallscope")

@@ -1,0 +1,154 @@
+"""The commands. Each imports what it needs, so that none waits for the others' libraries."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stallscope import __version__
+from stallscope.cli import settings
+from stallscope.cli.errors import UsageError
+from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
+from stallscope.model.finding import Status
+from stallscope_exporters import report
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Dir = Annotated[Path | None, typer.Option("--dir", help="The folder of journals. [env: STALLSCOPE_DIR]")]
+StateDir = Annotated[Path | None, typer.Option(help="Where incidents are kept. [env: STALLSCOPE_STATE_DIR]")]
+Stall = Annotated[
+    float | None, typer.Option(help="The least wait before a stall is suspected. [env: STALLSCOPE_STALL_SECONDS]")
+]
+Hang = Annotated[
+    float | None, typer.Option(help="The least wait before a suspicion is `hung`. [env: STALLSCOPE_HANG_SECONDS]")
+]
+Token = Annotated[str | None, typer.Option(help="The sidecar's bearer token. [env: STALLSCOPE_TOKEN]")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stallscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A watchdog for vLLM that proves which rank left the others behind."""
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")],
+    host: Host = "127.0.0.1",
+    port: Port = 9828,
+    folder: Dir = None,
+    state_dir: StateDir = None,
+    stall_seconds: Stall = None,
+    hang_seconds: Hang = None,
+    token: Token = None,
+) -> None:
+    """Start COMMAND with the probe, and the sidecar beside it."""
+    from stallscope.cli.run import run
+
+    chosen = settings.load(
+        dir=folder, state_dir=state_dir, stall_seconds=stall_seconds, hang_seconds=hang_seconds, token=token
+    )
+    raise typer.Exit(run(command, chosen, host, port))
+
+
+@app.command()
+def serve(
+    host: Host = "127.0.0.1",
+    port: Port = 9828,
+    folder: Dir = None,
+    state_dir: StateDir = None,
+    stall_seconds: Stall = None,
+    hang_seconds: Hang = None,
+    token: Token = None,
+) -> None:
+    """Run the sidecar alone."""
+    from stallscope.cli import serving
+
+    chosen = settings.load(
+        dir=folder, state_dir=state_dir, stall_seconds=stall_seconds, hang_seconds=hang_seconds, token=token
+    )
+    try:
+        listener = serving.listen(host, port)
+    except OSError as error:
+        raise UsageError(
+            f"cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
+        ) from None
+    # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    sidecar = serving.start_sidecar(chosen)
+    try:
+        serving.serve(sidecar, chosen, listener)
+    finally:
+        sidecar.stop()
+
+
+@app.command()
+def install_probe(folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")]) -> None:
+    """Write the folder that goes on vLLM's PYTHONPATH."""
+    from stallscope.cli import probe_folder
+
+    try:
+        probe_folder.write(folder)
+    except OSError as error:
+        raise UsageError(f"cannot write the probe to {folder} ({error.strerror}). Choose a writable folder.") from None
+    print(f"The probe is in {folder.absolute()}. Start vLLM with that folder on its PYTHONPATH.")
+
+
+@app.command()
+def diagnose(
+    url: Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")] = None,
+    as_json: Json = False,
+    deployment: Annotated[str | None, typer.Option(help="Only this deployment.")] = None,
+    folder: Dir = None,
+    stall_seconds: Stall = None,
+    token: Token = None,
+) -> None:
+    """Give one diagnosis. Exits with 0 (nothing wrong), 1 (a finding), 2 (bad usage) or 3 (cannot tell)."""
+    chosen = settings.load(dir=folder, stall_seconds=stall_seconds, token=token)
+    if url is not None:
+        from stallscope.cli import remote
+
+        diagnosis = remote.diagnosis(url, chosen.token)
+    else:
+        from stallscope.sources.folder import JournalFolder
+        from stallscope.watch import once
+        from stallscope.watch.readings import Readings
+
+        diagnosis = once.diagnose(Readings(JournalFolder(chosen.dir), chosen.limits))
+    _conclude(diagnosis if deployment is None else diagnosis.only(deployment), as_json)
+
+
+@app.command()
+def demo(
+    scenario: Annotated[
+        str, typer.Argument(help="skipped-all-reduce, medusa, eagle or empty-step.")
+    ] = "skipped-all-reduce",
+    as_json: Json = False,
+) -> None:
+    """Hang a miniature engine on real gloo, diagnose it, and clean up. Needs torch, but no vLLM and no GPU."""
+    from stallscope.cli.demo import run_demo
+
+    diagnosis, caught = run_demo(scenario)
+    _show(diagnosis, as_json)
+    raise typer.Exit(0 if caught else 1)
+
+
+def _show(diagnosis: Diagnosis, as_json: bool) -> None:
+    print(DIAGNOSIS.dump_json(diagnosis, indent=2).decode() if as_json else report.text(diagnosis).rstrip())
+
+
+def _conclude(diagnosis: Diagnosis, as_json: bool) -> None:
+    _show(diagnosis, as_json)
+    raise typer.Exit(1 if diagnosis.findings else 3 if diagnosis.status is Status.UNKNOWN else 0)

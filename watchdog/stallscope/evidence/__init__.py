@@ -1,0 +1,1 @@
+"""What is gathered once there is a finding. Each source has a deadline, and says why when it fails."""

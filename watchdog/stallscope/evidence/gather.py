@@ -1,0 +1,138 @@
+"""Gathers every source's evidence for every process, in parallel."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from stallscope.evidence import process_state, py_spy, scheduler_output, stacks
+from stallscope.evidence.errors import SourceFailed
+from stallscope.model.diagnosis import ProcessEvidence
+from stallscope.model.finding import Finding, in_order
+from stallscope.model.snapshot import Deployment, Frame, Process
+
+_DEADLINE_SECONDS = 2.5
+_NATIVE_DEADLINE_SECONDS = 12.0
+
+
+class Notes(Protocol):
+    """What a probe's helper thread wrote."""
+
+    def stack(self) -> tuple[float, tuple[Frame, ...]] | None: ...
+
+    def scheduler_outputs(self) -> Sequence[Mapping[str, Any]]: ...
+
+
+@dataclass(frozen=True)
+class Evidence:
+    processes: Mapping[str, ProcessEvidence] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+    sources_up: Mapping[str, bool] = field(default_factory=dict)
+
+    def over(self, earlier: "Evidence") -> "Evidence":
+        """This evidence, with its gaps filled from the earlier: a process may have died since."""
+        merged = dict(earlier.processes)
+        for name, new in self.processes.items():
+            old = merged.get(name, ProcessEvidence())
+            fields = {key: value for key, value in vars(new).items() if value is not None}
+            if old.stack_source == "py-spy" and new.stack_source != "py-spy":
+                fields.update(stack=old.stack, stack_source=old.stack_source)
+            merged[name] = replace(old, **fields)
+        problems = tuple(dict.fromkeys((*earlier.problems, *self.problems)))
+        return Evidence(merged, problems, {**earlier.sources_up, **self.sources_up})
+
+
+Task = tuple[str, Process, Callable[[], Mapping[str, Any]]]
+
+
+def gather(deployment: Deployment, finding: Finding | None, notes: Mapping[str, Notes]) -> Evidence:
+    """`notes` is by process name. Without a finding, the scheduler output is not waited for."""
+    steps = _steps_at_fault(finding)
+    tasks: list[Task] = []
+    for process in deployment.processes:
+        tasks += _tasks(process, notes[process.name], steps.get(process.name), patient=finding is not None)
+    found = _run(tasks, _DEADLINE_SECONDS)
+    noted = {process.name: _noted_stack(process, notes[process.name]) for process in deployment.processes}
+    return found.over(Evidence(noted))
+
+
+def native_stacks(deployment: Deployment) -> Evidence:
+    """For a deployment that is hung anyway. py-spy fails on a stopped process, and hangs on one in disk wait."""
+
+    def task(process: Process, pid: int) -> Task:
+        return "py-spy-native", process, lambda: {"native_stack": py_spy.main_stack(pid, native=True)}
+
+    pausable = (
+        p for p in deployment.core if p.is_worker and (not p.vitals or p.vitals.state in ("running", "sleeping"))
+    )
+    return _run([task(process, process.pid) for process in pausable if process.pid], _NATIVE_DEADLINE_SECONDS)
+
+
+def _steps_at_fault(finding: Finding | None) -> dict[str, int | None]:
+    if finding is None or finding.divergence is None:
+        return {}
+    steps = {name: side.step for side in finding.divergence.sides for name in side.processes}
+    if departure := finding.divergence.departure:
+        steps.update(dict.fromkeys(finding.culprits, departure.step))
+    return steps
+
+
+def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -> list[Task]:
+    def pid() -> int:
+        if process.pid is None:
+            raise SourceFailed("the process is in another PID namespace; have the sidecar share vLLM's")
+        return process.pid
+
+    def stack() -> Mapping[str, Any]:
+        return {"stack": stacks.without_probe(py_spy.main_stack(pid())), "stack_source": "py-spy"}
+
+    def output() -> Mapping[str, Any]:
+        return {"scheduler_output": scheduler_output.of(process, step, notes.scheduler_outputs, patient=patient)}
+
+    tasks: list[Task] = [("scheduler", process, output)]
+    if process.alive:
+        tasks += [("py-spy", process, stack), ("psutil", process, lambda: {"os": process_state.of(pid())})]
+    return tasks
+
+
+def _noted_stack(process: Process, notes: Notes) -> ProcessEvidence:
+    """For a process that has died or may not be traced: the best that its journal holds."""
+    noted, raised = notes.stack(), process.mark("raise")
+    if raised and raised.site and not process.alive:
+        return ProcessEvidence(raised.site, "exception")
+    if noted and noted[0] >= process.progress and noted[1]:
+        return ProcessEvidence(stacks.without_probe(noted[1]), "probe")
+    last = max((op for side in process.groups for op in side.operations[-1:]), key=lambda op: op.entered, default=None)
+    return ProcessEvidence(last.call.site, "last collective") if last and last.call.site else ProcessEvidence()
+
+
+def _run(tasks: Sequence[Task], seconds: float) -> Evidence:
+    """Daemon threads, because a read of /proc can block for as long as its process does."""
+    results: dict[int, Mapping[str, Any] | SourceFailed] = {}
+
+    def run(index: int) -> None:
+        try:
+            results[index] = tasks[index][2]()
+        except SourceFailed as error:
+            results[index] = error
+
+    threads = [threading.Thread(target=run, args=(index,), daemon=True) for index in range(len(tasks))]
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+
+    fields: dict[str, dict[str, Any]] = {}
+    failures: dict[str, list[str]] = {}
+    up: dict[str, bool] = {}
+    for index, (source, process, _) in enumerate(tasks):
+        result = results.get(index, SourceFailed(f"{source} did not answer within {seconds:g} s"))
+        up[source] = up.get(source, True) and not isinstance(result, SourceFailed)
+        if isinstance(result, SourceFailed):
+            failures.setdefault(str(result), []).append(process.name)
+        else:
+            fields.setdefault(process.name, {}).update(result)
+    problems = tuple(f"{', '.join(in_order(names))}: {reason}." for reason, names in failures.items())
+    return Evidence({name: ProcessEvidence(**each) for name, each in fields.items()}, problems, up)

@@ -1,0 +1,1 @@
+"""Opens, updates, closes and stores incidents."""

@@ -1,0 +1,142 @@
+"""Incidents on disk: a folder each, which is there whole or not at all."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import shutil
+import tarfile
+import tempfile
+import threading
+import time
+from dataclasses import fields
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from stallscope.model.diagnosis import Incident, IncidentSummary
+
+log = logging.getLogger("stallscope")
+
+MAX_INCIDENTS = 200
+MAX_BYTES = 256 << 20
+_FILE = "incident.json"
+_ID = re.compile(r"\w[\w-]{0,80}", re.ASCII)
+_INCIDENT = TypeAdapter(Incident)
+_MAX_UNSAVED = 16
+_DRAFT_SECONDS = 3600
+
+
+class IncidentStore:
+    """Serves what it is given at once, and writes it when flushed, so that a slow disk delays no finding."""
+
+    def __init__(self, folder: Path, max_incidents: int = MAX_INCIDENTS, max_bytes: int = MAX_BYTES) -> None:
+        self._folder = folder
+        self._limits = max_incidents, max_bytes
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        self._unsaved: dict[str, Incident] = {}
+        self.works = True
+        stored = (self._load(name) for name in self._names())
+        self._index = {incident.id: _summary(incident) for incident in stored if incident}
+
+    def summaries(self) -> list[IncidentSummary]:
+        """Newest first."""
+        with self._lock:
+            return sorted(self._index.values(), key=lambda each: each.opened, reverse=True)
+
+    def get(self, incident_id: str) -> Incident | None:
+        return self._unsaved.get(incident_id) or self._load(incident_id)
+
+    def put(self, incident: Incident) -> None:
+        with self._lock:
+            self._index[incident.id] = _summary(incident)
+            self._unsaved[incident.id] = incident
+            if len(self._unsaved) > _MAX_UNSAVED and not self.works:
+                lost = next(iter(self._unsaved))
+                del self._unsaved[lost], self._index[lost]
+
+    def flush(self) -> None:
+        with self._writing:
+            try:
+                pending = list(self._unsaved.values())
+                for incident in pending:
+                    self._write(incident)
+                    with self._lock:
+                        if self._unsaved.get(incident.id) is incident:
+                            del self._unsaved[incident.id]
+                if pending:
+                    self._prune()
+                    self.works = True
+            except OSError as error:
+                if self.works:
+                    advice = "They are kept in memory; set STALLSCOPE_STATE_DIR to a writable folder."
+                    log.error("Cannot store incidents in %s (%s). %s", self._folder, error.strerror, advice)
+                self.works = False
+
+    def bundle(self, incident_id: str, extras: dict[str, str]) -> bytes | None:
+        """The incident and the given texts, by file name, as a .tar.gz."""
+        if (incident := self.get(incident_id)) is None:
+            return None
+        files = {_FILE: _INCIDENT.dump_json(incident, indent=1), **{n: text.encode() for n, text in extras.items()}}
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+            for name, content in files.items():
+                entry = tarfile.TarInfo(f"{incident.id}/{name}")
+                entry.size, entry.mtime = len(content), int(incident.opened)
+                tar.addfile(entry, io.BytesIO(content))
+        return archive.getvalue()
+
+    def _names(self) -> list[str]:
+        try:
+            return os.listdir(self._folder)
+        except OSError:
+            return []
+
+    def _load(self, incident_id: str) -> Incident | None:
+        if not _ID.fullmatch(incident_id):
+            return None
+        try:
+            incident = _INCIDENT.validate_json((self._folder / incident_id / _FILE).read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            log.warning("Skipping the incident %s: it is damaged, or from a newer stallscope.", incident_id)
+            return None
+        return incident if incident.id == incident_id else None
+
+    def _write(self, incident: Incident) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        draft, final = Path(tempfile.mkdtemp(prefix=".draft-", dir=self._folder)), self._folder / incident.id
+        try:
+            draft.chmod(0o755)
+            with open(draft / _FILE, "wb") as file:
+                file.write(_INCIDENT.dump_json(incident, indent=1))
+                file.flush()
+                os.fsync(file.fileno())
+            if final.exists():
+                (draft / _FILE).replace(final / _FILE)
+            else:
+                draft.rename(final)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _prune(self) -> None:
+        max_incidents, max_bytes = self._limits
+        total = 0
+        for position, summary in enumerate(self.summaries()):
+            with contextlib.suppress(OSError):
+                total += (self._folder / summary.id / _FILE).stat().st_size
+            if position and (position >= max_incidents or total > max_bytes):
+                shutil.rmtree(self._folder / summary.id, ignore_errors=True)
+                with self._lock:
+                    self._index.pop(summary.id, None)
+        for draft in self._folder.glob(".draft-*"):  # left by a sidecar that was killed as it wrote
+            with contextlib.suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
+                    shutil.rmtree(draft)
+
+
+def _summary(incident: Incident) -> IncidentSummary:
+    return IncidentSummary(**{field.name: getattr(incident, field.name) for field in fields(IncidentSummary)})

@@ -1,0 +1,126 @@
+"""What is reported: the object behind /diagnose and every --json. Times are seconds since the epoch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from stallscope.model.finding import Finding, Status, Verdict, worst
+from stallscope.model.snapshot import Frame
+
+
+@dataclass(frozen=True)
+class ProcessEvidence:
+    stack: tuple[Frame, ...] | None = None
+    stack_source: str | None = None
+    native_stack: tuple[Frame, ...] | None = None
+    scheduler_output: Mapping[str, Any] | None = None
+    os: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessReport:
+    deployment: str
+    name: str
+    roles: tuple[str, ...]
+    host: str
+    pid: int | None
+    alive: bool = True
+    phase: str = "serving"
+    steps: Mapping[str, int] = field(default_factory=dict)
+    collectives: Mapping[str, int] = field(default_factory=dict)
+    sequence_lag: Mapping[str, int] = field(default_factory=dict)
+    last_progress: float | None = None
+    activity: str = ""
+    requests: int | None = None
+    oldest_request_seconds: float | None = None
+    stack: tuple[Frame, ...] | None = None
+    stack_source: str | None = None
+    native_stack: tuple[Frame, ...] | None = None
+    scheduler_output: Mapping[str, Any] | None = None
+    os: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class StackGroup:
+    deployment: str
+    processes: tuple[str, ...]
+    stack: tuple[Frame, ...]
+    parts_at: int | None
+    """The index in `stack` of the outermost frame that another rank does not share."""
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    deployment: str
+    id: str
+    state: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class DeploymentReport:
+    name: str
+    status: Status
+    phase: str
+    versions: Mapping[str, str] = field(default_factory=dict)
+    config: Mapping[str, bool | int | str] = field(default_factory=dict)
+    runner: str | None = None
+    blind_spots: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    schema: int = 1
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    processes: tuple[ProcessReport, ...] = ()
+    patches: tuple[PatchReport, ...] = ()
+    blind_spots: tuple[str, ...] = ()
+    deployments: tuple[DeploymentReport, ...] = ()
+    stack_groups: tuple[StackGroup, ...] = ()
+    taken: float | None = None
+
+    def only(self, name: str) -> "Diagnosis":
+        deployments = tuple(each for each in self.deployments if each.name == name)
+        known = ", ".join(each.name for each in self.deployments) or "none"
+        missing = (f"No deployment is called {name!r}. In sight: {known}.",)
+        return Diagnosis(
+            status=worst(each.status for each in deployments),
+            findings=tuple(each for each in self.findings if each.deployment == name),
+            processes=tuple(each for each in self.processes if each.deployment == name),
+            patches=tuple(each for each in self.patches if each.deployment == name),
+            blind_spots=deployments[0].blind_spots if deployments else missing,
+            deployments=deployments,
+            stack_groups=tuple(each for each in self.stack_groups if each.deployment == name),
+            taken=self.taken,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class IncidentSummary:
+    id: str
+    verdict: Verdict
+    deployment: str
+    run: str
+    summary: str
+    opened: float
+    closed: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident(IncidentSummary):
+    format: int = 1
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The sidecar's own counters."""
+
+    incidents: Mapping[tuple[str, Verdict], int]
+    sources_up: Mapping[str, bool]
+
+
+DIAGNOSIS = TypeAdapter(Diagnosis)

@@ -1,0 +1,292 @@
+"""One reading of every watched process. Times are seconds on the reader's monotonic clock."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+Config = Mapping[str, bool | int | str]
+Phase = Literal["loading", "compiling", "capturing", "serving", "sleeping"]
+ENGINE_GROUP = "dp_engines"
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation's form, on which ranks must agree, and its call site, on which they need not."""
+
+    kind: str
+    transport: str
+    dtype: str | None = None
+    reduce_op: str | None = None
+    root: int | None = None
+    site: tuple[Frame, ...] = ()
+
+    @cached_property
+    def form(self) -> tuple[object, ...]:
+        return self.kind, self.transport, self.dtype, self.reduce_op, self.root
+
+
+class Operation(NamedTuple):
+    number: int
+    call: Call
+    size: int
+    """Elements; 0 for the kinds whose sizes may differ."""
+    digest: int
+    """Of the forms and sizes of the group's operations up to this one."""
+    openings: int
+    """Of the numbers of the operations that were the group's first in a step."""
+    opens_step: bool
+    entered: float
+    step: int
+    draft_pass: int = 0
+    round: int = 0
+    """On an engine: the rounds that it had finished."""
+    sent: int = 0
+    """On an engine: the RPCs that it had sent."""
+    replayed: bool = False
+
+
+class Step(NamedTuple):
+    serial: int
+    kind: Literal["real", "dummy"]
+    tokens: int
+    requests: int
+    received: int
+    """The number of the RPC that it ran in."""
+    opened: float
+    target_passes: int = 0
+    draft_passes: int = 0
+    empty_steps: int = 0
+    """Those that followed it."""
+
+
+class Membership(NamedTuple):
+    """One process's side of a group."""
+
+    id: str | None
+    name: str
+    size: int
+    position: int
+    issued: int
+    operations: tuple[Operation, ...] = ()
+    """Ascending, with gaps: a source reads more only where ranks differ or wait."""
+    background: int = 0
+    required: bool = True
+
+    def at(self, number: int) -> Operation | None:
+        return next((operation for operation in reversed(self.operations) if operation.number == number), None)
+
+
+class Channel(NamedTuple):
+    """One process's end of a message queue, or of one direction between two ranks."""
+
+    id: str
+    writes: bool
+    begun: int
+    """Messages written or owed at the writing end; messages read at the other."""
+    passed: int
+    is_queue: bool = True
+    background: int = 0
+
+
+class WaitKind(enum.Enum):
+    COLLECTIVE = "collective"
+    READ = "read"
+    WRITE = "write"
+    RENDEZVOUS = "rendezvous"
+    DEVICE = "device"
+
+
+class Wait(NamedTuple):
+    kind: WaitKind
+    target: str | None
+    """The id of the group or channel."""
+    number: int
+    since: float
+    blocking: bool = True
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The first time that a process got a stop signal, ended others, exited, or raised."""
+
+    cause: Literal["signal", "teardown", "exit", "raise"]
+    at: float
+    alive: frozenset[str] | None = None
+    """The keys of the other processes that lived at that moment, if known."""
+    error: str | None = None
+    site: tuple[Frame, ...] = ()
+    in_wait: bool = False
+
+
+class Backlog(NamedTuple):
+    """An engine's unfinished requests."""
+
+    requests: int = 0
+    starved_since: float | None = None
+    remote_kv: int = 0
+    oldest_seconds: float = 0.0
+    schedules: int = 0
+
+
+class Vitals(NamedTuple):
+    """What the kernel says of a process that has been quiet for a while."""
+
+    state: str
+    last_work: float
+    """The last sign of work in its stack, I/O, memory or children; at the earliest, when sampling began."""
+
+
+@dataclass(frozen=True)
+class PatchState:
+    id: str
+    state: Literal["applied", "not_needed", "off", "refused"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Identity:
+    key: str
+    """Unique among all processes, past and present."""
+    roles: tuple[str, ...] = ()
+    rank: int | None = None
+    deployment: str = "vllm"
+    launch: str = ""
+    root: bool = False
+    """No probed process started it."""
+    supervisor: str | None = None
+    host: str = ""
+    started: float = 0.0
+    config: Config = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    runner: str | None = None
+    has_loop: bool = False
+    """An engine that steps by itself, and not when a script calls it."""
+    gpu: str | None = None
+    patches: tuple[PatchState, ...] = ()
+    blind_spots: tuple[str, ...] = ()
+
+    @property
+    def replica(self) -> int:
+        return int(self.config.get("dp_rank", 0))
+
+    @cached_property
+    def name(self) -> str:
+        if "worker" in self.roles:
+            return f"rank{self.rank or 0}"
+        return f"engine{self.replica}" if "engine" in self.roles else "frontend"
+
+
+class Process(NamedTuple):
+    name: str
+    identity: Identity
+    alive: bool = True
+    pid: int | None = None
+    """As the kernel names the holder of the journal's lock to us; None when dead or in a hidden namespace."""
+    phase: Phase = "serving"
+    blind: frozenset[str] = frozenset()
+    steady: bool = True
+    """Its counters stood still while they were read, so they belong to one moment."""
+    heartbeat: float = 0.0
+    progress: float = 0.0
+    busy: bool = False
+    wait: Wait | None = None
+    broken_wait: Wait | None = None
+    groups: tuple[Membership, ...] = ()
+    channels: tuple[Channel, ...] = ()
+    steps: tuple[Step, ...] = ()
+    """The latest, ascending."""
+    real_steps: int = 0
+    dummy_steps: int = 0
+    empty_steps: int = 0
+    backlog: Backlog = Backlog()
+    marks: tuple[Mark, ...] = ()
+    vitals: Vitals | None = None
+
+    @property
+    def is_worker(self) -> bool:
+        return "worker" in self.identity.roles
+
+    @property
+    def is_engine(self) -> bool:
+        return "engine" in self.identity.roles
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.vitals is not None and self.vitals.state in ("stopped", "tracing-stop")
+
+    def step(self, serial: int) -> Step | None:
+        return next((step for step in reversed(self.steps) if step.serial == serial), None)
+
+    def mark(self, cause: str) -> Mark | None:
+        return next((mark for mark in self.marks if mark.cause == cause), None)
+
+
+class Member(NamedTuple):
+    process: Process
+    side: Membership
+
+
+@dataclass(frozen=True)
+class Deployment:
+    name: str
+    processes: tuple[Process, ...]
+    taken: float
+
+    @cached_property
+    def run(self) -> str:
+        """Tells this start of the deployment from its others."""
+        return min(process.identity.key for process in self.processes)
+
+    @cached_property
+    def core(self) -> tuple[Process, ...]:
+        return tuple(process for process in self.processes if process.is_worker or process.is_engine)
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Process]:
+        return {process.name: process for process in self.processes}
+
+    @cached_property
+    def identity(self) -> Identity:
+        """A worker's if there is one, as it knows the config as it was finally resolved."""
+        return max(self.processes, key=lambda process: (process.is_worker, process.is_engine)).identity
+
+    @cached_property
+    def groups(self) -> Mapping[str, tuple[Member, ...]]:
+        found: dict[str, list[Member]] = {}
+        for process in self.processes:
+            for side in process.groups:
+                if side.id is not None:
+                    found.setdefault(side.id, []).append(Member(process, side))
+        return {key: tuple(members) for key, members in found.items()}
+
+    @cached_property
+    def channels(self) -> Mapping[str, tuple[tuple[Process, Channel], ...]]:
+        found: dict[str, list[tuple[Process, Channel]]] = {}
+        for process in self.processes:
+            for channel in process.channels:
+                found.setdefault(channel.id, []).append((process, channel))
+        return {key: tuple(ends) for key, ends in found.items()}
+
+    @cached_property
+    def is_starting(self) -> bool:
+        unready = any(process.phase not in ("serving", "sleeping") for process in self.core)
+        return unready or not self.core
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    deployments: tuple[Deployment, ...]
+    taken: float
+    wall_offset: float
+    """Add it to a time to get seconds since the epoch."""
+    problems: tuple[str, ...] = ()
+    """What could not be read."""

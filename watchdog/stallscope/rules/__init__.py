@@ -1,0 +1,111 @@
+"""From readings to findings. Pure: no clock and no I/O."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stallscope.model.finding import Confidence, Finding, Status, Verdict
+from stallscope.rules import (
+    collective_mismatch,
+    coverage,
+    deadlock,
+    engine_stalled,
+    rank_failed,
+    rank_stalled,
+    stalls,
+    startup_stalled,
+    step_skew,
+    straggler,
+)
+from stallscope.rules.scene import Cause, Limits, Scene
+from stallscope.rules.waits import is_idle, owes_reply
+
+__all__ = ["Limits", "Scene", "findings_of", "phase_of", "status_of"]
+
+_PROOF_HANG_SECONDS = 1.0
+
+
+def findings_of(scene: Scene) -> list[Finding]:
+    """The cause first, then what followed from it."""
+    divergences = [*collective_mismatch.find(scene), *step_skew.find(scene)]
+    # A deadlock never causes a divergence, though its last wait may have begun before one was seen.
+    latest = max((cause.at for cause in divergences), default=-math.inf)
+    deadlocks = [cause._replace(at=max(cause.at, latest)) for cause in deadlock.find(scene)]
+    causes = sorted([*divergences, *deadlocks, *rank_failed.find(scene)], key=lambda cause: cause.at)
+    if not causes:
+        return [cause.finding for cause in _suspicions(scene)]
+    head, *rest = (cause.finding for cause in causes)
+    return [head, *(_beneath(head, finding) for finding in rest)]
+
+
+def _beneath(head: Finding, finding: Finding) -> Finding:
+    """A deadlock that follows from a fault has that fault's culprits."""
+    if finding.verdict is not Verdict.DEADLOCK:
+        return finding
+    everyone = dict.fromkeys((*finding.culprits, *finding.waiting))
+    return replace(finding, culprits=head.culprits, waiting=tuple(n for n in everyone if n not in head.culprits))
+
+
+def _suspicions(scene: Scene) -> list[Cause]:
+    if scene.stopped_at < math.inf:
+        return []
+    stall = stalls.find(scene)
+    if scene.now.is_starting:
+        return [cause] if stall and (cause := startup_stalled.explain(scene, stall)) else []
+    if stall:
+        return [rank_stalled.explain(scene, stall)]
+    return [*engine_stalled.find(scene), *straggler.find(scene)]
+
+
+def status_of(scene: Scene, findings: Sequence[Finding]) -> Status:
+    deployment = scene.now
+    if not findings:
+        if scene.stopped_at < math.inf:
+            return Status.HEALTHY
+        if next(coverage.gaps(deployment), None) or not any(process.alive for process in deployment.processes):
+            return Status.UNKNOWN
+        return Status.STARTING if deployment.is_starting else Status.HEALTHY
+    failed = any(finding.verdict is Verdict.RANK_FAILED for finding in findings)
+    if failed and not all(process.alive for process in deployment.processes):
+        return Status.CRASHED
+    head = findings[0]
+    if head.confidence is Confidence.PROVED:
+        return Status.HUNG if _longest_wait(scene) >= _PROOF_HANG_SECONDS else Status.DEGRADED
+    return Status.HUNG if _shows_no_work(scene, head) else Status.DEGRADED
+
+
+def _longest_wait(scene: Scene) -> float:
+    """For a peer. An idle worker waits for none, and a busy one may be waiting where no hook sees it."""
+    since = [
+        process.wait.since if process.wait else process.progress
+        for process in scene.now.core
+        if process.alive and (process.wait or process.busy)
+        if not is_idle(process, process.wait) or owes_reply(process)
+    ]
+    return scene.age(min(since, default=scene.now.taken))
+
+
+def _shows_no_work(scene: Scene, finding: Finding) -> bool:
+    if finding.verdict is Verdict.STRAGGLER:
+        return False
+    suspects = [p for p in scene.now.core if p.alive and (p.name in finding.culprits or not finding.culprits)]
+    starving = finding.verdict is Verdict.ENGINE_STALLED  # its loop may turn all the while
+    signs = [
+        max(process.vitals.last_work, (process.backlog.starved_since or 0) if starving else process.progress)
+        if process.vitals
+        else scene.now.taken
+        for process in suspects
+    ]
+    return scene.age(max(signs, default=scene.now.taken)) >= scene.limits.hang_seconds
+
+
+def phase_of(scene: Scene) -> str:
+    deployment = scene.now
+    if not any(process.alive for process in deployment.core or deployment.processes):
+        return "stopped"
+    if scene.stopped_at < math.inf:
+        return "stopping"
+    order = ("loading", "compiling", "capturing", "sleeping", "serving")
+    workers = [process for process in deployment.core if process.is_worker] or deployment.core
+    phase = min((process.phase for process in workers), key=order.index, default="loading")
+    return "loading" if deployment.is_starting and phase == "serving" else phase

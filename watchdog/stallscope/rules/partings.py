@@ -1,0 +1,52 @@
+"""Finds the first operation at which a group's members disagree."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from stallscope.model.snapshot import Member, Operation
+
+
+class Parting(NamedTuple):
+    members: tuple[Member, ...]
+    number: int
+    operations: Mapping[str, Operation]
+    """By process, for those that have issued it."""
+    in_form: bool
+    """Otherwise the operations are equal, and only the steps around them differ."""
+    located: bool
+    """Otherwise they parted earlier, at an operation that the journals no longer hold."""
+
+    @property
+    def at(self) -> float:
+        return max(operation.entered for operation in self.operations.values())
+
+
+def comparable(members: Sequence[Member]) -> tuple[Member, ...]:
+    """The members whose sequences are whole, and so can be held against each other."""
+    # What one rank issues from a background thread, another might issue in its sequence.
+    if len({member.side.background > 0 for member in members}) > 1:
+        return ()
+    if len({member.side.position for member in members}) < len(members):
+        return ()
+    return tuple(member for member in members if "operations" not in member.process.blind)
+
+
+def first(members: Sequence[Member], before: float) -> Parting | None:
+    """Looks only at operations entered before `before`: a stop signal cuts steps short at different places."""
+    members = comparable(members)
+    sees_steps = not any("steps" in member.process.blind for member in members)
+    by_number: dict[int, dict[str, Operation]] = {}
+    for process, side in members:
+        for operation in side.operations:
+            if operation.entered < before:
+                by_number.setdefault(operation.number, {})[process.name] = operation
+    for number in sorted(by_number):
+        operations = by_number[number]
+        one, *others = operations.values()
+        if any(other.digest != one.digest for other in others):
+            located = any((other.call.form, other.size) != (one.call.form, one.size) for other in others)
+            return Parting(members, number, operations, in_form=True, located=located)
+        if sees_steps and any(other.openings != one.openings for other in others):
+            located = any(other.opens_step != one.opens_step for other in others)
+            return Parting(members, number, operations, in_form=False, located=located)
+    return None

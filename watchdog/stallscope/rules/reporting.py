@@ -1,0 +1,69 @@
+"""Builds findings out of what the rules conclude."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from stallscope.model.finding import Confidence, Divergence, Finding, Side, Verdict, in_order
+from stallscope.model.snapshot import Member, Operation
+from stallscope.rules import culprits, wording
+from stallscope.rules.scene import Cause, Scene
+
+_PROOFS = frozenset({Verdict.COLLECTIVE_MISMATCH, Verdict.STEP_SKEW, Verdict.DEADLOCK, Verdict.RANK_FAILED})
+
+
+def cause(
+    scene: Scene,
+    verdict: Verdict,
+    *,
+    at: float,
+    summary: str,
+    blamed: Iterable[str],
+    waiting: Iterable[str] = (),
+    divergence: Divergence | None = None,
+) -> Cause:
+    config = scene.now.identity.config
+    groups_may_change = config.get("fault_tolerance") or config.get("elastic_ep")
+    confidence = Confidence.PROVED if verdict in _PROOFS and not groups_may_change else Confidence.SUSPECTED
+    named = in_order(blamed)
+    others = in_order(set(waiting).difference(named))
+    advice = wording.ADVICE[verdict]
+    return Cause(
+        at, Finding(scene.now.name, verdict, confidence, summary, named, others, None, advice, None, divergence)
+    )
+
+
+def divergence_of(
+    members: Sequence[Member], number: int, operations: Mapping[str, Operation | None]
+) -> tuple[tuple[str, ...], Divergence]:
+    """The culprits and the sides at operation `number`. None stands for a member that will never issue it."""
+    choices: dict[str, Hashable] = {
+        name: issued and (issued.call.form, issued.size, issued.opens_step) for name, issued in operations.items()
+    }
+    blamed, departure = culprits.blame(members, number, choices)
+    camps: dict[Hashable, list[Member]] = {}
+    for member in members:
+        if (name := member.process.name) in operations:
+            issued = operations[name]
+            camps.setdefault((choices[name], issued and issued.call.site), []).append(member)
+    sides = tuple(_side(camp, number, operations[camp[0].process.name]) for camp in camps.values())
+    return blamed, Divergence(members[0].side.name, number, sides, departure)
+
+
+def _side(camp: Sequence[Member], number: int, issued: Operation | None) -> Side:
+    process, membership = camp[0]
+    last = membership.at(min(number - 1, membership.issued))
+    reference = issued or last
+    step = process.step(reference.step) if reference else None
+    previous = process.step(last.step) if last else None
+    return Side(
+        processes=in_order(member.process.name for member in camp),
+        operation=wording.operation(issued) if issued else None,
+        kind=issued.call.kind if issued else None,
+        call_site=issued.call.site if issued else (),
+        step=reference.step if reference else None,
+        step_kind=step.kind if step else None,
+        opens_step=bool(issued and issued.opens_step),
+        draft_pass=issued.draft_pass if issued else 0,
+        previous_step_kind=previous.kind if previous else None,
+        previous_draft_passes=previous.draft_passes if previous else 0,
+        follows_empty_step=bool(previous and previous.empty_steps),
+    )

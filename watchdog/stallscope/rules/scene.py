@@ -1,0 +1,57 @@
+"""What a rule is given, and what it returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from stallscope.model.finding import Finding
+from stallscope.model.snapshot import Deployment
+from stallscope.rules import partings, stops, waits
+
+
+@dataclass(frozen=True)
+class Limits:
+    stall_seconds: float = 5.0
+    hang_seconds: float = 60.0
+
+
+class Arrival(NamedTuple):
+    """One reading's answer to: for whom is this group waiting?"""
+
+    taken: float
+    group: str
+    number: int
+    late: str | None
+
+
+@dataclass(frozen=True)
+class Scene:
+    now: Deployment
+    before: Deployment | None = None
+    """An earlier reading that ended before this one began."""
+    limits: Limits = Limits()
+    arrivals: tuple[Arrival, ...] = ()
+    """From the readings of the last two stall periods."""
+
+    @cached_property
+    def graph(self) -> waits.Graph:
+        return waits.Graph(self.now)
+
+    @cached_property
+    def stopped_at(self) -> float:
+        return stops.deliberate_stop(self.now)
+
+    @cached_property
+    def partings(self) -> Mapping[str, partings.Parting]:
+        found = {key: partings.first(members, self.stopped_at) for key, members in self.now.groups.items()}
+        return {key: parting for key, parting in found.items() if parting}
+
+    def age(self, since: float) -> float:
+        return self.now.taken - since
+
+
+class Cause(NamedTuple):
+    at: float
+    """When it happened; for a stall, when the wait began."""
+    finding: Finding

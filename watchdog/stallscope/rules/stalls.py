@@ -1,0 +1,44 @@
+"""What the suspicions share: who has been kept waiting, and by whom."""
+
+from typing import NamedTuple
+
+from stallscope.model.snapshot import Process
+from stallscope.rules.scene import Scene
+from stallscope.rules.waits import owes_reply
+
+
+class Stall(NamedTuple):
+    since: float
+    holders: tuple[Process, ...]
+    """Those that wait for nobody."""
+    waiting: tuple[str, ...]
+
+
+def find(scene: Scene) -> Stall | None:
+    limit = scene.limits.stall_seconds
+    starts = {p.name: since for p in scene.now.core if (since := _stuck_since(scene, p)) and scene.age(since) >= limit}
+    if not starts:
+        return None
+    sinks: set[str] = set()
+    # Members that wait for the same thing lead to the same holders.
+    distinct = {(scene.graph.edges[name] or name, scene.now.by_name[name].identity.replica): name for name in starts}
+    for name in distinct.values():
+        sinks |= scene.graph.sinks(name)
+    quiet = [p for p in scene.now.core if p.name in sinks and (p.is_stopped or scene.age(p.progress) >= limit)]
+    # One that waits in an operation that all have begun is held up by the transport, or by a peer that is frozen in it.
+    holders = (
+        [process for process in quiet if process.is_stopped]
+        or [process for process in quiet if process.wait is None or scene.graph.is_idle(process)]
+        or quiet
+    )
+    return Stall(min(starts.values()), tuple(holders), tuple(starts)) if holders else None
+
+
+def _stuck_since(scene: Scene, process: Process) -> float | None:
+    if not process.alive or process.phase == "sleeping":
+        return None
+    if process.is_stopped:
+        return process.heartbeat
+    if process.wait is not None and not (scene.graph.is_idle(process) and not owes_reply(process)):
+        return process.wait.since
+    return process.progress if process.busy and process.wait is None and not scene.now.is_starting else None

@@ -1,0 +1,41 @@
+"""Tells a deliberate stop from the shutdown that follows a crash."""
+
+import math
+from collections.abc import Iterator
+
+from stallscope.model.snapshot import Deployment, Mark, Process
+
+# A signal to a whole process group reaches each handler at its own pace.
+SAME_SIGNAL_SECONDS = 1.0
+
+
+def deliberate_stop(deployment: Deployment, launch: str | None = None) -> float:
+    """When someone asked for a stop; infinity if nobody has. A script's own end counts only for its `launch`."""
+    return min((mark.at for _, mark in _deliberate(deployment, launch)), default=math.inf)
+
+
+def first_ending(deployment: Deployment) -> float:
+    """When waits began to be cut short, by a stop, a crash or a timeout."""
+    marks = (mark for process in deployment.processes for mark in process.marks)
+    return min((mark.at for mark in marks if mark.cause != "raise" or mark.in_wait), default=math.inf)
+
+
+def _deliberate(deployment: Deployment, launch: str | None) -> Iterator[tuple[Process, Mark]]:
+    for process in deployment.processes:
+        for mark in process.marks:
+            if mark.cause == "signal":
+                if _is_in_charge(process) or _reached_everyone(deployment, mark):
+                    yield process, mark
+            elif mark.cause != "raise" and process.identity.root and launch in (None, process.identity.launch):
+                yield process, mark
+
+
+def _is_in_charge(process: Process) -> bool:
+    return process.identity.root or process.is_engine or not process.is_worker
+
+
+def _reached_everyone(deployment: Deployment, signal: Mark) -> bool:
+    """A signal to a worker alone makes its engine tear down before any signal reaches it."""
+    marks = [mark for process in deployment.processes if _is_in_charge(process) for mark in process.marks]
+    first = min(marks, key=lambda mark: mark.at, default=None)
+    return first is not None and first.cause == "signal" and first.at <= signal.at + SAME_SIGNAL_SECONDS

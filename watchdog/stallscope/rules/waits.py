@@ -1,0 +1,135 @@
+"""The wait-for graph. A wait is an edge only to a process that has not begun what is waited for."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from stallscope.model.snapshot import Deployment, Member, Process, Wait, WaitKind
+from stallscope.rules import partings, stops
+
+_NEED_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
+_FROM_ROOT = frozenset({"broadcast", "broadcast_object", "scatter"})
+_TO_ROOT = frozenset({"gather", "reduce"})
+
+
+class Edge(NamedTuple):
+    target: str
+    firm: bool
+    """The wait cannot end until the target acts. Only such edges make a proof."""
+
+
+class Graph:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self.ended_at = stops.first_ending(deployment)
+        self.waits = {p.name: wait for p in deployment.core if (wait := self._wait_of(p))}
+        self._behind: dict[tuple[str, int], list[Member]] = {}
+
+    def _wait_of(self, process: Process) -> Wait | None:
+        """Once a shutdown has begun, what counts is what each process waited for before it."""
+        if self.ended_at == math.inf:
+            return process.wait
+        return next((wait for wait in (process.broken_wait, process.wait) if wait and wait.since < self.ended_at), None)
+
+    @cached_property
+    def edges(self) -> dict[str, tuple[Edge, ...]]:
+        return {process.name: tuple(self._edges_of(process)) for process in self._deployment.core}
+
+    def is_idle(self, process: Process) -> bool:
+        """It waits to be given work."""
+        return is_idle(process, self.waits.get(process.name))
+
+    def sinks(self, start: str) -> set[str]:
+        """Those that `start` waits for in the end, and that wait for no peer themselves."""
+        found, seen, stack = set(), {start}, [start]
+        while stack:
+            process = self._deployment.by_name[stack.pop()]
+            targets = [edge.target for edge in self.edges[process.name]]
+            if not targets or process.is_stopped or self._ends_chain(process, start):
+                found.add(process.name)
+                continue
+            stack += (target for target in targets if target not in seen)
+            seen.update(targets)
+        return found
+
+    def _ends_chain(self, process: Process, start: str) -> bool:
+        """An idle worker ends the chain unless its own engine is what holds it up."""
+        if process.name == start or not self.is_idle(process):
+            return False
+        same_engine = process.identity.replica == self._deployment.by_name[start].identity.replica
+        engines = [self._deployment.by_name[edge.target] for edge in self.edges[process.name]]
+        return same_engine and not any(engine.is_stopped or engine.busy for engine in engines)
+
+    def _edges_of(self, process: Process) -> Iterator[Edge]:
+        wait = self.waits.get(process.name)
+        if wait is None or wait.kind is WaitKind.DEVICE or (self.is_idle(process) and owes_reply(process)):
+            if process.busy or wait is not None:
+                yield from self._to_laggards(process)
+        elif wait.kind is WaitKind.COLLECTIVE:
+            yield from self._to_members(process, wait)
+        elif wait.kind is WaitKind.RENDEZVOUS:
+            absent = (p for p in self._deployment.core if p.is_worker and not p.groups and p.name not in self.waits)
+            yield from (Edge(each.name, firm=False) for each in absent)
+        else:
+            yield from self._to_other_end(process, wait)
+
+    def _members_behind(self, group: str, number: int) -> list[Member]:
+        if (group, number) not in self._behind:
+            members = self._deployment.groups[group]
+            trusted = {member.process.name for member in partings.comparable(members)}
+            behind = [m for m in members if m.side.issued < number and m.process.name in trusted]
+            self._behind[group, number] = behind
+        return self._behind[group, number]
+
+    def _to_laggards(self, process: Process) -> Iterator[Edge]:
+        """A host that blocks where no hook sees it most likely waits for whoever has not matched its operations."""
+        for side in process.groups:
+            if side.id is not None:
+                yield from (Edge(m.process.name, firm=False) for m in self._members_behind(side.id, side.issued))
+
+    def _to_members(self, process: Process, wait: Wait) -> Iterator[Edge]:
+        side = next((side for side in process.groups if side.id is not None and side.id == wait.target), None)
+        if side is None or side.id is None:
+            return
+        operation = side.at(wait.number)
+        kind, root = (operation.call.kind, operation.call.root) if operation else (None, None)
+        behind = self._members_behind(side.id, wait.number)
+        if kind in _FROM_ROOT and side.position != root:
+            behind = [member for member in behind if member.side.position == root] or behind
+        for member in behind:
+            needed = (
+                kind in _NEED_EVERYONE
+                or (kind in _FROM_ROOT and member.side.position == root)
+                or (kind in _TO_ROOT and side.position == root)
+            )
+            yield Edge(member.process.name, firm=needed and _is_firm(process, wait, member.process))
+
+    def _to_other_end(self, process: Process, wait: Wait) -> Iterator[Edge]:
+        for other, end in self._deployment.channels.get(wait.target or "", ()):
+            if wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
+                firm = end.begun < wait.number and not end.background and _is_firm(process, wait, other)
+                yield Edge(other.name, firm)
+            elif wait.kind is WaitKind.WRITE and not end.writes and end.passed < wait.number - end.is_queue:
+                yield Edge(other.name, firm=False)
+
+
+def is_idle(process: Process, wait: Wait | None) -> bool:
+    if wait is None or not process.is_worker:
+        return False
+    if wait.kind is WaitKind.READ:
+        return any(channel.id == wait.target and channel.is_queue for channel in process.channels)
+    # Between steps, V0's workers wait for the driver's next broadcast.
+    operations = (side.at(wait.number) for side in process.groups if side.id == wait.target)
+    return wait.kind is WaitKind.COLLECTIVE and any(
+        each and each.call.kind == "broadcast_object" for each in operations
+    )
+
+
+def owes_reply(process: Process) -> bool:
+    return any(channel.writes and channel.begun > channel.passed for channel in process.channels)
+
+
+def _is_firm(waiter: Process, wait: Wait, target: Process) -> bool:
+    unsure = {"operations", "queues"}
+    return wait.blocking and target.steady and not waiter.is_stopped and not unsure & (waiter.blind | target.blind)

@@ -1,0 +1,137 @@
+"""Findings in plain words."""
+
+from collections.abc import Iterable, Sequence
+
+from stallscope.model.finding import Departure, Side, Verdict, in_order
+from stallscope.model.snapshot import Frame, Operation, Process, Wait, WaitKind
+
+_MAX_NAMES = 6
+
+ADVICE = {
+    Verdict.COLLECTIVE_MISMATCH: (
+        "These ranks will not get back in step, and where nothing hangs their outputs are wrong. Restart the "
+        "deployment. Then compare the call sites: a branch on per-rank state usually decides whether the call is made."
+    ),
+    Verdict.STEP_SKEW: (
+        "The ranks now pair up operations of different steps, and will hang or give wrong outputs. Restart the "
+        "deployment. Then look for a path on which a step makes fewer or more forward passes than its peers' steps."
+    ),
+    Verdict.DEADLOCK: (
+        "Nothing but a timeout will end this wait. Restart the deployment. Then look at what the culprit did in the "
+        "step at fault."
+    ),
+    Verdict.RANK_FAILED: (
+        "Read the culprit's lines in vLLM's log; the errors of other ranks follow from it. If it died without a word, "
+        "look for the out-of-memory killer or an Xid error in `dmesg`. Restart the deployment."
+    ),
+    Verdict.RANK_STALLED: (
+        "Read the culprit's stack. Compiling and loading end by themselves, and this clears when they do. A stopped "
+        "process needs SIGCONT. For a lock or a disk wait, look at shared caches and network storage."
+    ),
+    Verdict.DEVICE_STALLED: (
+        "A long kernel ends by itself, and this clears when it does. Otherwise check the GPU's errors and throttling "
+        "in the evidence, `dmesg` for Xid errors, and the links between the GPUs; then restart the deployment."
+    ),
+    Verdict.ENGINE_STALLED: (
+        "Read the engine's stack. Requests that wait for remote KV point to the prefill side or the KV connector; "
+        "otherwise check free KV blocks, LoRA slots and grammar compilation."
+    ),
+    Verdict.STARTUP_STALLED: (
+        "Read the culprit's stack. If it is a rendezvous, check that every rank was started and can reach the master "
+        "address; otherwise look for a stale lock file in a shared cache."
+    ),
+    Verdict.STRAGGLER: (
+        "The deployment serves, at the pace of this rank. Check its GPU's throttling, its CPU affinity, and what else "
+        "runs beside it."
+    ),
+}
+
+
+def names(processes: Iterable[str]) -> str:
+    listed = in_order(processes)
+    if len(listed) > _MAX_NAMES:
+        return f"{', '.join(listed[: _MAX_NAMES - 1])} and {len(listed) - _MAX_NAMES + 1} others"
+    return " and ".join(filter(None, (", ".join(listed[:-1]), *listed[-1:])))
+
+
+def agree(subjects: Sequence[object], one: str, many: str) -> str:
+    return one if len(subjects) == 1 else many
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def kind(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def operation(issued: Operation) -> str:
+    call = issued.call
+    details = (
+        call.dtype and (f"{issued.size} x {call.dtype}" if issued.size else call.dtype),
+        call.reduce_op,
+        call.root is not None and f"root {call.root}",
+        f"over {call.transport}",
+    )
+    return f"{kind(call.kind)} ({', '.join(detail for detail in details if detail)})"
+
+
+def site(frames: Sequence[Frame]) -> str:
+    return ", called from ".join(f"{f.function} ({f.file.rpartition('/')[2]}:{f.line})" for f in frames[:2])
+
+
+def departure(culprits: Sequence[str], found: Departure | None) -> str:
+    if found is None:
+        return ""
+    where = f" at {site(found.call_site)}" if found.call_site else ""
+    article = (
+        "an" if found.change == "added" and found.kind.startswith("a") else "a" if found.change == "added" else "the"
+    )
+    return f" In step {found.step}, {names(culprits)} {found.change} {article} {kind(found.kind)}{where}."
+
+
+def issues(side: Side) -> str:
+    if side.operation is None:
+        return f"{names(side.processes)} never {agree(side.processes, 'issues', 'issue')} it"
+    return f"{names(side.processes)} {agree(side.processes, 'issues', 'issue')} {side.operation}"
+
+
+def place_in_step(side: Side, spec_tokens: object) -> str:
+    who, step = names(side.processes), " ".join(filter(None, (side.step_kind, "step")))
+    if side.opens_step:
+        return f"{who} {agree(side.processes, 'opens', 'open')} a new {step}"
+    verb = agree(side.processes, "is", "are")
+    if side.draft_pass:
+        return f"{who} {verb} in draft pass {side.draft_pass}" + (f" of {spec_tokens}" if spec_tokens else "")
+    return f"{who} {verb} in the middle of a {step}"
+
+
+def activity(process: Process) -> str:
+    """What a process is doing, to follow its name."""
+    if not process.alive:
+        return "has ended"
+    if process.is_stopped:
+        return "is stopped by a signal"
+    if process.vitals and process.vitals.state == "disk-sleep":
+        return "is in disk wait"
+    if process.wait:
+        return f"waits {waiting_place(process, process.wait)}"
+    if process.busy:
+        return f"is busy in step {process.steps[-1].serial}" if process.steps else f"is {process.phase}"
+    return "is outside any step"
+
+
+def waiting_place(process: Process, wait: Wait) -> str:
+    """To follow "waits"."""
+    if wait.kind is WaitKind.COLLECTIVE:
+        side = next((side for side in process.groups if side.id == wait.target), None)
+        issued = side and side.at(wait.number)
+        place = f"in {kind(issued.call.kind) if issued else 'operation'} {wait.number}"
+        return f"{place} of group {side.name}" if side else place
+    if wait.kind in (WaitKind.RENDEZVOUS, WaitKind.DEVICE):
+        return "at the rendezvous" if wait.kind is WaitKind.RENDEZVOUS else "on its GPU"
+    if any(channel.id == wait.target and channel.is_queue for channel in process.channels):
+        reading = "on its RPC queue" if process.is_worker else "on a reply queue"
+        return reading if wait.kind is WaitKind.READ else "on a full queue"
+    return f"in {'receive' if wait.kind is WaitKind.READ else 'send'} {wait.number}"

@@ -1,0 +1,152 @@
+"""The JSON in a journal, validated. Unknown facts and fields are a newer probe's, and are skipped."""
+
+import json
+import zlib
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from stallscope.model.snapshot import Call, Frame, Identity, PatchState
+from stallscope_probe.journal import layout
+
+Lane = Annotated[int, Field(ge=0, lt=layout.MAX_LANES)]
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Site = list[tuple[str, str, int]]
+
+_IDENTITY = TypeAdapter(Identity)
+_PATCH = TypeAdapter(PatchState)
+
+
+class DamagedJournal(Exception):
+    pass
+
+
+class GroupFact(BaseModel):
+    lane: Lane
+    name: str
+    size: Annotated[int, Field(ge=1, le=1 << 20)]
+    index: Count
+    required: bool
+    ring: Annotated[int, Field(ge=layout.RINGS_OFFSET, lt=layout.SIZE)]
+    capacity: Annotated[int, Field(ge=1, le=layout.LARGE_RING)]
+
+
+class ChannelFact(BaseModel):
+    lane: Lane
+    key: str
+    writes: bool
+    group: Lane | None
+
+
+class _GroupId(BaseModel):
+    lane: Lane
+    id: str
+
+
+class _CallFact(BaseModel):
+    id: Count
+    signature: Count
+    kind: str
+    transport: str
+    dtype: str | None
+    reduce_op: str | None
+    root: int | None
+    site: Site
+
+
+class _GraphFact(BaseModel):
+    id: Count
+    operations: Annotated[list[tuple[Count, Count]], Field(min_length=1)]
+
+
+class MarkNote(BaseModel):
+    at: Count
+    alive: list[str] | None
+    error: str | None = None
+    site: Site = []
+    in_wait: bool = False
+
+
+class StackNote(BaseModel):
+    at: Count
+    frames: Site
+
+
+class SignedCall(NamedTuple):
+    call: Call
+    signature: int
+
+
+def frames(site: Site) -> tuple[Frame, ...]:
+    return tuple(Frame(*entry) for entry in site)
+
+
+def unframe(data: bytes | memoryview) -> tuple[Any, int] | None:
+    """The JSON at the start of `data` and the bytes that it takes, or None if it is not whole."""
+    if len(data) < layout.FRAME.size:
+        return None
+    length, checksum = layout.FRAME.unpack_from(data)
+    body = bytes(data[layout.FRAME.size : layout.FRAME.size + length])
+    if not length or len(body) != length or zlib.crc32(body) != checksum:
+        return None
+    return json.loads(body), layout.FRAME.size + length
+
+
+class Facts:
+    def __init__(self, key: str) -> None:
+        self.identity = Identity(key)
+        self.groups: dict[int, GroupFact] = {}
+        self.group_ids: dict[int, str] = {}
+        self.channels: dict[int, ChannelFact] = {}
+        self.calls: dict[int, SignedCall] = {}
+        self.graphs: dict[int, list[tuple[SignedCall, int]]] = {}
+        self.consumed = 0
+        self.lanes = 0
+        self.wall_offset = 0.0
+
+    def extend(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            if (found := unframe(rest)) is None:
+                raise DamagedJournal(f"the fact at byte {self.consumed} fails its checksum")
+            self._add(found[0])
+            self.consumed += found[1]
+            rest = rest[found[1] :]
+
+    def channel_id(self, lane: int) -> str | None:
+        channel = self.channels.get(lane)
+        if channel is None or channel.group is None:
+            return channel.key if channel else None
+        return f"{self.group_ids[channel.group]}/{channel.key}" if channel.group in self.group_ids else None
+
+    def _add(self, fact: dict[str, Any]) -> None:
+        match fact["fact"]:
+            case "identity":
+                self.wall_offset = fact["wall_offset"] / 1e9 if "wall_offset" in fact else self.wall_offset
+                changes = {**fact, "started": fact["started"] / 1e9} if "started" in fact else fact
+                self.identity = _IDENTITY.validate_python({**vars(self.identity), **changes, "key": self.identity.key})
+            case "blind_spot" if fact["text"] not in self.identity.blind_spots:
+                self.identity = replace(self.identity, blind_spots=(*self.identity.blind_spots, str(fact["text"])))
+            case "patch":
+                patch = _PATCH.validate_python(fact)
+                others = tuple(each for each in self.identity.patches if each.id != patch.id)
+                self.identity = replace(self.identity, patches=(*others, patch))
+            case "group":
+                group = GroupFact.model_validate(fact)
+                self.groups[group.lane] = group
+                self.lanes = max(self.lanes, group.lane + 1)
+            case "group_id":
+                named = _GroupId.model_validate(fact)
+                self.group_ids[named.lane] = named.id
+            case "channel":
+                channel = ChannelFact.model_validate(fact)
+                self.channels[channel.lane] = channel
+                self.lanes = max(self.lanes, channel.lane + 1)
+            case "call":
+                new = _CallFact.model_validate(fact)
+                call = Call(new.kind, new.transport, new.dtype, new.reduce_op, new.root, frames(new.site))
+                self.calls[new.id] = SignedCall(call, new.signature)
+            case "graph":
+                graph = _GraphFact.model_validate(fact)
+                self.graphs[graph.id] = [(self.calls[call], size) for call, size in graph.operations]

@@ -1,0 +1,121 @@
+"""Reads the rings of a journal: steps, and each group's operations."""
+
+import bisect
+import functools
+import operator
+import os
+import struct
+from collections import deque
+
+from stallscope.model.snapshot import Operation, Step
+from stallscope.sources.facts import Facts, GroupFact
+from stallscope_probe.journal import layout
+
+_KEPT_STEPS = 256
+_INVERSE_FACTOR = pow(layout.DIGEST_FACTOR, -1, layout.DIGEST_MODULUS)
+
+Record = tuple[int, ...]
+
+
+def _read(fd: int, shape: struct.Struct, ring: int, capacity: int, first: int, last: int) -> list[Record]:
+    """The records in the slots of `first` to `last` that pass their check. They may be from another lap."""
+    records: list[Record] = []
+    while first <= last:
+        slot = first % capacity
+        count = min(last - first + 1, capacity - slot)
+        data = os.pread(fd, count * shape.size, ring + slot * shape.size)
+        whole = data[: len(data) - len(data) % shape.size]
+        records += (r for r in shape.iter_unpack(whole) if functools.reduce(operator.xor, r) == layout.CHECK_SALT)
+        first += count
+    return records
+
+
+class StepRing:
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
+
+    def latest(self, serial: int) -> tuple[Step, ...]:
+        # The newest step is rewritten as its passes are counted.
+        first = max(self._steps[-1].serial if self._steps else 1, serial - _KEPT_STEPS + 1)
+        for step in self.between(first, serial):
+            if self._steps and self._steps[-1].serial == step.serial:
+                self._steps.pop()
+            self._steps.append(step)
+        return tuple(self._steps)
+
+    def between(self, first: int, last: int) -> list[Step]:
+        first = max(first, last - layout.STEP_CAPACITY + 1)
+        return [
+            Step(r[0], "real" if r[1] == layout.StepKind.REAL else "dummy", r[2], r[3], r[4], r[5] / 1e9, *r[6:9])
+            for r in _read(self._fd, layout.STEP, layout.STEPS_OFFSET, layout.STEP_CAPACITY, first, last)
+            if first <= r[0] <= last
+        ]
+
+
+class OperationRing:
+    """A record is one eager operation, or all that one graph replay did in this group."""
+
+    def __init__(self, fd: int, facts: Facts, group: GroupFact) -> None:
+        self._fd, self._facts, self._group = fd, facts, group
+        self.issued = self.records = 0
+        self._newest: Operation | None = None
+
+    def advance(self, records: int, issued: int) -> None:
+        """Moves to the newest record. Its own number counts, since two bare counters may be of different moments."""
+        if records != self.records or self._newest is None:
+            found = self._records(records, records) if records else []
+            self.records, self.issued = records, found[0][0] if found else issued
+            self._newest = next(iter(self._expand(found[0], self.issued, self.issued)), None) if found else None
+
+    def between(self, first: int, last: int) -> list[Operation]:
+        """Those of the operations `first` to `last` that the ring still holds."""
+        last = min(last, self.issued)
+        if first > last:
+            return []
+        records = self._records(self._find(first), self._find(last))
+        return [operation for record in records for operation in self._expand(record, first, last)]
+
+    def at(self, number: int) -> Operation | None:
+        if number == self.issued and self._newest is not None:
+            return self._newest
+        return next(iter(self.between(number, number)), None)
+
+    @property
+    def oldest(self) -> int:
+        """A number that the ring holds from, with some slack for the writer, which is overwriting its tail."""
+        index = self.records - self._group.capacity * 7 // 8
+        return 1 if index <= 1 else self._number_at(index)
+
+    def _find(self, number: int) -> int:
+        """The index of the record that holds an operation: as many records back as operations, or fewer."""
+        earliest = max(1, self.records - (self.issued - number), self.records - self._group.capacity + 1)
+        if earliest >= self.records or self._number_at(earliest) >= number:
+            return earliest
+        return earliest + bisect.bisect_left(range(earliest, self.records), number, key=self._number_at)
+
+    def _number_at(self, index: int) -> int:
+        found = self._records(index, index)
+        return found[0][0] if found and found[0][0] <= self.issued else 0
+
+    def _records(self, first: int, last: int) -> list[Record]:
+        return _read(self._fd, layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+
+    def _expand(self, record: Record, first: int, last: int) -> list[Operation]:
+        end, digest, openings, flags, size, entered, step, engine_round, sent, _ = record
+        replayed, reference = bool(flags & layout.REPLAY), flags & layout.CALL_MASK
+        if replayed:
+            listed = self._facts.graphs.get(reference, [])
+        else:
+            listed = [(self._facts.calls[reference], size)] if reference in self._facts.calls else []
+        start, draft_pass = end - len(listed) + 1, flags >> layout.DRAFT_PASS_SHIFT
+        found = []
+        for number in range(end, max(start, first) - 1, -1):
+            (call, signature), size = listed[number - start]
+            if number <= last:
+                opens = number == start and bool(flags & layout.OPENS_STEP)
+                context = (entered / 1e9, step, draft_pass, engine_round, sent, replayed)
+                found.append(Operation(number, call, size, digest, openings, opens, *context))
+            if replayed:
+                digest = (digest - signature - size) * _INVERSE_FACTOR % layout.DIGEST_MODULUS
+        return found[::-1]

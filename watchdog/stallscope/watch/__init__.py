@@ -1,0 +1,1 @@
+"""The loop from journals to a diagnosis."""

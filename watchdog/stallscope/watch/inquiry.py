@@ -1,0 +1,61 @@
+"""Gathers one incident's evidence in the background, and again when the incident changes."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+
+from stallscope.evidence.gather import Evidence, Notes, gather, native_stacks
+from stallscope.model.diagnosis import Incident, ProcessEvidence
+from stallscope.model.finding import Confidence, Finding, Status
+from stallscope.model.snapshot import Deployment
+
+log = logging.getLogger("stallscope")
+
+
+class Inquiry:
+    def __init__(self, on_progress: Callable[[], None], resumed: Incident | None = None) -> None:
+        self.evidence = _stored_evidence(resumed) if resumed else Evidence()
+        self._on_progress = on_progress
+        self._thread: threading.Thread | None = None
+        has_stacks = any(each.stack for each in self.evidence.processes.values())
+        self._subject = _subject(resumed.diagnosis.findings[0]) if resumed and has_stacks else None
+        self._has_native_stacks = False
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def follow(self, deployment: Deployment, head: Finding, status: Status, notes: Mapping[str, Notes]) -> None:
+        if self.is_running:
+            return
+        if self._subject != _subject(head):
+            self._subject = _subject(head)
+            self._start(lambda: gather(deployment, head, notes))
+        elif status is Status.HUNG and not self._has_native_stacks:
+            self._has_native_stacks = True
+            self._start(lambda: native_stacks(deployment))
+
+    def _start(self, collect: Callable[[], Evidence]) -> None:
+        def run() -> None:
+            try:
+                self.evidence = collect().over(self.evidence)
+            except Exception:
+                log.exception("Gathering evidence failed. The finding stands; please report this.")
+            self._on_progress()
+
+        self._thread = threading.Thread(target=run, name="evidence", daemon=True)
+        self._thread.start()
+
+
+def _subject(head: Finding) -> tuple[object, ...]:
+    """A proof's evidence is of the moment that it was found; a suspicion's follows its suspects."""
+    return (head.verdict,) if head.confidence is Confidence.PROVED else (head.verdict, head.culprits)
+
+
+def _stored_evidence(incident: Incident) -> Evidence:
+    return Evidence(
+        {
+            process.name: ProcessEvidence(**{field: getattr(process, field) for field in vars(ProcessEvidence())})
+            for process in incident.diagnosis.processes
+        }
+    )

@@ -1,0 +1,112 @@
+"""Puts readings, findings and evidence together as a Diagnosis."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stallscope import rules
+from stallscope.evidence import stacks
+from stallscope.evidence.gather import Evidence
+from stallscope.model.diagnosis import DeploymentReport, Diagnosis, PatchReport, ProcessEvidence, ProcessReport
+from stallscope.model.finding import Confidence, Finding, Status, worst
+from stallscope.model.snapshot import Deployment
+from stallscope.rules import coverage, wording
+
+# A patch that is missing on one rank matters more than that it is on the others.
+_PATCH_STATES = ("refused", "off", "applied", "not_needed")
+
+
+@dataclass(frozen=True)
+class Assessment:
+    scene: rules.Scene
+    findings: tuple[Finding, ...]
+    status: Status
+    evidence: Evidence
+
+
+def diagnosis(
+    assessments: Sequence[Assessment], problems: Sequence[str], taken: float, wall_offset: float
+) -> Diagnosis:
+    """The worst deployment comes first, so that the first finding is the cause that matters most."""
+    ranked = sorted(assessments, key=_urgency)
+    processes = tuple(report for each in ranked for report in _processes(each, wall_offset))
+    deployments = tuple(map(_deployment, ranked))
+    named = len(deployments) > 1
+    spots = (f"{each.name}: {text}" if named else text for each in deployments for text in each.blind_spots)
+    return Diagnosis(
+        status=worst([*(each.status for each in ranked), *([Status.UNKNOWN] if problems else [])]),
+        findings=tuple(finding for each in ranked for finding in each.findings),
+        processes=processes,
+        patches=tuple(patch for each in ranked for patch in _patches(each.scene.now)),
+        blind_spots=(*problems, *spots),
+        deployments=deployments,
+        stack_groups=stacks.grouped(processes),
+        taken=taken + wall_offset,
+    )
+
+
+def _urgency(assessment: Assessment) -> tuple[int, bool]:
+    proved = any(finding.confidence is Confidence.PROVED for finding in assessment.findings)
+    return list(Status).index(assessment.status), not proved
+
+
+def _deployment(assessment: Assessment) -> DeploymentReport:
+    deployment = assessment.scene.now
+    phase = rules.phase_of(assessment.scene)
+    gaps = () if phase in ("stopping", "stopped") else coverage.gaps(deployment)
+    spots = (*gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems)
+    identity = deployment.identity
+    return DeploymentReport(
+        deployment.name, assessment.status, phase, identity.versions, identity.config, identity.runner, spots
+    )
+
+
+def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessReport]:
+    deployment = assessment.scene.now
+    leaders = {key: max(member.side.issued for member in members) for key, members in deployment.groups.items()}
+    for process in deployment.processes:
+        collectives: dict[str, int] = {}
+        lag: dict[str, int] = {}
+        for side in process.groups:
+            collectives[side.name] = collectives.get(side.name, 0) + side.issued
+            lag[side.name] = max(lag.get(side.name, 0), leaders.get(side.id or "", side.issued) - side.issued)
+        yield ProcessReport(
+            deployment=deployment.name,
+            name=process.name,
+            roles=process.identity.roles,
+            host=process.identity.host,
+            pid=process.pid,
+            alive=process.alive,
+            phase=process.phase,
+            steps={"real": process.real_steps, "dummy": process.dummy_steps, "empty": process.empty_steps},
+            collectives=collectives,
+            sequence_lag=lag,
+            last_progress=process.progress + wall_offset,
+            activity=wording.activity(process),
+            requests=process.backlog.requests if process.is_engine else None,
+            oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
+            **vars(assessment.evidence.processes.get(process.name, ProcessEvidence())),
+        )
+
+
+def _patch_states(deployment: Deployment) -> dict[str, dict[tuple[str, str], list[str]]]:
+    states: dict[str, dict[tuple[str, str], list[str]]] = {}
+    for process in deployment.core:
+        for patch in process.identity.patches:
+            states.setdefault(patch.id, {}).setdefault((patch.state, patch.reason), []).append(process.name)
+    return states
+
+
+def _patches(deployment: Deployment) -> Iterator[PatchReport]:
+    for patch, by_state in _patch_states(deployment).items():
+        ordered = sorted(by_state, key=lambda each: _PATCH_STATES.index(each[0]))
+        state, reason = ordered[0]
+        if len({each for each, _ in ordered}) > 1:
+            reason = "uneven: " + "; ".join(f"{s} on {wording.names(by_state[s, why])} ({why})" for s, why in ordered)
+        yield PatchReport(deployment.name, patch, state, reason)
+
+
+def _uneven_patches(deployment: Deployment) -> Iterator[str]:
+    for patch, by_state in _patch_states(deployment).items():
+        states = {state for state, _ in by_state}
+        if "applied" in states and len(states) > 1:
+            yield f"The patch {patch} is on only some ranks. Give all the same vLLM and STALLSCOPE_PATCHES."

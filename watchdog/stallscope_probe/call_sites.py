@@ -1,0 +1,67 @@
+"""Finds the code that asked for a collective, beneath the layers that only pass it on."""
+
+import sys
+from types import FrameType
+
+Frames = list[tuple[str, str, int]]
+
+_PLUMBING = (
+    "/torch/",
+    "/stallscope_probe/",
+    "/vllm/distributed/",
+    "/contextlib.py",
+    "/typing_extensions.py",
+    "/warnings.py",
+    "/demo/parallel.py",
+)
+_MAX_DEPTH = 96
+
+
+class _PlumbingByFile(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        # Expert rebalancing lives among vLLM's plumbing but is a caller in its own right.
+        self[file] = any(part in file for part in _PLUMBING) and "/eplb/" not in file
+        return self[file]
+
+
+_is_plumbing = _PlumbingByFile()
+
+
+def locate(skip: int) -> tuple[FrameType, FrameType]:
+    """The innermost frame that is not plumbing, and its nearest caller in another file.
+
+    Every linear layer all-reduces on the same line; only the caller tells attention from the MLP.
+    """
+    site = sys._getframe(skip + 1)
+    while _is_plumbing[file := site.f_code.co_filename] and (outer := site.f_back) is not None:
+        site = outer
+    caller = site.f_back
+    while caller is not None:
+        other = caller.f_code.co_filename
+        if other != file and not _is_plumbing[other]:
+            return site, caller
+        caller = caller.f_back
+    return site, site
+
+
+def describe(frame: FrameType, line: int | None = None) -> tuple[str, str, int]:
+    return frame.f_code.co_name[:120], frame.f_code.co_filename[-300:], line or frame.f_lineno or 0
+
+
+def stack(frame: FrameType | None) -> Frames:
+    frames: Frames = []
+    while frame is not None and len(frames) < _MAX_DEPTH:
+        frames.append(describe(frame))
+        frame = frame.f_back
+    return frames
+
+
+def raise_site(error: BaseException) -> Frames:
+    """Where an exception came from, innermost first. Its message may quote a prompt, so it is never read."""
+    frames: Frames = []
+    entry = error.__traceback__
+    while entry is not None:
+        if "/stallscope_probe/" not in entry.tb_frame.f_code.co_filename:
+            frames.append(describe(entry.tb_frame, entry.tb_lineno))
+        entry = entry.tb_next
+    return frames[::-1][:16]

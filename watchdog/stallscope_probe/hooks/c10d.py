@@ -1,0 +1,85 @@
+"""Every Python caller of torch.distributed ends in a method of ProcessGroup, whatever it imported and when."""
+
+from typing import Any
+
+from stallscope_probe import releases
+from stallscope_probe.hooks.membership import member_of, members
+from stallscope_probe.hooks.operation import Record, in_background, operation, transfer, unwaited
+from stallscope_probe.hooks.waiting import waiting
+from stallscope_probe.journal.layout import WaitKind
+from stallscope_probe.lanes import wait_word
+from stallscope_probe.recorder import Recorder
+from stallscope_probe.state import OPERATIONS, threads
+from stallscope_probe.wrapping import wrap
+
+_REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
+_ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+
+
+def watch(distributed: Any) -> None:
+    group = distributed.ProcessGroup
+    for method, (kind, sized, options) in releases.C10D_COLLECTIVES.items():
+        hook = operation(_collective(kind, sized, options), returns_work=True)
+        wrap(group, method, hook, required=method == "allreduce")
+    wrap(group, "send", operation(_transfer(sends=True), returns_work=True), required=True)
+    wrap(group, "recv", operation(_transfer(sends=False), returns_work=True), required=True)
+    wrap(distributed.Work, "wait", waiting(OPERATIONS, _wait_of_work), required=True)
+    wrap(distributed, "init_process_group", waiting(OPERATIONS, lambda *_: wait_word(WaitKind.RENDEZVOUS)))
+
+
+def measure(tensors: Any) -> tuple[Any, int]:
+    """The dtype and element count of a tensor, or of lists of them."""
+    if not isinstance(tensors, list | tuple):
+        return tensors.dtype, tensors.numel()
+    dtype, total = None, 0
+    for part in tensors:
+        dtype, size = measure(part)
+        total += size
+    return dtype, total
+
+
+def _collective(kind: str, sized: int | None, options_at: int) -> Record:
+    reduces, rooted = kind in _REDUCING, kind in _ROOTED
+
+    def record(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        group, transport = members.get(id(args[0])) or member_of(recorder, args[0])
+        if group is None:
+            return 0
+        if not threads.current.foreground:
+            return in_background(recorder, group)
+        given = (*args[1:], *kwargs.values()) if kwargs else args[1:]
+        dtype, size = (None, 0) if sized is None else measure(given[sized])
+        rest = given[options_at:]
+        reduce_op = _reduce_op(rest) if reduces else None
+        root = _root(rest) if rooted else -1
+        return recorder.operation(group, (kind, transport, dtype, reduce_op, root), size)
+
+    return record
+
+
+def _reduce_op(arguments: tuple[Any, ...]) -> Any:
+    """From an options object, or from the overloads that take the op itself."""
+    for argument in arguments:
+        op = getattr(argument, "reduceOp", argument)
+        op = getattr(op, "op", op)
+        if type(op).__name__ == "RedOpType":
+            return op
+    return "SUM"
+
+
+def _root(arguments: tuple[Any, ...]) -> int:
+    return int(getattr(arguments[0], "rootRank", arguments[0])) if arguments else 0
+
+
+def _transfer(*, sends: bool) -> Record:
+    def record(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        group, transport = member_of(recorder, args[0])
+        _, _, peer, tag = (*args, *kwargs.values())
+        return 0 if group is None else transfer(recorder, group, transport, int(peer), int(tag), sends=sends)
+
+    return record
+
+
+def _wait_of_work(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    entry = unwaited.pop(id(args[0]), None)
+    return entry[1] if entry and entry[0]() is args[0] else 0

@@ -1,0 +1,60 @@
+"""An engine core's scheduler, its rounds, and the group in which lockstep DP engines meet."""
+
+import weakref
+from time import monotonic_ns
+from typing import Any
+
+from stallscope_probe import scheduler_output
+from stallscope_probe.hooks import membership, stops
+from stallscope_probe.journal import layout
+from stallscope_probe.journal.layout import Phase
+from stallscope_probe.recorder import Recorder
+from stallscope_probe.state import OPERATIONS, SCHEDULER
+from stallscope_probe.wrapping import after, before, wrap
+
+
+def watch(engine: Any) -> None:
+    kind = type(engine)
+    for name in ("_initialize_kv_caches", "run_busy_loop"):
+        wrap(kind, name, stops.failures)
+    wrap(kind, "_has_global_unfinished_reqs", before(SCHEDULER, _end_round))
+    if (group := getattr(engine, "dp_group", None)) is not None:
+        watch_dp_group(engine, group)
+
+
+def watch_scheduler(engine: Any, scheduler: Any) -> None:
+    if recorder := SCHEDULER.recorder:
+        first = scheduler[0] if isinstance(scheduler, list) else scheduler  # V0 has one per pipeline stage
+        wrap(type(first), "schedule", after(SCHEDULER, _scheduled), required=True)
+        recorder.scheduler = weakref.ref(first)
+        recorder.journal.add_fact("identity", has_loop=hasattr(engine, "run_busy_loop"))
+        if "worker" not in recorder.roles:
+            recorder.enter_phase(Phase.SERVING)
+
+
+def watch_dp_group(engine: Any, process_group: Any) -> None:
+    if recorder := OPERATIONS.recorder:
+        with OPERATIONS.guard():
+            membership.add_alone(recorder, process_group, layout.ENGINE_GROUP)
+
+
+def _end_round(recorder: Recorder, engine: Any, *args: Any, **kwargs: Any) -> None:
+    """A lockstep engine that is awake owes its peers one forward pass, real or dummy, in each round."""
+    if not getattr(engine.model_executor, "is_sleeping", False):
+        recorder.round += 1
+
+
+def _scheduled(output: Any, *args: Any, **kwargs: Any) -> None:
+    if (recorder := SCHEDULER.recorder) is None:
+        return
+    recorder.words[layout.SCHEDULES] += 1
+    if isinstance(output, tuple):  # V0, whose driver keeps the output itself
+        tokens = output[1].num_batched_tokens
+    elif "worker" in recorder.roles:
+        tokens = output.total_num_scheduled_tokens
+    else:
+        tokens, _, kept = scheduler_output.keep(output)
+        if tokens:
+            recorder.outputs.append((0, kept))
+    if tokens:
+        recorder.words[layout.PROGRESS] = recorder.scheduled_at = monotonic_ns()

@@ -1,0 +1,101 @@
+"""Which group a torch process group belongs to, and the id that all members of that group share."""
+
+import os
+import sys
+import threading
+import uuid
+import weakref
+from typing import Any
+
+from stallscope_probe.journal import layout
+from stallscope_probe.journal.writer import JournalFull
+from stallscope_probe.lanes import Group
+from stallscope_probe.recorder import Recorder
+
+Member = tuple[Group | None, str]
+"""A process group's group (None for one that is not tracked) and its transport."""
+
+# By id, since a strong reference would keep a destroyed group's connections open.
+members: dict[int, Member] = {}
+
+
+class _Building(threading.local):
+    """The GroupCoordinator whose constructor is running. It uses its groups before it returns."""
+
+    coordinator: Any = None
+
+
+building = _Building()
+
+
+def member_of(recorder: Recorder, process_group: Any) -> Member:
+    if id(process_group) not in members:
+        coordinator = building.coordinator
+        if any(process_group is getattr(coordinator, name, None) for name in ("cpu_group", "device_group")):
+            add_coordinator(recorder, coordinator)
+        else:
+            add_alone(recorder, process_group)
+    return members[id(process_group)]
+
+
+def add_coordinator(recorder: Recorder, coordinator: Any) -> None:
+    cpu, device = coordinator.cpu_group, coordinator.device_group
+    if id(cpu) not in members:
+        name = str(getattr(coordinator, "unique_name", None) or _name_in_v0(coordinator)).removesuffix(":0")
+        group = _new_group(recorder, cpu, name, required=True)
+        _bind(device, (group, "device"))
+        _bind(cpu, (group, "cpu"))
+
+
+def _name_in_v0(coordinator: Any) -> str:
+    return "tp" if getattr(coordinator, "mq_broadcaster", None) else "group"
+
+
+def add_alone(recorder: Recorder, process_group: Any, name: str | None = None) -> None:
+    """Only a named one is known to be vLLM's own: a weight-sync group, say, has members that are not vLLM."""
+    if id(process_group) not in members:
+        default = process_group is sys.modules["torch.distributed"].group.WORLD
+        label = name or ("default" if default else "other")
+        _bind(process_group, (_new_group(recorder, process_group, label, required=name is not None), "c10d"))
+
+
+def _bind(process_group: Any, member: Member) -> None:
+    members[id(process_group)] = member
+    weakref.finalize(process_group, members.pop, id(process_group), None).atexit = False
+
+
+def _new_group(recorder: Recorder, process_group: Any, name: str, *, required: bool) -> Group | None:
+    if process_group.size() < 2:
+        return None
+    try:
+        group = Group(recorder.journal, name, process_group.size(), process_group.rank(), required=required)
+    except JournalFull:
+        if required:
+            raise
+        if not recorder.journal.is_crowded:
+            recorder.journal.add_fact("blind_spot", text="has more process groups than its journal can hold")
+        return None
+    if (store := _store_of(process_group)) is not None:
+        # A stopped store blocks past its timeout.
+        threading.Thread(target=_agree_on_id, args=(recorder, group, store), name="stallscope-id", daemon=True).start()
+    elif name == layout.ENGINE_GROUP:
+        recorder.journal.add_fact("group_id", lane=group.lane, id=layout.ENGINE_GROUP)
+    return group
+
+
+def _store_of(process_group: Any) -> Any:
+    if hasattr(process_group, "get_group_store"):
+        return process_group.get_group_store()
+    world = sys.modules["torch.distributed.distributed_c10d"]._world
+    return world.pg_map[process_group][1] if process_group in world.pg_map else None
+
+
+def _agree_on_id(recorder: Recorder, group: Group, store: Any) -> None:
+    """Names will not do, as every TP group is `tp:0`. The store may outlive a restart, hence the generation."""
+    try:
+        prefix = f"stallscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+        generation = store.add(f"{prefix}/joined/{group.index}", 1)
+        nonce = store.compare_set(f"{prefix}/id/{generation}", "", uuid.uuid4().hex)
+        recorder.journal.add_fact("group_id", lane=group.lane, id=bytes(nonce).decode())
+    except Exception:
+        return  # the sidecar reports a group without an id as one that it cannot compare

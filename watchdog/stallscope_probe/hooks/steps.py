@@ -1,0 +1,134 @@
+"""A worker's phases, steps and forward passes. The hooks go on the classes of the live worker and its runner."""
+
+import sys
+import threading
+from typing import Any
+
+from stallscope_probe import identity, releases, scheduler_output
+from stallscope_probe.hooks import stops
+from stallscope_probe.hooks.groups import argument
+from stallscope_probe.journal import layout
+from stallscope_probe.journal.layout import Phase, StepKind
+from stallscope_probe.recorder import Recorder
+from stallscope_probe.state import STEPS, threads
+from stallscope_probe.wrapping import Decorator, Function, after, before, wrap
+
+
+def watch(worker: Any) -> None:
+    kind = type(worker)
+    v1 = hasattr(kind, releases.READY_V1)
+    for name in releases.START_UP_METHODS:
+        wrap(kind, name, _work(_nothing))
+    ready = releases.READY_V1 if v1 else releases.READY_V0
+    wrap(kind, ready, _work(_warming_up), required=True)
+    wrap(kind, ready, after(STEPS, _ready), purpose="phase")
+    wrap(kind, "execute_model", _work(_execute_model), required=True)
+    for name in releases.STEP_METHODS:
+        wrap(kind, name, _work(_nothing))
+    wrap(kind, "sleep", before(STEPS, lambda recorder, *args, **kwargs: recorder.enter_phase(Phase.SLEEPING)))
+    wrap(kind, "wake_up", after(STEPS, _ready))
+
+
+def _work(begin: Function) -> Decorator:
+    """For a call during which the worker is busy, and whose exception is the worker's failure."""
+
+    def decorate(original: Function) -> Function:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            recorder = STEPS.recorder
+            if recorder is None:
+                return original(*args, **kwargs)
+            threads.current.foreground = True  # V0's async engine and Ray run steps off the main thread
+            try:
+                recorder.thread = threading.get_ident()
+                begin(recorder, args, kwargs)
+            except Exception as error:
+                STEPS.fail(error)
+            words = recorder.words
+            outer, words[layout.BUSY] = words[layout.BUSY], 1
+            try:
+                return original(*args, **kwargs)
+            except Exception as error:
+                stops.mark_raise(error)
+                raise
+            finally:
+                words[layout.BUSY] = outer
+                recorder.touch()
+
+        return hooked
+
+    return decorate
+
+
+def _nothing(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    recorder.touch()
+
+
+def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    recorder.enter_phase(Phase.COMPILING)
+    worker = args[0]
+    runner = identity.first_of(worker, ("model_runner", "scorer_worker.model_runner"))
+    recorder.journal.add_fact("identity", runner=f"{type(runner).__module__}.{type(runner).__name__}")
+    wrap(type(runner), "capture_model", before(STEPS, _capturing))
+    if not hasattr(worker, releases.READY_V1):
+        if getattr(worker, "rank", 0) != 0:
+            wrap(type(runner), "execute_model", before(STEPS, _follow_driver))
+        return
+    # Missing one runner's dummy run would make every idle replica look out of step.
+    wrap(type(runner), "_dummy_run", _dummy_run, required=True)
+    _count_passes(runner, draft=False)
+    _count_passes(identity.first_of(runner, releases.DRAFTERS), draft=True)
+    recorder.marks_openings = True
+
+
+def _capturing(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
+    if recorder.phase < Phase.SERVING:
+        recorder.enter_phase(Phase.CAPTURING)
+
+
+def _ready(*args: Any, **kwargs: Any) -> None:
+    if recorder := STEPS.recorder:
+        recorder.enter_phase(Phase.SERVING)
+
+
+def _count_passes(owner: Any, *, draft: bool) -> None:
+    hook = before(STEPS, lambda recorder, *args, **kwargs: recorder.forward_pass(draft=draft))
+    for kind in type(owner).__mro__:
+        wrap(sys.modules.get(kind.__module__), "set_forward_context", hook)
+
+
+def _execute_model(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    output = argument(args, kwargs, 1, "scheduler_output") or kwargs.get("execute_model_req")
+    if output is None or recorder.phase < Phase.SERVING:
+        return
+    tokens, requests, kept = scheduler_output.keep(output)
+    if tokens:
+        recorder.open_step(StepKind.REAL, tokens, requests)
+        recorder.outputs.append((recorder.step, kept))
+    else:
+        recorder.empty_step()
+
+
+def _follow_driver(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
+    """In V0 only the driver of a pipeline stage is handed a step; the other ranks learn of it from a broadcast."""
+    is_driver = bool(recorder.outputs)
+    if recorder.phase >= Phase.SERVING and not is_driver:
+        tokens = getattr(argument(args, kwargs, 1, "model_input"), "input_tokens", None)
+        recorder.open_step(StepKind.REAL, 0 if tokens is None else len(tokens), 0)
+
+
+def _dummy_run(original: Function) -> Function:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        recorder, thread = STEPS.recorder, threads.current
+        if recorder is None or thread.in_dummy_run or recorder.phase < Phase.SERVING:
+            return original(*args, **kwargs)
+        try:
+            recorder.open_step(StepKind.DUMMY, int(argument(args, kwargs, 1, "num_tokens", 0)), 0)
+        except Exception as error:
+            STEPS.fail(error)
+        try:
+            thread.in_dummy_run = True
+            return original(*args, **kwargs)
+        finally:
+            thread.in_dummy_run = False
+
+    return hooked

@@ -1,0 +1,52 @@
+"""Who a process is: its deployment's name, its rank, and the config that rules and known bugs depend on."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from stallscope_probe import releases
+
+Config = dict[str, bool | int | str]
+
+
+def first_of(owner: Any, paths: Iterable[str]) -> Any:
+    for path in paths:
+        value = owner
+        for name in path.split("."):
+            value = getattr(value, name, None)
+        if value is not None:
+            return value
+    return None
+
+
+def config_of(config: Any) -> Config:
+    found = {name: first_of(config, paths) for name, paths in releases.CONFIG.items()}
+    return {name: _plain(value) for name, value in found.items() if value is not None}
+
+
+def _plain(value: object) -> bool | int | str:
+    if isinstance(value, bool):
+        return value
+    return int(value) if isinstance(value, int) else str(getattr(value, "__name__", value))[:80]
+
+
+def global_rank(rank: int, config: Config) -> int:
+    """The external launcher numbers its ranks across replicas already."""
+    if config.get("executor") == "external_launcher":
+        return rank
+    return int(config.get("dp_rank", 0)) * int(config.get("world_size", 1)) + rank
+
+
+def deployment_name(config: Any) -> str:
+    """`llama-8000`: the same after a restart, and different for two servers on one host."""
+    if name := os.environ.get("STALLSCOPE_DEPLOYMENT"):
+        return name[:100]
+    model = first_of(config, ("model_config.served_model_name", "model_config.model")) or "vllm"
+    name = os.path.basename(str(model[0] if isinstance(model, list) else model).rstrip("/"))[:80]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--port", nargs="?")
+    port = parser.parse_known_args(sys.argv[1:])[0].port
+    serves = "serve" in sys.argv[1:2] or "api_server" in "".join(sys.argv[:1])
+    return f"{name}-{port or 8000}" if port or serves else name

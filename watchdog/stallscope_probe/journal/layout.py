@@ -1,0 +1,140 @@
+"""The journal's binary layout, shared by the writer and the reader. docs/journal.md describes it.
+
+A newer sidecar reads an older probe's journals: change an offset or a meaning only under a new VERSION.
+"""
+
+import enum
+import struct
+from typing import Final
+
+MAGIC: Final = b"stallscp"
+VERSION: Final = 1
+SUFFIX: Final = ".journal"
+STOP_SUFFIX: Final = ".stop"
+DEFAULT_FOLDER: Final = "/dev/shm/stallscope"
+
+# Also the group's id where torch does not give out its store. A deployment has only one such group.
+ENGINE_GROUP: Final = "dp_engines"
+
+HEADER: Final = struct.Struct("<8sQ")
+
+# Live words: unsigned 64-bit counters, by index from the start of the file. Times are CLOCK_MONOTONIC nanoseconds.
+PHASE: Final = 2
+BLIND: Final = 3
+HEARTBEAT: Final = 4
+FACT_BYTES: Final = 5
+WAIT: Final = 6
+WAIT_SINCE: Final = 7
+BROKEN_WAIT: Final = 8
+BROKEN_WAIT_SINCE: Final = 9
+PROGRESS: Final = 10
+BUSY: Final = 11
+STEP_SERIAL: Final = 12
+REAL_STEPS: Final = 13
+DUMMY_STEPS: Final = 14
+EMPTY_STEPS: Final = 15
+SCHEDULES: Final = 16
+STARVED_SINCE: Final = 17
+REQUESTS: Final = 18
+REMOTE_KV_REQUESTS: Final = 19
+OLDEST_REQUEST_MS: Final = 20
+MARKS_ISSUED: Final = 21
+MARKS_FINISHED: Final = 22
+NOTE_SERIAL: Final = 23
+
+# Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
+FIRST_LANE_WORD: Final = 64
+LANE_WORDS: Final = 4
+LANE_COUNT: Final = 0
+LANE_RECORDS: Final = 1
+LANE_BACKGROUND: Final = 2
+MAX_LANES: Final = 2032
+WORDS_SIZE: Final = 8 * (FIRST_LANE_WORD + LANE_WORDS * MAX_LANES)
+
+# A wait is one word, so that it is never seen half set: kind, lane, number.
+WAIT_MAY_RETURN: Final = 1 << 63  # the call can end before what it waits for has begun
+WAIT_KIND_SHIFT: Final = 60
+WAIT_LANE_SHIFT: Final = 48
+WAIT_NUMBER_MASK: Final = (1 << WAIT_LANE_SHIFT) - 1
+WAIT_LANE_MASK: Final = (1 << (WAIT_KIND_SHIFT - WAIT_LANE_SHIFT)) - 1
+
+# Facts and notes are JSON behind a length and a CRC-32. Facts are appended; a note is overwritten in its slot.
+FRAME: Final = struct.Struct("<II")
+FACTS_OFFSET: Final = WORDS_SIZE
+FACTS_SIZE: Final = 1 << 20
+
+_NOTES_OFFSET: Final = FACTS_OFFSET + FACTS_SIZE
+_MARK_SIZE: Final = 1 << 14
+NOTES: Final = {
+    "signal": (_NOTES_OFFSET, _MARK_SIZE),
+    "teardown": (_NOTES_OFFSET + _MARK_SIZE, _MARK_SIZE),
+    "exit": (_NOTES_OFFSET + 2 * _MARK_SIZE, _MARK_SIZE),
+    "raise": (_NOTES_OFFSET + 3 * _MARK_SIZE, _MARK_SIZE),
+    "stack": (_NOTES_OFFSET + 4 * _MARK_SIZE, 4 * _MARK_SIZE),
+    "scheduler": (_NOTES_OFFSET + 8 * _MARK_SIZE, 16 * _MARK_SIZE),
+}
+
+# A ring record's last word is CHECK_SALT xor all its other words, so that a torn or unwritten record is refused.
+CHECK_SALT: Final = 0x5DEECE66D1CE4E5B
+
+# serial, kind, tokens, requests, message received, time, target passes, draft passes, empty steps since, check
+STEP: Final = struct.Struct("<10Q")
+STEPS_OFFSET: Final = _NOTES_OFFSET + 24 * _MARK_SIZE
+STEP_CAPACITY: Final = 2048
+
+# number, digest, openings, call and flags, size, time, step serial, engine round, messages sent, check
+OPERATION: Final = struct.Struct("<10Q")
+CALL_MASK: Final = (1 << 32) - 1
+OPENS_STEP: Final = 1 << 32
+REPLAY: Final = 1 << 33
+DRAFT_PASS_SHIFT: Final = 40
+RINGS_OFFSET: Final = STEPS_OFFSET + STEP_CAPACITY * STEP.size
+LARGE_RING: Final = 6144
+SMALL_RING: Final = 256
+
+SIZE: Final = 4 << 20
+
+DIGEST_MODULUS: Final = (1 << 61) - 1
+DIGEST_FACTOR: Final = 0x1B873593CC9E2D51
+
+
+class Phase(enum.IntEnum):
+    LOADING = 0
+    COMPILING = 1
+    CAPTURING = 2
+    SERVING = 3
+    SLEEPING = 4
+
+
+class StepKind(enum.IntEnum):
+    REAL = 1
+    DUMMY = 2
+
+
+class WaitKind(enum.IntEnum):
+    COLLECTIVE = 1
+    READ = 2
+    WRITE = 3
+    RENDEZVOUS = 4
+    DEVICE = 5
+
+
+class Blind(enum.IntFlag):
+    """What a process no longer records, because a hook failed or found nothing to hook."""
+
+    OPERATIONS = 1
+    QUEUES = 2
+    STEPS = 4
+    SCHEDULER = 8
+    STOPS = 16
+    NOTES = 32
+    DEVICE = 64
+
+
+def lane_word(lane: int) -> int:
+    return FIRST_LANE_WORD + LANE_WORDS * lane
+
+
+def advance(digest: int, signature: int) -> int:
+    """A group's digest after one more operation."""
+    return (digest * DIGEST_FACTOR + signature) % DIGEST_MODULUS

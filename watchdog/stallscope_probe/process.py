@@ -1,0 +1,88 @@
+"""Opens this process's journal once it turns out to be part of a vLLM."""
+
+import os
+import socket
+import sys
+import time
+import uuid
+
+from stallscope_probe import __version__, observer
+from stallscope_probe.journal import folder
+from stallscope_probe.journal.writer import Journal
+from stallscope_probe.recorder import Recorder
+from stallscope_probe.state import SWITCHES, log, threads
+
+_LAUNCH = "STALLSCOPE_LAUNCH"
+_WARNED = "STALLSCOPE_WARNED_OF_FOLDER"
+
+
+class _Process:
+    recorder: Recorder | None = None
+    tried = False
+
+
+def current() -> Recorder | None:
+    return _Process.recorder
+
+
+def join(role: str) -> Recorder | None:
+    """Helper processes that vLLM forks or spawns never get a role, and so cost no journal."""
+    if not _Process.tried:
+        _Process.tried = True
+        _Process.recorder = _open()
+        for switch in SWITCHES:
+            switch.connect(_Process.recorder)
+    recorder = _Process.recorder
+    if recorder is not None and role not in recorder.roles:
+        recorder.roles.append(role)
+        recorder.journal.add_fact("identity", roles=recorder.roles)
+    threads.current.foreground = True
+    return recorder
+
+
+def forget_parent() -> None:
+    """After a fork: the journal and its lock stay the parent's."""
+    _Process.recorder, _Process.tried = None, False
+    for switch in SWITCHES:
+        switch.connect(None)
+
+
+def _open() -> Recorder | None:
+    directory = folder.configured()
+    root = _LAUNCH not in os.environ
+    launch = os.environ.setdefault(_LAUNCH, uuid.uuid4().hex)
+    try:
+        journal = Journal(directory)
+    except OSError as error:
+        if os.environ.get(_WARNED) != directory:
+            os.environ[_WARNED] = directory  # children would say the same
+            log.warning(
+                "stallscope: cannot write a journal in %s (%s), so vLLM runs unwatched. "
+                "Set STALLSCOPE_DIR to a writable tmpfs with 4 MB free for each vLLM process.",
+                directory,
+                error.strerror,
+            )
+        return None
+    journal.add_fact(
+        "identity",
+        launch=launch,
+        root=root,
+        supervisor=os.environ.get("STALLSCOPE_SUPERVISOR"),
+        host=socket.gethostname(),
+        started=time.monotonic_ns(),
+        wall_offset=time.time_ns() - time.monotonic_ns(),
+        versions={
+            "probe": __version__,
+            "python": sys.version.split()[0],
+            **{name: version for name in ("vllm", "torch") if (version := installed_version(name))},
+        },
+    )
+    recorder = Recorder(journal)
+    recorder.touch()
+    observer.start(recorder)
+    return recorder
+
+
+def installed_version(package: str) -> str | None:
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return None if version is None else str(version)

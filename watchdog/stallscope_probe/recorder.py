@@ -1,0 +1,191 @@
+"""The hot path: turns operations, waits and steps into journal records, with no lock and no system call."""
+
+import hashlib
+import threading
+from collections import deque
+from dataclasses import dataclass
+from time import monotonic_ns
+from types import CodeType, FrameType
+from typing import Any
+
+from stallscope_probe.call_sites import describe, locate
+from stallscope_probe.journal import layout
+from stallscope_probe.journal.layout import (
+    CHECK_SALT,
+    DIGEST_FACTOR,
+    DIGEST_MODULUS,
+    OPENS_STEP,
+    PROGRESS,
+    WAIT,
+    WAIT_SINCE,
+    Phase,
+    StepKind,
+)
+from stallscope_probe.journal.writer import Journal
+from stallscope_probe.lanes import Group
+
+Form = tuple[str, str, Any, Any, int]
+"""What ranks must agree on besides the size: kind, transport, dtype, reduce op, and root (-1 for none)."""
+
+_pack_operation = layout.OPERATION.pack_into
+_OPERATION_SIZE = layout.OPERATION.size
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """What one graph does to one group: `digest * factor + term` is the digest that eager execution would give."""
+
+    group: Group
+    graph: int
+    length: int
+    factor: int
+    term: int
+
+
+class Recorder:
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.words = journal.words
+        self._memory = journal.memory
+        self.roles: list[str] = []
+        self.thread = threading.get_ident()
+        self.step = self.round = self.sent = self.received = 0
+        self.marks_openings = False
+        self.captured: list[tuple[Group, int, int, int]] | None = None
+        self.outputs: deque[tuple[int, Any]] = deque(maxlen=4)
+        self.scheduler: Any = None
+        self.scheduled_at = 0
+        self.marks: set[str] = set()
+        self._step = [0] * 9
+        self._draft_flags = 0
+        self._calls: dict[tuple[object, ...], tuple[int, int]] = {}
+        self._codes: list[CodeType] = []
+        self._graphs: dict[tuple[tuple[int, int], ...], int] = {}
+
+    def operation(self, group: Group, form: Form, size: int) -> int:
+        """Records an operation that is about to be issued, and returns the word for waiting on it."""
+        site, caller = locate(2)
+        key = (form, id(site.f_code), site.f_lasti, id(caller.f_code), caller.f_lasti)
+        call, signature = self._calls.get(key) or self._new_call(key, form, site, caller)
+        if self.captured is not None:
+            self.captured.append((group, call, size, signature + size))
+            return 0
+        group.digest = (group.digest * DIGEST_FACTOR + signature + size) % DIGEST_MODULUS
+        return self._append(group, 1, call, size)
+
+    def replay(self, replay: Replay) -> None:
+        group = replay.group
+        group.digest = (group.digest * replay.factor + replay.term) % DIGEST_MODULUS
+        self._append(group, replay.length, replay.graph | layout.REPLAY, replay.length)
+
+    def end_capture(self) -> tuple[Replay, ...]:
+        by_group: dict[Group, list[tuple[int, int, int]]] = {}
+        for group, call, size, signature in self.captured or ():
+            by_group.setdefault(group, []).append((call, size, signature))
+        self.captured = None
+        return tuple(self._new_replay(group, operations) for group, operations in by_group.items())
+
+    def begin_wait(self, word: int) -> None:
+        self.words[WAIT_SINCE] = monotonic_ns()
+        self.words[WAIT] = word
+
+    def break_wait(self) -> None:
+        """Keeps the first wait that an exception ended, which is all that is left of a deadlock after a timeout."""
+        words = self.words
+        if words[WAIT] and not words[layout.BROKEN_WAIT]:
+            words[layout.BROKEN_WAIT_SINCE] = words[WAIT_SINCE]
+            words[layout.BROKEN_WAIT] = words[WAIT]
+
+    def touch(self) -> None:
+        self.words[PROGRESS] = monotonic_ns()
+
+    @property
+    def phase(self) -> int:
+        return self.words[layout.PHASE]
+
+    def enter_phase(self, phase: Phase) -> None:
+        self.words[layout.PHASE] = phase
+        self.touch()
+
+    def open_step(self, kind: StepKind, tokens: int, requests: int) -> None:
+        self.step += 1
+        self._draft_flags = 0
+        self.words[PROGRESS] = now = monotonic_ns()
+        self._step = [self.step, kind, tokens, requests, self.received, now, 0, 0, 0]
+        self._write_step()
+        self.words[layout.STEP_SERIAL] = self.step
+        self.words[layout.REAL_STEPS if kind == StepKind.REAL else layout.DUMMY_STEPS] += 1
+
+    def forward_pass(self, *, draft: bool) -> None:
+        if self.step:
+            self._step[7 if draft else 6] += 1
+            self._draft_flags = self._step[7] << layout.DRAFT_PASS_SHIFT if draft else 0
+            self._write_step()
+
+    def empty_step(self) -> None:
+        self.words[layout.EMPTY_STEPS] += 1
+        if self.step:
+            self._step[8] += 1
+            self._write_step()
+
+    def _write_step(self) -> None:
+        check = CHECK_SALT
+        for word in self._step:
+            check ^= word
+        offset = layout.STEPS_OFFSET + self.step % layout.STEP_CAPACITY * layout.STEP.size
+        layout.STEP.pack_into(self._memory, offset, *self._step, check)
+
+    def _append(self, group: Group, length: int, flags: int, size: int) -> int:
+        step = self.step
+        if group.step != step:
+            group.step = step
+            if group.lockstep and self.marks_openings:
+                group.openings = layout.advance(group.openings, group.count + 1)
+                flags |= OPENS_STEP
+        flags |= self._draft_flags
+        group.count = number = group.count + length
+        group.records = records = group.records + 1
+        digest, openings, engine_round, sent = group.digest, group.openings, self.round, self.sent
+        words = self.words
+        words[PROGRESS] = words[WAIT_SINCE] = now = monotonic_ns()
+        _pack_operation(
+            self._memory,
+            group.ring + records % group.capacity * _OPERATION_SIZE,
+            number, digest, openings, flags, size, now, step, engine_round, sent,
+            step ^ engine_round ^ sent ^ size ^ number ^ flags ^ now ^ digest ^ openings ^ CHECK_SALT,
+        )  # fmt: skip
+        word = group.word
+        words[word + 1] = records
+        words[word] = number
+        return group.wait + number
+
+    def _new_call(self, key: tuple[object, ...], form: Form, site: FrameType, caller: FrameType) -> tuple[int, int]:
+        frames = [describe(site)] if site is caller else [describe(site), describe(caller)]
+        if self.journal.is_crowded:
+            key, frames = (form,), []
+            if key in self._calls:
+                return self._calls[key]
+        kind, transport, dtype, reduce_op, root = form
+        fields = {
+            "kind": kind,
+            "transport": transport,
+            "dtype": None if dtype is None else str(dtype).removeprefix("torch."),
+            "reduce_op": None if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)),
+            "root": None if root < 0 else root,
+        }
+        signature = int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=7).digest(), "little")
+        call = len(self._calls)
+        self.journal.add_fact("call", id=call, signature=signature, site=frames, **fields)
+        self._codes += (site.f_code, caller.f_code)  # so that their ids are never reused
+        self._calls[key] = call, signature
+        return call, signature
+
+    def _new_replay(self, group: Group, operations: list[tuple[int, int, int]]) -> Replay:
+        listed = tuple((call, size) for call, size, _ in operations)
+        if listed not in self._graphs:
+            self.journal.add_fact("graph", id=len(self._graphs), operations=listed)
+            self._graphs[listed] = len(self._graphs)
+        term = 0
+        for _, _, signature in operations:
+            term = layout.advance(term, signature)
+        return Replay(group, self._graphs[listed], len(listed), pow(DIGEST_FACTOR, len(listed), DIGEST_MODULUS), term)

@@ -1,0 +1,105 @@
+"""The one table of what differs between vLLM releases and torch versions.
+
+Hooks take whichever of these names they find, so a fork or a later release needs no entry of its own.
+"""
+
+from typing import Final
+
+WORKER_WRAPPERS: Final = (
+    "vllm.worker.worker_base",  # to 0.11.0
+    "vllm.v1.worker.worker_base",
+)
+
+ENGINES: Final = {
+    "vllm.engine.llm_engine": "LLMEngine",  # V0; later an alias of the V1 front end, which has no scheduler
+    "vllm.v1.engine.core": "EngineCore",
+}
+
+# Methods and functions with which one vLLM process ends others, after a stop and after a crash alike.
+TEARDOWNS: Final = {
+    "vllm.executor.multiproc_worker_utils": (
+        "ProcessWorkerWrapper.terminate_worker",
+        "ProcessWorkerWrapper.kill_worker",
+    ),
+    "vllm.executor.ray_distributed_executor": ("RayDistributedExecutor.shutdown",),
+    "vllm.v1.executor.ray_executor": ("RayDistributedExecutor.shutdown",),
+    "vllm.v1.executor.multiproc_executor": ("MultiprocExecutor.shutdown",),
+    "vllm.v1.utils": ("shutdown",),
+}
+
+# The worker method after which start-up is over.
+READY_V1: Final = "compile_or_warm_up_model"
+READY_V0: Final = "initialize_cache"
+
+START_UP_METHODS: Final = (
+    "init_device",
+    "load_model",
+    "determine_available_memory",
+    "determine_num_available_blocks",  # V0
+    "initialize_from_config",
+)
+
+# Where a step's work runs besides execute_model. From 0.11.1 sampling and drafting are an RPC of their own.
+STEP_METHODS: Final = ("sample_tokens", "execute_dummy_batch")
+
+DRAFTERS: Final = ("drafter", "speculator")  # the V1 and the V2 model runner
+
+# Groups whose members run the same steps. Pipeline stages do not: they post a step's receive in a later step.
+LOCKSTEP_GROUPS: Final = frozenset({"tp", "dp", "ep", "dcp", "pcp", "etp"})
+
+# ProcessGroup method: kind, the argument that sizes it (None where sizes may differ), the position of its options.
+C10D_COLLECTIVES: Final[dict[str, tuple[str, int | None, int]]] = {
+    "allreduce": ("all_reduce", 0, 1),
+    "allreduce_coalesced": ("all_reduce", 0, 1),
+    "broadcast": ("broadcast", 0, 1),
+    "reduce": ("reduce", 0, 1),
+    "allgather": ("all_gather", 0, 2),
+    "allgather_coalesced": ("all_gather", 0, 2),
+    "_allgather_base": ("all_gather", 0, 2),
+    "allgather_into_tensor_coalesced": ("all_gather", 0, 2),
+    "all_gather_single": ("all_gather", 0, 2),  # torch 2.13
+    "all_gather_single_coalesced": ("all_gather", 0, 2),
+    "gather": ("gather", 1, 2),  # the output list is empty off the root
+    "scatter": ("scatter", 0, 2),
+    "reduce_scatter": ("reduce_scatter", 1, 2),
+    "_reduce_scatter_base": ("reduce_scatter", 1, 2),
+    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1, 2),
+    "reduce_scatter_single": ("reduce_scatter", 1, 2),  # torch 2.13
+    "reduce_scatter_single_coalesced": ("reduce_scatter", 1, 2),
+    "alltoall": ("all_to_all", None, 2),
+    "alltoall_base": ("all_to_all", None, 4),
+    "all_to_all_single": ("all_to_all", None, 4),  # torch 2.13
+    "barrier": ("barrier", None, 0),
+    "monitored_barrier": ("monitored_barrier", None, 0),
+}
+
+# Names in the journal: the paths in vLLM's config that may hold each. V0's worker carries the parts of a VllmConfig.
+CONFIG: Final = {
+    "tp": ("parallel_config.tensor_parallel_size",),
+    "pp": ("parallel_config.pipeline_parallel_size",),
+    "dp": ("parallel_config.data_parallel_size",),
+    # Replicas of a dense model are each told that they are rank 0, from 0.14.
+    "dp_rank": ("parallel_config.data_parallel_index", "parallel_config.data_parallel_rank"),
+    "world_size": ("parallel_config.world_size",),
+    "executor": ("parallel_config.distributed_executor_backend",),
+    "fault_tolerance": ("parallel_config.enable_fault_tolerance",),
+    "elastic_ep": ("parallel_config.enable_elastic_ep",),
+    "async_scheduling": ("scheduler_config.async_scheduling",),
+    "eager": ("model_config.enforce_eager",),
+    "compile_mode": ("compilation_config.mode", "compilation_config.level"),
+    "max_model_len": ("model_config.max_model_len",),
+    "kv_connector": ("kv_transfer_config.kv_connector",),
+    "spec_method": ("speculative_config.method", "speculative_config.draft_model_config.hf_config.model_type"),
+    "spec_tokens": ("speculative_config.num_speculative_tokens",),
+    "draft_tp": ("speculative_config.draft_parallel_config.tensor_parallel_size",),
+    "draft_max_model_len": ("speculative_config.draft_model_config.max_model_len",),
+}
+
+# What a queue's handle says that is the same at every end of that queue, and of no other.
+QUEUE_KEYS: Final = (
+    "local_subscribe_addr",
+    "remote_subscribe_addr",
+    "buffer.shared_memory.name",  # to 0.6.4
+    "buffer_handle",
+    "remote_subscribe_port",
+)

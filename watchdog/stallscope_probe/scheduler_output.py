@@ -1,0 +1,98 @@
+"""Reads vLLM's scheduler and its output. Only counts and request ids leave here: no prompt text, no token id."""
+
+import itertools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from stallscope_probe.recorder import Recorder
+
+_MAX_REQUESTS = 128
+_MAX_NEW_REQUESTS = 32
+_MAX_ID_LENGTH = 80
+
+
+def keep(output: Any) -> tuple[int, int, Any]:
+    """A step's tokens and requests, and what a later dump needs, in a time that the batch's size does not change.
+
+    The output itself must not be kept: its multimodal tensors hold slots in vLLM's shared-memory arena.
+    """
+    tokens = getattr(output, "total_num_scheduled_tokens", None)
+    if tokens is None:
+        return _keep_v0(output)
+    new = [
+        (request.req_id, len(request.prompt_token_ids or ()), request.num_computed_tokens)
+        for request in output.scheduled_new_reqs[:_MAX_NEW_REQUESTS]
+    ]
+    scheduled = output.num_scheduled_tokens
+    drafts, finished = output.scheduled_spec_decode_tokens, output.finished_req_ids
+    return tokens, len(scheduled), (tokens, scheduled, new, output.scheduled_cached_reqs, drafts, finished)
+
+
+def _keep_v0(request: Any) -> tuple[int, int, Any]:
+    # V0 reuses these objects in later steps, so they are read now.
+    groups = request.seq_group_metadata_list
+    scheduled = {group.request_id: group.token_chunk_size or 1 for group in groups}
+    tokens = sum(scheduled.values())
+    new = [(group.request_id, None, None) for group in groups if group.is_prompt]
+    return tokens, len(groups), (tokens, scheduled, new, [], {}, request.finished_requests_ids or ())
+
+
+def dump(recorder: Recorder) -> None:
+    kept = recorder.outputs.copy()
+    if kept:
+        recorder.journal.set_note("scheduler", [{"step": step, **_expand(*parts)} for step, parts in kept])
+
+
+def _expand(
+    tokens: int,
+    scheduled: Mapping[str, int],
+    new: list[tuple[str, int | None, int | None]],
+    cached: Any,
+    drafts: Mapping[str, list[int]],
+    finished: Iterable[str],
+) -> dict[str, object]:
+    if isinstance(cached, list):
+        computed = [(request.req_id, request.num_computed_tokens) for request in cached]
+    else:
+        computed = list(zip(cached.req_ids, cached.num_computed_tokens, strict=False))
+    return {
+        "total_num_scheduled_tokens": int(tokens),
+        "num_requests": len(scheduled),
+        "num_scheduled_tokens": _by_request(list(scheduled.items())),
+        "scheduled_new_reqs": [
+            {"req_id": _clip(request), "prompt_token_ids_len": length, "num_computed_tokens": done}
+            for request, length, done in new[:_MAX_NEW_REQUESTS]
+        ],
+        "num_computed_tokens": _by_request(computed),
+        "num_spec_decode_tokens": _by_request([(request, len(ids)) for request, ids in list(drafts.items())]),
+        "finished_req_ids": [_clip(request) for request in list(finished)[:_MAX_REQUESTS]],
+        "truncated": len(scheduled) > _MAX_REQUESTS or len(new) >= _MAX_NEW_REQUESTS,
+    }
+
+
+def _by_request(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    return {_clip(request): int(count) for request, count in itertools.islice(counts, _MAX_REQUESTS)}
+
+
+def _clip(request_id: object) -> str:
+    """Clients choose request ids. Plain and short, so that a full dump always fits its slot."""
+    return "".join(c if " " <= c <= "~" and c not in '"\\' else "?" for c in str(request_id)[-_MAX_ID_LENGTH:])
+
+
+def unfinished(scheduler: Any) -> int:
+    count = getattr(scheduler, "get_num_unfinished_requests", None) or scheduler.get_num_unfinished_seq_groups
+    return max(0, count())
+
+
+def oldest_age(scheduler: Any) -> float:
+    try:
+        oldest = next(iter(getattr(scheduler, "requests", {}).values()), None)
+    except RuntimeError:  # the engine's thread changed the table
+        return 0.0
+    return max(0.0, time.time() - (getattr(oldest, "arrival_time", None) or time.time()))
+
+
+def waiting_for_remote_kv(scheduler: Any) -> int:
+    requests = list(getattr(scheduler, "requests", {}).values())
+    return sum(getattr(request.status, "name", None) == "WAITING_FOR_REMOTE_KVS" for request in requests)

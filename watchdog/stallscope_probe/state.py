@@ -1,0 +1,87 @@
+"""What the probe keeps per process and per thread, and the switches that keep its errors away from vLLM."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+from stallscope_probe import call_sites
+from stallscope_probe.journal import layout
+from stallscope_probe.journal.layout import Blind
+from stallscope_probe.recorder import Recorder
+
+# A child of vLLM's logger, so that its lines have vLLM's format and destination.
+log = logging.getLogger("vllm.stallscope")
+
+
+class ThreadState:
+    __slots__ = ("foreground", "in_dummy_run", "in_operation")
+
+    def __init__(self) -> None:
+        self.foreground = threading.current_thread() is threading.main_thread()
+        self.in_operation = False
+        self.in_dummy_run = False
+
+
+class _Threads(threading.local):
+    def __init__(self) -> None:
+        self.current = ThreadState()
+
+
+threads = _Threads()
+
+
+class Switch:
+    """One family of hooks. They record while `recorder` is set, and pass straight through otherwise."""
+
+    __slots__ = ("failure", "family", "recorder")
+
+    def __init__(self, family: Blind) -> None:
+        self.family = family
+        self.recorder: Recorder | None = None
+        self.failure: str | None = None
+
+    def connect(self, recorder: Recorder | None) -> None:
+        self.recorder = recorder
+        if self.failure:
+            self._disconnect()
+
+    def fail(self, error: BaseException) -> None:
+        if self.failure:
+            return
+        site = "".join(f" in {function} ({file}:{line})" for function, file, line in call_sites.raise_site(error)[:1])
+        # Our own errors carry no user data. Any other message might.
+        own = type(error).__module__.startswith("stallscope_probe")
+        self.failure = str(error) if own else type(error).__name__ + site
+        log.warning(
+            "stallscope: no longer recording %s in this process (%s). vLLM is not affected. "
+            "Please report this with your vLLM version.",
+            str(self.family.name).lower(),
+            self.failure,
+        )
+        self._disconnect()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def _disconnect(self) -> None:
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.words[layout.BLIND] |= self.family
+            with contextlib.suppress(Exception):
+                text = f"does not record {str(self.family.name).lower()}: {self.failure}"
+                recorder.journal.add_fact("blind_spot", text=text)
+
+
+OPERATIONS = Switch(Blind.OPERATIONS)
+QUEUES = Switch(Blind.QUEUES)
+STEPS = Switch(Blind.STEPS)
+SCHEDULER = Switch(Blind.SCHEDULER)
+STOPS = Switch(Blind.STOPS)
+NOTES = Switch(Blind.NOTES)
+DEVICE = Switch(Blind.DEVICE)
+SWITCHES = (OPERATIONS, QUEUES, STEPS, SCHEDULER, STOPS, NOTES, DEVICE)
