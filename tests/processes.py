@@ -75,13 +75,16 @@ class Job:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def wait(self):
+        return self.process.wait(120)
+
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        return self.process.wait(90)
+        return self.wait()
 
     def stop_group(self, number):
         os.killpg(self.process.pid, number)
-        return self.process.wait(90)
+        return self.wait()
 
 
 class Sidecar(Job):

@@ -26,7 +26,7 @@ def text(diagnosis: Diagnosis) -> str:
     for section in _sections(diagnosis):
         prose = (
             textwrap.fill(
-                _plain(each),
+                plain(each),
                 _WIDTH,
                 initial_indent="  ",
                 subsequent_indent="  ",
@@ -35,7 +35,7 @@ def text(diagnosis: Diagnosis) -> str:
             )
             for each in section.prose
         )
-        blocks.append("\n".join((_plain(section.title), *prose, *(f"  {_plain(line)}" for line in section.listing))))
+        blocks.append("\n".join((plain(section.title), *prose, *(f"  {plain(line)}" for line in section.listing))))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -44,19 +44,19 @@ def markdown(diagnosis: Diagnosis) -> str:
     for position, section in enumerate(_sections(diagnosis)):
         blocks += [f"{'###' if position else '##'} {_escaped(section.title)}", *map(_escaped, section.prose)]
         if section.listing:
-            listing = "\n".join(map(_plain, section.listing))
+            listing = "\n".join(map(plain, section.listing))
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
             blocks.append(f"{fence}text\n{listing}\n{fence}")
     return "\n\n".join(blocks) + "\n"
 
 
-def _plain(line: str) -> str:
+def plain(line: str) -> str:
     """Names and paths come from vLLM and its clients; none of them may steer a terminal."""
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def _escaped(line: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&#~!@])", r"\\\1", _plain(line))
+    return re.sub(r"([\\`*_\[\]<>|&#~!@])", r"\\\1", plain(line))
 
 
 def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:

@@ -1,13 +1,12 @@
 """Real vLLM under `stallscope run`."""
 
 import contextlib
+import http.client
 import json
-import threading
+import subprocess
 import time
 
-import httpx
-
-from tests.processes import HTTP, Job, Sidecar, answers, free_port, until
+from tests.processes import Job, Sidecar, answers, free_port, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 
@@ -25,6 +24,7 @@ class _Client:
     """Talks to `vllm serve`."""
 
     def _command(self, model, flags):
+        self._pending = []
         self.vllm_url = f"http://127.0.0.1:{(port := free_port())}"
         address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny", "--max-num-seqs", "8"]
         return ["vllm", "serve", environments.models() / model, *address, *flags]
@@ -37,23 +37,39 @@ class _Client:
             self.kill()
             raise
 
-    def complete(self, prompt="w5 w6 w7", tokens=8, replica=None):
+    def _ask(self, prompt, tokens, replica):
         body = {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
-        response = HTTP.post(f"{self.vllm_url}/v1/completions", json=body, headers=headers, timeout=120)
-        response.raise_for_status()
-        return response.json()["choices"][0]["text"]
+        connection = http.client.HTTPConnection(self.vllm_url.removeprefix("http://"), timeout=120)
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json", **headers})
+        return connection
+
+    def complete(self, prompt="w5 w6 w7", tokens=8, replica=None):
+        return Request(self._ask(prompt, tokens, replica)).text()
 
     def complete_in_background(self, prompt="w5 w6 w7", tokens=200, replica=None):
         """For a request that a fault may never let finish."""
+        self._pending.append(Request(self._ask(prompt, tokens, replica)))
+        return self._pending[-1]
 
-        def ask():
-            with contextlib.suppress(httpx.HTTPError):
-                self.complete(prompt, tokens, replica)
+    def wait(self):
+        """vLLM does not exit while a client still waits for it."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.process.wait(2)
+        for request in self._pending:
+            request.connection.close()
+        return super().wait()
 
-        thread = threading.Thread(target=ask, daemon=True)
-        thread.start()
-        return thread
+
+class Request:
+    def __init__(self, connection):
+        self.connection = connection
+
+    def text(self):
+        with contextlib.closing(self.connection):
+            answer = json.load(self.connection.getresponse())
+        assert "choices" in answer, answer
+        return answer["choices"][0]["text"]
 
 
 class Server(_Client, Sidecar):
@@ -116,4 +132,4 @@ class Program(Sidecar):
 
     def finish(self):
         (self.folder / "finish").touch()
-        return self.process.wait(90)
+        return self.wait()

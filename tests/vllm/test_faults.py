@@ -38,7 +38,7 @@ def functions(frames):
 
 
 def assert_crash_is_explained(server, finding):
-    server.process.wait(120)
+    server.wait()
     status, diagnosis = server.from_journals()
     assert (status, diagnosis["status"], gist(diagnosis["findings"][0])) == (1, "crashed", gist(finding))
     [incident] = server.stored_incidents()
@@ -124,7 +124,7 @@ def test_a_wrong_size_makes_gloo_abort(tmp_path, rank, flags):
 @ON_EACH_RANK
 def test_a_wrong_dtype_is_proved_though_nothing_hangs(tmp_path, rank, flags):
     with Server(tmp_path, flags, faults=True) as server:
-        inject(server, "wrong_dtype", rank, after=7).join()
+        inject(server, "wrong_dtype", rank, after=7).text()
 
         assert gist(server.first_finding()) == ("collective_mismatch", "proved", [f"rank{rank}"])
         assert server.complete()
@@ -189,7 +189,7 @@ def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
                 stopped = by_name(server.status_becomes("hung"))[name]
                 assert (stopped["os"]["state"], stopped["stack_source"]) == ("stopped", "py-spy")
             os.kill(pids[name], signal.SIGCONT)
-            request.join()
+            request.text()
             server.status_becomes("healthy")
             incidents = server.incidents()
             assert (len(incidents), incidents[0]["closed"] is not None) == (count, True)
@@ -197,5 +197,5 @@ def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
 
         # Stopping one worker alone is no ordinary stop.
         os.kill(pids["rank1"], signal.SIGTERM)
-        server.process.wait(120)
+        server.wait()
         assert gist(server.from_journals()[1]["findings"][0]) == ("rank_failed", "proved", ["rank1"])

@@ -105,7 +105,7 @@ def test_the_external_launcher_is_healthy(tmp_path, model, layout, group, ends_i
     lengths = [100, 7] if group == "dp" else [12, 12]
     options = {"model": model, "llm": llm, "prompts": [["w5 w6 w7"]] * 2, "max_tokens": lengths}
     with Program(tmp_path, "generate.py", options, ranks=2) as job:
-        assert len(job.result(1)[0]) == lengths[1]
+        assert len(job.result(1)["tokens"][0]) == lengths[1]
         job.result(0)
         diagnosis = assert_in_step(job, group)
         assert "vllm.v1.worker" in diagnosis["deployments"][0]["runner"]

@@ -26,6 +26,21 @@ def config_of(config: Any) -> Config:
     return {name: _plain(value) for name, value in found.items() if value is not None}
 
 
+def worker_config(worker: Any) -> Any:
+    return first_of(worker, ("scorer_worker.vllm_config", "scorer_worker", "vllm_config")) or worker
+
+
+def runner_of(worker: Any) -> Any:
+    return first_of(worker, ("scorer_worker.model_runner", "model_runner"))
+
+
+def worker_fields(worker: Any) -> Config:
+    """The config of a worker that has its model runner."""
+    modules = {kind.__module__ for kind in type(runner_of(worker)).__mro__}
+    runner = "v0" if not hasattr(worker, releases.READY_V1) else "v2" if modules & releases.V2_RUNNERS else "v1"
+    return {**config_of(worker_config(worker)), "runner": runner}
+
+
 def _plain(value: object) -> bool | int | str:
     if isinstance(value, bool):
         return value

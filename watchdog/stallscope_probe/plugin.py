@@ -8,6 +8,7 @@ from typing import Any
 from stallscope_probe import process, releases, roles
 from stallscope_probe.hooks import c10d, engine, groups, membership, queues, stops
 from stallscope_probe.imports import when_imported
+from stallscope_probe.patches import medusa_tp, rollout
 from stallscope_probe.state import OPERATIONS, QUEUES, SCHEDULER, STEPS, STOPS, Switch
 from stallscope_probe.wrapping import after, on_assignment, wrap
 
@@ -22,6 +23,7 @@ def install() -> None:
     _watch(QUEUES, "vllm.distributed.device_communicators.shm_broadcast", queues.watch_queue)
     _watch(QUEUES, "vllm.v1.executor.multiproc_executor", queues.watch_replies)
     _watch(STOPS, "vllm.engine.arg_utils", _watch_front_end)
+    _watch(STEPS, medusa_tp.MODULE, medusa_tp.watch)
     for module in releases.WORKER_WRAPPERS:
         _watch(STEPS, module, _watch_worker_wrapper)
     for module, name in releases.ENGINES.items():
@@ -40,7 +42,13 @@ def _watch_front_end(module: Any) -> None:
 
 def _watch_worker_wrapper(module: Any) -> None:
     if wrapper := getattr(module, "WorkerWrapperBase", None):
-        on_assignment(STEPS, wrapper, {"worker": lambda _, worker: roles.adopt_worker(worker)})
+        on_assignment(STEPS, wrapper, {"worker": _adopt_worker})
+
+
+def _adopt_worker(_wrapper: Any, worker: Any) -> None:
+    with STEPS.guard():
+        roles.adopt_worker(worker)
+    rollout.adopt(worker)
 
 
 def _watch_engine(module: Any, name: str) -> None:

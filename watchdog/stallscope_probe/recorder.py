@@ -56,7 +56,7 @@ class Recorder:
         self.scheduler: Any = None
         self.scheduled_at = 0
         self.marks: set[str] = set()
-        self._step = [0] * 9
+        self._step = [0] * 10
         self._draft_flags = 0
         self._calls: dict[tuple[object, ...], tuple[int, int]] = {}
         self._codes: list[CodeType] = []
@@ -111,7 +111,7 @@ class Recorder:
         self.step += 1
         self._draft_flags = 0
         self.words[PROGRESS] = now = monotonic_ns()
-        self._step = [self.step, kind, tokens, requests, self.received, now, 0, 0, 0]
+        self._step = [self.step, kind, tokens, requests, self.received, now, 0, 0, 0, 0]
         self._write_step()
         self.words[layout.STEP_SERIAL] = self.step
         self.words[layout.REAL_STEPS if kind == StepKind.REAL else layout.DUMMY_STEPS] += 1
@@ -127,6 +127,14 @@ class Recorder:
         if self.step:
             self._step[8] += 1
             self._write_step()
+
+    @property
+    def is_undrafted(self) -> bool:
+        return self._step[1] == StepKind.REAL and not self._step[7]
+
+    def skipped_drafter(self, longest_request: int) -> None:
+        self._step[9] = longest_request
+        self._write_step()
 
     def _write_step(self) -> None:
         check = CHECK_SALT

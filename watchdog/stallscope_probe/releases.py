@@ -42,6 +42,8 @@ START_UP_METHODS: Final = (
 # Where a step's work runs besides execute_model. From 0.11.1 sampling and drafting are an RPC of their own.
 STEP_METHODS: Final = ("sample_tokens", "execute_dummy_batch")
 
+V2_RUNNERS: Final = frozenset({"vllm.v1.worker.gpu.model_runner", "vllm.v1.worker.cpu.standalone_model_runner"})
+
 DRAFTERS: Final = ("drafter", "speculator")  # the V1 and the V2 model runner
 
 # Groups whose members run the same steps. Pipeline stages do not: they post a step's receive in a later step.

@@ -19,19 +19,15 @@ def adopt_engine(core: Any, config: Any) -> None:
 
 
 def adopt_worker(worker: Any) -> None:
-    config = worker_config(worker)
+    config = identity.worker_config(worker)
+    fields = identity.config_of(config)
     if recorder := _join("worker", config):
-        fields = identity.config_of(config)
-        rank = identity.global_rank(identity.first_of(worker, ("rank", "scorer_worker.rank")) or 0, fields)
+        rank = identity.global_rank(identity.first_of(worker, ("scorer_worker.rank", "rank")) or 0, fields)
         recorder.journal.add_fact("identity", rank=rank)
         recorder.enter_phase(Phase.LOADING)
         _list_blind_spots(recorder, fields)
         with STEPS.guard():
             steps.watch(worker)
-
-
-def worker_config(worker: Any) -> Any:
-    return identity.first_of(worker, ("scorer_worker.vllm_config", "scorer_worker", "vllm_config")) or worker
 
 
 def _join(role: str, config: Any) -> Recorder | None:

@@ -52,10 +52,6 @@ def _expand(
     drafts: Mapping[str, list[int]],
     finished: Iterable[str],
 ) -> dict[str, object]:
-    if isinstance(cached, list):
-        computed = [(request.req_id, request.num_computed_tokens) for request in cached]
-    else:
-        computed = list(zip(cached.req_ids, cached.num_computed_tokens, strict=False))
     return {
         "total_num_scheduled_tokens": int(tokens),
         "num_requests": len(scheduled),
@@ -64,11 +60,23 @@ def _expand(
             {"req_id": _clip(request), "prompt_token_ids_len": length, "num_computed_tokens": done}
             for request, length, done in new[:_MAX_NEW_REQUESTS]
         ],
-        "num_computed_tokens": _by_request(computed),
+        "num_computed_tokens": _by_request(_computed(cached)),
         "num_spec_decode_tokens": _by_request([(request, len(ids)) for request, ids in list(drafts.items())]),
         "finished_req_ids": [_clip(request) for request in list(finished)[:_MAX_REQUESTS]],
         "truncated": len(scheduled) > _MAX_REQUESTS or len(new) >= _MAX_NEW_REQUESTS,
     }
+
+
+def longest_request(_tokens: int, scheduled: Mapping[str, int], new: Any, cached: Any, *_: Any) -> int:
+    """Takes what `keep` kept. The length is that at the end of the step."""
+    computed = [*_computed(cached), *((request, done) for request, _, done in new)]
+    return int(max((done + scheduled.get(request, 0) for request, done in computed), default=0))
+
+
+def _computed(cached: Any) -> list[tuple[str, int]]:
+    if isinstance(cached, list):  # to 0.9.1
+        return [(request.req_id, request.num_computed_tokens) for request in cached]
+    return list(zip(cached.req_ids, cached.num_computed_tokens, strict=False))
 
 
 def _by_request(counts: Iterable[tuple[str, int]]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Puts a wrapper in the place of a function of vLLM's or torch's, once."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,9 +25,12 @@ def wrap(owner: Any, name: str, decorator: Decorator, *, purpose: str = "watch",
         return False
     purposes = getattr(original, "_stallscope", ())
     if purpose not in purposes:
+        declared = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+        kind = type(declared) if isinstance(declared, classmethod | staticmethod) else None
+        original = declared.__func__ if declared and kind else original
         wrapper: Any = functools.wraps(original)(decorator(original))
         wrapper._stallscope = (*purposes, purpose)
-        setattr(owner, name, wrapper)
+        setattr(owner, name, kind(wrapper) if kind else wrapper)
     return True
 
 

@@ -1,6 +1,7 @@
 """Writes tiny random checkpoints under the given folder."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -64,6 +65,13 @@ def main(root):
     eagle["embed_tokens.weight"] = llama["model.embed_tokens.weight"]
     del eagle["layers.0.input_layernorm.weight"]
     write(root / "eagle", LLAMA | {"num_hidden_layers": 1}, eagle)
+
+    # MiMo is the one family whose MTP head needs neither experts nor MLA.
+    mimo = llama | layer("model.mtp_layers.0.") | {"model.mtp_layers.0.input_proj.weight": random(HIDDEN, 2 * HIDDEN)}
+    mimo |= {f"model.mtp_layers.0.{name}_layernorm.weight": torch.ones(HIDDEN) for name in ("token", "hidden", "final")}
+    mimo |= {name.replace("weight", "bias"): torch.zeros(HIDDEN) for name in mimo if re.search("[qkv]_proj", name)}
+    kind = {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", "num_nextn_predict_layers": 1}
+    write(root / "mimo", LLAMA | kind, mimo)
 
     medusa = {f"blocks.{head}.layers.0.weight": random(HIDDEN, HIDDEN) for head in range(2)}
     medusa |= {f"lm_heads.{head}.weight": random(VOCABULARY, HIDDEN) for head in range(2)}

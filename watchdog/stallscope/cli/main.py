@@ -145,6 +145,14 @@ def demo(
     raise typer.Exit(0 if caught else 1)
 
 
+@app.command()
+def patches(as_json: Json = False, folder: Dir = None) -> None:
+    """List the bundled patches, with the releases and configs that each applies to, and their state on this node."""
+    from stallscope.cli import patch_list
+
+    print(patch_list.render(settings.load(dir=folder), as_json=as_json))
+
+
 def _show(diagnosis: Diagnosis, as_json: bool) -> None:
     print(DIAGNOSIS.dump_json(diagnosis, indent=2).decode() if as_json else report.text(diagnosis).rstrip())
 

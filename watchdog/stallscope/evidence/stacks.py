@@ -1,5 +1,6 @@
 """Groups equal stacks, and marks the frame where the ranks part."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from stallscope.model.diagnosis import ProcessReport, StackGroup
@@ -7,9 +8,12 @@ from stallscope.model.snapshot import Frame
 
 Stack = tuple[Frame, ...]
 
+# A patch's frames stay, since a patch changes what vLLM does.
+_HOOK = re.compile(r"/stallscope_probe/(hooks/|wrapping|patches/rollout)")
+
 
 def without_probe(stack: Stack) -> Stack:
-    return tuple(frame for frame in stack if "/stallscope_probe/" not in frame.file or "/patches/" in frame.file)
+    return tuple(frame for frame in stack if not _HOOK.search(frame.file))
 
 
 def grouped(processes: Iterable[ProcessReport]) -> tuple[StackGroup, ...]:

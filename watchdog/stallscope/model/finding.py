@@ -65,6 +65,8 @@ class Side:
     draft_pass: int = 0
     previous_step_kind: str | None = None
     previous_draft_passes: int = 0
+    previous_undrafted_length: int = 0
+    """The longest request of the previous step, if that step skipped its drafter."""
     follows_empty_step: bool = False
 
 
@@ -89,6 +91,15 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class KnownBug:
+    title: str
+    releases: str
+    fix: str
+    workaround: str
+    patch_state: str | None
+
+
+@dataclass(frozen=True)
 class Finding:
     deployment: str
     verdict: Verdict
@@ -99,4 +110,7 @@ class Finding:
     known_bug: str | None = None
     advice: str = ""
     incident: str | None = None
+    since: float | None = None
+    """When the fault happened or the wait began, in seconds since the epoch. A death leaves no time."""
     divergence: Divergence | None = None
+    known_bug_details: KnownBug | None = None

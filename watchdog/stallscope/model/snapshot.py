@@ -66,6 +66,8 @@ class Step(NamedTuple):
     draft_passes: int = 0
     empty_steps: int = 0
     """Those that followed it."""
+    undrafted_length: int = 0
+    """Its longest request, if it skipped its drafter."""
 
 
 class Membership(NamedTuple):
@@ -240,6 +242,8 @@ class Deployment:
     name: str
     processes: tuple[Process, ...]
     taken: float
+    wall_offset: float = 0.0
+    """Add it to a time to get seconds since the epoch."""
 
     @cached_property
     def run(self) -> str:
@@ -287,6 +291,5 @@ class Snapshot:
     deployments: tuple[Deployment, ...]
     taken: float
     wall_offset: float
-    """Add it to a time to get seconds since the epoch."""
     problems: tuple[str, ...] = ()
     """What could not be read."""

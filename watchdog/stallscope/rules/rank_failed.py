@@ -33,11 +33,15 @@ def _was_alive(process: Process, mark: Mark) -> bool:
 
 
 def _vanished(scene: Scene, process: Process) -> bool:
-    """It died without a word, and not because one of its own launch was ending it."""
+    """It died without a word, and before anyone began to end it. A peer's end says nothing of its own."""
     if process.alive or process.marks:
         return False
-    kin = (other for other in scene.now.processes if other.identity.launch == process.identity.launch)
-    return not any(mark.cause != "raise" and _was_alive(process, mark) for other in kin for mark in other.marks)
+    return not any(
+        _was_alive(process, mark)
+        for other in scene.now.processes
+        for mark in other.marks
+        if mark.cause == "teardown" or (mark.cause != "raise" and other.identity.launch == process.identity.launch)
+    )
 
 
 def _own_failure(scene: Scene, process: Process) -> Mark | None:

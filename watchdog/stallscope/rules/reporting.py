@@ -1,5 +1,6 @@
 """Builds findings out of what the rules conclude."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from stallscope.model.finding import Confidence, Divergence, Finding, Side, Verdict, in_order
@@ -24,11 +25,18 @@ def cause(
     groups_may_change = config.get("fault_tolerance") or config.get("elastic_ep")
     confidence = Confidence.PROVED if verdict in _PROOFS and not groups_may_change else Confidence.SUSPECTED
     named = in_order(blamed)
-    others = in_order(set(waiting).difference(named))
-    advice = wording.ADVICE[verdict]
-    return Cause(
-        at, Finding(scene.now.name, verdict, confidence, summary, named, others, None, advice, None, divergence)
+    finding = Finding(
+        deployment=scene.now.name,
+        verdict=verdict,
+        confidence=confidence,
+        summary=summary,
+        culprits=named,
+        waiting=in_order(set(waiting).difference(named)),
+        advice=wording.ADVICE[verdict],
+        since=at + scene.now.wall_offset if math.isfinite(at) else None,
+        divergence=divergence,
     )
+    return Cause(at, finding)
 
 
 def divergence_of(
@@ -65,5 +73,6 @@ def _side(camp: Sequence[Member], number: int, issued: Operation | None) -> Side
         draft_pass=issued.draft_pass if issued else 0,
         previous_step_kind=previous.kind if previous else None,
         previous_draft_passes=previous.draft_passes if previous else 0,
-        follows_empty_step=bool(previous and previous.empty_steps),
+        previous_undrafted_length=previous.undrafted_length if previous else 0,
+        follows_empty_step=bool(previous.empty_steps if previous else process.empty_steps and not process.steps),
     )

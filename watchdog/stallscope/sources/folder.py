@@ -37,10 +37,9 @@ class JournalFolder:
         self._readers = {key: reader for key, reader in self._readers.items() if key[0] in keys}
         self._progress = {key: progress for key, progress in self._progress.items() if key in keys}
         self._names = {key: name for key, name in self._names.items() if key in keys}
-        found = tuple(
-            Deployment(self._name(run), deployments.with_names(self._with_operations(run)), taken) for run in current
-        )
-        return Snapshot(found, taken, time.time() - time.monotonic(), tuple(problems))
+        offset = time.time() - time.monotonic()
+        named = ((self._name(run), deployments.with_names(self._with_operations(run))) for run in current)
+        return Snapshot(tuple(Deployment(*each, taken, offset) for each in named), taken, offset, tuple(problems))
 
     def remove(self, process: Process) -> None:
         """Deletes the journal of a process that has ended."""

@@ -47,7 +47,7 @@ class StepRing:
     def between(self, first: int, last: int) -> list[Step]:
         first = max(first, last - layout.STEP_CAPACITY + 1)
         return [
-            Step(r[0], "real" if r[1] == layout.StepKind.REAL else "dummy", r[2], r[3], r[4], r[5] / 1e9, *r[6:9])
+            Step(r[0], "real" if r[1] == layout.StepKind.REAL else "dummy", r[2], r[3], r[4], r[5] / 1e9, *r[6:10])
             for r in _read(self._fd, layout.STEP, layout.STEPS_OFFSET, layout.STEP_CAPACITY, first, last)
             if first <= r[0] <= last
         ]

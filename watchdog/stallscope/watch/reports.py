@@ -36,7 +36,7 @@ def diagnosis(
         status=worst([*(each.status for each in ranked), *([Status.UNKNOWN] if problems else [])]),
         findings=tuple(finding for each in ranked for finding in each.findings),
         processes=processes,
-        patches=tuple(patch for each in ranked for patch in _patches(each.scene.now)),
+        patches=tuple(patch for each in ranked for patch in patches(each.scene.now)),
         blind_spots=(*problems, *spots),
         deployments=deployments,
         stack_groups=stacks.grouped(processes),
@@ -96,7 +96,7 @@ def _patch_states(deployment: Deployment) -> dict[str, dict[tuple[str, str], lis
     return states
 
 
-def _patches(deployment: Deployment) -> Iterator[PatchReport]:
+def patches(deployment: Deployment) -> Iterator[PatchReport]:
     for patch, by_state in _patch_states(deployment).items():
         ordered = sorted(by_state, key=lambda each: _PATCH_STATES.index(each[0]))
         state, reason = ordered[0]
@@ -108,5 +108,5 @@ def _patches(deployment: Deployment) -> Iterator[PatchReport]:
 def _uneven_patches(deployment: Deployment) -> Iterator[str]:
     for patch, by_state in _patch_states(deployment).items():
         states = {state for state, _ in by_state}
-        if "applied" in states and len(states) > 1:
-            yield f"The patch {patch} is on only some ranks. Give all the same vLLM and STALLSCOPE_PATCHES."
+        if len(states) > 1:
+            yield f"The ranks differ over the patch {patch}. Give all of them the same vLLM and STALLSCOPE_PATCHES."

@@ -66,8 +66,9 @@ def _nothing(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     recorder.enter_phase(Phase.COMPILING)
     worker = args[0]
-    runner = identity.first_of(worker, ("model_runner", "scorer_worker.model_runner"))
-    recorder.journal.add_fact("identity", runner=f"{type(runner).__module__}.{type(runner).__name__}")
+    runner = identity.runner_of(worker)
+    runner_class = f"{type(runner).__module__}.{type(runner).__name__}"
+    recorder.journal.add_fact("identity", runner=runner_class, config=identity.worker_fields(worker))
     wrap(type(runner), "capture_model", before(STEPS, _capturing))
     if not hasattr(worker, releases.READY_V1):
         if getattr(worker, "rank", 0) != 0:
@@ -76,7 +77,8 @@ def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any
     # Missing one runner's dummy run would make every idle replica look out of step.
     wrap(type(runner), "_dummy_run", _dummy_run, required=True)
     _count_passes(runner, draft=False)
-    _count_passes(identity.first_of(runner, releases.DRAFTERS), draft=True)
+    if _count_passes(identity.first_of(runner, releases.DRAFTERS), draft=True):
+        wrap(type(runner), "eplb_step", before(STEPS, _after_drafting))
     recorder.marks_openings = True
 
 
@@ -90,10 +92,15 @@ def _ready(*args: Any, **kwargs: Any) -> None:
         recorder.enter_phase(Phase.SERVING)
 
 
-def _count_passes(owner: Any, *, draft: bool) -> None:
+def _count_passes(owner: Any, *, draft: bool) -> bool:
     hook = before(STEPS, lambda recorder, *args, **kwargs: recorder.forward_pass(draft=draft))
-    for kind in type(owner).__mro__:
-        wrap(sys.modules.get(kind.__module__), "set_forward_context", hook)
+    modules = {sys.modules.get(kind.__module__) for kind in type(owner).__mro__}
+    return sum(wrap(module, "set_forward_context", hook) for module in modules) > 0
+
+
+def _after_drafting(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
+    if recorder.is_undrafted:
+        recorder.skipped_drafter(scheduler_output.longest_request(*recorder.outputs[-1][1]))
 
 
 def _execute_model(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

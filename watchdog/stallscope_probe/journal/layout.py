@@ -77,8 +77,9 @@ NOTES: Final = {
 # A ring record's last word is CHECK_SALT xor all its other words, so that a torn or unwritten record is refused.
 CHECK_SALT: Final = 0x5DEECE66D1CE4E5B
 
-# serial, kind, tokens, requests, message received, time, target passes, draft passes, empty steps since, check
-STEP: Final = struct.Struct("<10Q")
+# serial, kind, tokens, requests, message received, time, target passes, draft passes, empty steps since,
+# the longest request if the drafter was skipped, check
+STEP: Final = struct.Struct("<11Q")
 STEPS_OFFSET: Final = _NOTES_OFFSET + 24 * _MARK_SIZE
 STEP_CAPACITY: Final = 2048
 

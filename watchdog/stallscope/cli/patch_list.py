@@ -1,0 +1,31 @@
+"""`stallscope patches`."""
+
+import json
+from dataclasses import asdict
+
+from stallscope.cli.settings import Settings
+from stallscope.sources.folder import JournalFolder
+from stallscope.watch import reports
+from stallscope_exporters.report import plain
+from stallscope_probe.bugs import BUGS
+
+
+def render(settings: Settings, *, as_json: bool) -> str:
+    deployments = JournalFolder(settings.dir).read().deployments
+    living = [each for each in deployments if any(process.alive for process in each.processes)]
+    states = [patch for deployment in living for patch in reports.patches(deployment)]
+    entries, lines = [], []
+    for bug in BUGS:
+        facts = {
+            "bug": bug.title,
+            "releases": bug.releases,
+            "config": bug.needs,
+            "patch": bug.patch,
+            "fix": bug.fix,
+            "workaround": bug.workaround,
+        }
+        here = [patch for patch in states if patch.id == bug.id]
+        entries.append({"id": bug.id, **facts, "states": [asdict(patch) for patch in here]})
+        lines += [bug.id, *(f"  {name:<11} {text}" for name, text in facts.items())]
+        lines += [*(plain(f"  in {patch.deployment}: {patch.state} ({patch.reason})") for patch in here), ""]
+    return json.dumps({"patches": entries}, indent=2) if as_json else "\n".join(lines).rstrip()

@@ -1,0 +1,1 @@
+"""A miniature engine on real gloo, with the shapes of vLLM's classes, for the real probe to watch."""

@@ -1,0 +1,62 @@
+"""Decides whether a patch goes on, and says so."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stallscope_probe import process
+from stallscope_probe.bugs import BUGS, Bug, Config, Exposure
+from stallscope_probe.patches.shape import AlreadyFixed, Unfamiliar
+from stallscope_probe.state import log
+
+
+class Decision(NamedTuple):
+    state: str
+    reason: str
+
+
+def decide(bug: Bug, config: Config, check_shape: Callable[[], object]) -> Decision:
+    """`applied` means that nothing speaks against it. Never raises."""
+    version = process.installed_version("vllm")
+    exposure = bug.exposure(version, config.get("runner"))
+    if not bug.fits(config):
+        return Decision("not_needed", f"the bug needs {bug.needs}")
+    if exposure is Exposure.UNAFFECTED:
+        return Decision("not_needed", f"vLLM {version} with this model runner does not have the bug")
+    choice = os.environ.get("STALLSCOPE_PATCHES", "").strip().lower() or "auto"
+    named = _named(choice)
+    if choice != "auto" and bug.id not in named:
+        return Decision("off", f"STALLSCOPE_PATCHES is {choice[:200]!r}")
+    try:
+        check_shape()
+    except AlreadyFixed as fixed:
+        return Decision("not_needed", f"this build has a fix of its own: {fixed}")
+    except Exception as error:
+        found = error if isinstance(error, Unfamiliar) else f"reading it raised {type(error).__name__}"
+        return Decision("refused", f"this build's code is not what the patch was written for: {found}")
+    if exposure is Exposure.UNKNOWN and bug.id not in named:
+        return Decision("refused", f"{version!r} is no known release; name the patch in STALLSCOPE_PATCHES to apply it")
+    if config.get("elastic_ep") or config.get("fault_tolerance"):
+        return Decision("refused", "with elastic EP or fault tolerance, a rank that lacks the patch could join later")
+    return Decision("applied", bug.patch[0].lower() + bug.patch[1:].rstrip("."))
+
+
+def announce(bug: Bug, decision: Decision) -> None:
+    if decision.state == "applied":
+        log.info("stallscope: applied the patch %s, which %s.", bug.id, decision.reason)
+    elif decision.state != "not_needed":
+        log.warning("stallscope: the patch %s is %s: %s. %s %s", bug.id, *decision, bug.fix, bug.workaround)
+    if recorder := process.current():
+        with contextlib.suppress(Exception):  # a full table is reported by the hooks that need it
+            recorder.journal.add_fact("patch", id=bug.id, **decision._asdict())
+
+
+@functools.cache
+def _named(choice: str) -> frozenset[str]:
+    named = frozenset(name.strip() for name in choice.split(",")) - {"auto", "off", ""}
+    known = [bug.id for bug in BUGS]
+    if unknown := sorted(named.difference(known)):
+        log.warning("stallscope: STALLSCOPE_PATCHES has %r. Use auto, off, or some of: %s.", unknown, ",".join(known))
+    return named

@@ -1,0 +1,106 @@
+"""Puts patches on a worker: on every rank, or on none.
+
+The three DP patches each add collectives, so one that only some ranks had would break a set-up that works without
+it. Ranks therefore vote in torch's store as they load, which needs no collective that a rank without the probe would
+have to join. The profile run's all-reduces come between the last vote and the first count, so all count the same.
+The patches go on after warm-up, which leaves the profile run and graph capture as they are.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from stallscope_probe import identity, releases
+from stallscope_probe.bugs import BUGS, DRAFTER_SKIPPED, EAGLE_DP_DUMMY_RUN, EMPTY_STEP, MEDUSA_TP, Bug
+from stallscope_probe.patches import drafter_skipped, eagle_dp_dummy_run, empty_step, gate, medusa_tp
+from stallscope_probe.patches.gate import Decision
+from stallscope_probe.patches.shape import Unfamiliar
+from stallscope_probe.wrapping import Function, wrap
+
+
+class _Patch(NamedTuple):
+    bug: Bug
+    check_shape: Callable[[Any], None]
+    apply: Callable[[Any], None]
+
+
+_DP_PATCHES = (
+    _Patch(EAGLE_DP_DUMMY_RUN, eagle_dp_dummy_run.check_shape, eagle_dp_dummy_run.apply),
+    _Patch(DRAFTER_SKIPPED, drafter_skipped.check_shape, drafter_skipped.apply),
+    _Patch(EMPTY_STEP, empty_step.check_shape, empty_step.apply),
+)
+_VOTES = "_stallscope_votes"
+
+# A script may build several engines on one store.
+_ballots = itertools.count()
+
+
+def adopt(worker: Any) -> None:
+    config = identity.config_of(identity.worker_config(worker))
+    is_v1 = hasattr(worker, releases.READY_V1)
+    known: identity.Config = {**config, "runner": "v1" if is_v1 else "v0"}
+    voted_on = [patch.bug for patch in _DP_PATCHES if is_v1 and patch.bug.fits(config)]
+    for bug in BUGS:
+        if bug not in voted_on:
+            made = vars(worker).get(medusa_tp.DECISION) if bug is MEDUSA_TP else None
+            gate.announce(bug, made or gate.decide(bug, known, _out_of_reach))
+    if voted_on:
+        wrap(type(worker), "load_model", _then(_vote), purpose="patch")
+        wrap(type(worker), releases.READY_V1, _then(_count), purpose="patch")
+
+
+def _out_of_reach() -> None:
+    raise Unfamiliar("its worker is not built the usual way")
+
+
+def _then(action: Callable[[Any], None]) -> Callable[[Function], Function]:
+    def decorate(original: Function) -> Function:
+        def hooked(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(worker, *args, **kwargs)
+            action(worker)
+            return result
+
+        return hooked
+
+    return decorate
+
+
+def _vote(worker: Any) -> None:
+    if _VOTES in vars(worker):
+        return
+    config = identity.worker_fields(worker)
+    ballot = f"stallscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}/patch/{next(_ballots)}"
+    votes = vars(worker)[_VOTES] = []
+    for patch in (patch for patch in _DP_PATCHES if patch.bug.fits(config)):
+        decision = gate.decide(patch.bug, config, lambda: patch.check_shape(worker))  # noqa: B023
+        key = f"{ballot}/{patch.bug.id}"
+        if decision.state == "applied":
+            try:
+                _store().add(key, 1)
+                votes.append((patch, key, decision))
+                continue
+            except Exception as error:
+                decision = Decision("refused", f"the other ranks cannot be asked ({type(error).__name__})")
+        gate.announce(patch.bug, decision)
+
+
+def _count(worker: Any) -> None:
+    votes = vars(worker).get(_VOTES, [])
+    while votes:
+        patch, key, decision = votes.pop(0)
+        try:
+            ready, ranks = _store().add(key, 0), sys.modules["torch.distributed"].get_world_size()
+            if ready == ranks:
+                patch.apply(worker)
+            else:
+                reason = f"only {ready} of {ranks} ranks would apply it; give all the same vLLM and STALLSCOPE_PATCHES"
+                decision = Decision("refused", reason)
+        except Exception as error:
+            decision = Decision("refused", f"applying it raised {type(error).__name__}")
+        gate.announce(patch.bug, decision)
+
+
+def _store() -> Any:
+    return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
