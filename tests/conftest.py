@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from tests.simulation import Job
 from tests.vllm import environments
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -16,11 +17,23 @@ def pytest_collection_modifyitems(config, items):
     wanted = set(config.getoption("--releases").split(","))
     left_out = [item for item in items if (mark := item.get_closest_marker("release")) and mark.args[0] not in wanted]
     config.hook.pytest_deselected(items=left_out)
-    # The quick tests first, so that a plain mistake shows within seconds.
-    items[:] = sorted((item for item in items if item not in left_out), key=lambda item: "vllm" in item.path.parts[-2:])
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)
 def _environment_of_release(request):
     if mark := request.node.get_closest_marker("release"):
         environments.build(mark.args[0])
+
+
+@pytest.fixture
+def a_job(tmp_path):
+    jobs = []
+
+    def start(**layout):
+        jobs.append(Job(tmp_path / "journals", **layout))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.close()

@@ -122,6 +122,16 @@ class Sidecar(Job):
     def first_finding(self, seconds=30):
         return self.diagnosis_when(lambda diagnosis: diagnosis["findings"], seconds)["findings"][0]
 
+    def await_idle(self):
+        """DP engines go on with dummy steps for a while after the last request."""
+
+        def has_stood_still():
+            steps = self.metric("steps_total")
+            time.sleep(0.5)
+            return steps == self.metric("steps_total")
+
+        self.until(has_stood_still)
+
     def incidents(self):
         return self.get("/incidents").json()["incidents"]
 

@@ -114,7 +114,10 @@ def _table(processes: Sequence[ProcessReport]) -> list[str]:
         return ", ".join(f"{name} {count}" for name, count in values.items() if count) or "-"
 
     rows = [("process", "pid", "steps", "collectives", "now")]
-    rows += [(p.name, str(p.pid or "-"), counts(p.steps), counts(p.collectives), p.activity) for p in processes]
+    rows += [
+        (p.name, str(p.pid or "-"), counts(p.steps), counts({**p.collectives, **p.transfers}), p.activity)
+        for p in processes
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

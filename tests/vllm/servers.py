@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import subprocess
-import time
 
 from tests.processes import Job, Sidecar, answers, free_port, until
 from tests.vllm import environments
@@ -85,16 +84,6 @@ class Server(_Client, Sidecar):
         draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after}))
         (self.folder / "struck").unlink(missing_ok=True)
         draft.rename(self.folder / "order")
-
-    def await_idle(self):
-        """DP engines go on with dummy steps for a while after the last request."""
-
-        def has_stood_still():
-            steps = self.metric("steps_total")
-            time.sleep(0.5)
-            return steps == self.metric("steps_total")
-
-        self.until(has_stood_still)
 
     def struck(self):
         """When the ordered fault struck."""

@@ -20,15 +20,15 @@ def traffic(server):
 
 
 def assert_in_step(server, group):
-    def level(diagnosis):
-        one, other = ranks(diagnosis)
-        return one["collectives"] == other["collectives"] and not any(one["sequence_lag"].values())
-
-    diagnosis = server.diagnosis_when(level)
+    server.await_idle()
+    diagnosis = server.diagnose()
     assert (diagnosis["status"], diagnosis["findings"]) == ("healthy", [])
     one, other = ranks(diagnosis)
     assert (one["name"], other["name"]) == ("rank0", "rank1")
-    assert one["collectives"][group] > 10
+    assert one["collectives"] == other["collectives"]
+    assert not any(one["sequence_lag"].values())
+    assert list(one["transfers"].values()) == list(other["transfers"].values())[::-1]
+    assert (one["transfers"]["sent"] if group == "pp" else one["collectives"][group]) > 10
     assert one["steps"]["real"] + one["steps"]["dummy"] == other["steps"]["real"] + other["steps"]["dummy"] > 10
     assert server.get("/health/vllm").status_code == 200
     assert server.incidents() == []

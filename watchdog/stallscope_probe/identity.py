@@ -60,7 +60,7 @@ def deployment_name(config: Any) -> str:
         return name[:100]
     model = first_of(config, ("model_config.served_model_name", "model_config.model")) or "vllm"
     name = os.path.basename(str(model[0] if isinstance(model, list) else model).rstrip("/"))[:80]
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser("vllm", add_help=False, allow_abbrev=False)
     parser.add_argument("--port", nargs="?")
     port = parser.parse_known_args(sys.argv[1:])[0].port
     serves = "serve" in sys.argv[1:2] or "api_server" in "".join(sys.argv[:1])

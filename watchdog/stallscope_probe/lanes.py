@@ -41,13 +41,13 @@ class Group:
 class Channel:
     """This process's end of a queue, or of one direction between two ranks."""
 
-    def __init__(self, journal: Journal, key: str, *, writes: bool, group: Group | None = None) -> None:
+    def __init__(self, journal: Journal, key: str, *, writes: bool, group: Group | None = None, peer: int = 0) -> None:
         self.lane = journal.new_lane()
         self._words = journal.words
         self._word = layout.lane_word(self.lane)
         self._lock = threading.Lock()
         self.promised = self.passed = 0
-        journal.add_fact("channel", lane=self.lane, key=key, writes=writes, group=group and group.lane)
+        journal.add_fact("channel", lane=self.lane, key=key, writes=writes, group=group and group.lane, peer=peer)
 
     def promise(self) -> None:
         """A reply exists, though another thread has yet to write it."""

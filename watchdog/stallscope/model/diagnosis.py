@@ -30,6 +30,7 @@ class ProcessReport:
     phase: str = "serving"
     steps: Mapping[str, int] = field(default_factory=dict)
     collectives: Mapping[str, int] = field(default_factory=dict)
+    transfers: Mapping[str, int] = field(default_factory=dict)
     sequence_lag: Mapping[str, int] = field(default_factory=dict)
     last_progress: float | None = None
     activity: str = ""

@@ -46,8 +46,12 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:
-    """Without repeats, and with rank2 before rank10."""
-    return tuple(sorted(set(names), key=lambda name: [part.zfill(9) for part in re.split(r"(\d+)", name)]))
+    """Without repeats, ranks first, and rank2 before rank10."""
+
+    def key(name: str) -> tuple[bool, str]:
+        return not name.startswith("rank"), re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+    return tuple(sorted(set(names), key=key))
 
 
 @dataclass(frozen=True)

@@ -95,8 +95,13 @@ class Channel(NamedTuple):
     begun: int
     """Messages written or owed at the writing end; messages read at the other."""
     passed: int
-    is_queue: bool = True
     background: int = 0
+    peer: tuple[str, int] | None = None
+    """For a pair: the id of the group, and the other end's position in it."""
+
+    @property
+    def is_queue(self) -> bool:
+        return self.peer is None
 
 
 class WaitKind(enum.Enum):

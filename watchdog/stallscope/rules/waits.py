@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from stallscope.model.snapshot import Deployment, Member, Process, Wait, WaitKind
+from stallscope.model.snapshot import Channel, Deployment, Member, Process, Wait, WaitKind
 from stallscope.rules import partings, stops
 
 _NEED_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
@@ -106,7 +106,12 @@ class Graph:
             yield Edge(member.process.name, firm=needed and _is_firm(process, wait, member.process))
 
     def _to_other_end(self, process: Process, wait: Wait) -> Iterator[Edge]:
-        for other, end in self._deployment.channels.get(wait.target or "", ()):
+        ends = self._deployment.channels.get(wait.target or "", ())
+        if len(ends) == 1 and (own := ends[0][1]).peer:  # the peer has never sent or received in this direction
+            group, position = own.peer
+            unused = Channel(own.id, writes=not own.writes, begun=0, passed=0, peer=own.peer)
+            ends = tuple((m.process, unused) for m in self._deployment.groups[group] if m.side.position == position)
+        for other, end in ends:
             if wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
                 firm = end.begun < wait.number and not end.background and _is_firm(process, wait, other)
                 yield Edge(other.name, firm)

@@ -37,6 +37,7 @@ class ChannelFact(BaseModel):
     key: str
     writes: bool
     group: Lane | None
+    peer: int
 
 
 class _GroupId(BaseModel):

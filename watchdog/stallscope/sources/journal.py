@@ -141,7 +141,8 @@ class JournalFile:
             word, shared = layout.lane_word(lane), self.facts.channel_id(lane)
             if shared is not None and word < len(words):
                 begun, passed, background = words[word : word + 3]
-                channels.append(Channel(shared, fact.writes, begun, passed, fact.group is None, background))
+                peer = None if fact.group is None else (self.facts.group_ids[fact.group], fact.peer)
+                channels.append(Channel(shared, fact.writes, begun, passed, background, peer))
         return tuple(channels)
 
     def _wait(self, word: int, since: int) -> Wait | None:

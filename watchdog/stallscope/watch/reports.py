@@ -79,6 +79,10 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             phase=process.phase,
             steps={"real": process.real_steps, "dummy": process.dummy_steps, "empty": process.empty_steps},
             collectives=collectives,
+            transfers={
+                direction: sum(end.passed for end in process.channels if not end.is_queue and end.writes == writes)
+                for direction, writes in (("sent", True), ("received", False))
+            },
             sequence_lag=lag,
             last_progress=process.progress + wall_offset,
             activity=wording.activity(process),

@@ -81,7 +81,8 @@ def transfer(recorder: Recorder, group: Group, transport: str, peer: int, tag: i
     source, target = (group.index, peer) if sends else (peer, group.index)
     key = (transport, source, target, tag)
     if key not in group.pairs:
-        group.pairs[key] = Channel(recorder.journal, f"{transport}/{source}>{target}/{tag}", writes=sends, group=group)
+        name = f"{transport}/{source}>{target}/{tag}"
+        group.pairs[key] = Channel(recorder.journal, name, writes=sends, group=group, peer=peer)
     channel, foreground = group.pairs[key], threads.current.foreground
     number = channel.pass_one(foreground=foreground)
     recorder.touch()

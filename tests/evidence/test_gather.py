@@ -1,0 +1,86 @@
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from stallscope.evidence import gather, process_state, py_spy, stacks
+from stallscope.model.diagnosis import ProcessReport
+from stallscope.model.snapshot import Deployment, Frame, Identity, Process
+from tests.processes import Job, until
+
+NOTED = (Frame("noted", "worker.py", 1),)
+NOTES = {"rank0": SimpleNamespace(stack=lambda: (2.0, NOTED), scheduler_outputs=list)}
+SLEEPER = """
+import threading, time
+def elsewhere(): time.sleep(60)
+def stuck(secret): print('up', flush=True); time.sleep(60)
+threading.Thread(target=elsewhere).start()
+stuck('a prompt')
+"""
+
+
+@pytest.fixture
+def pid(tmp_path):
+    with Job([sys.executable, "-c", SLEEPER], tmp_path / "log") as job:
+        until(lambda: job.log)
+        yield job.process.pid
+
+
+def of(pid, progress=1.0):
+    process = Process("rank0", Identity("key", ("worker",)), pid=pid, progress=progress)
+    return gather.gather(Deployment("tiny", (process,), 3.0), None, NOTES)
+
+
+def test_the_main_threads_stack_comes_innermost_first(pid):
+    evidence = of(pid)
+
+    rank = evidence.processes["rank0"]
+    assert ([frame.function for frame in rank.stack], rank.stack_source) == (["stuck", "<module>"], "py-spy")
+    assert (rank.os["state"], evidence.problems) == ("sleeping", ())
+
+
+def test_without_ptrace_the_probes_stack_stands_in(pid, tmp_path, monkeypatch):
+    refusing = tmp_path / "py-spy"
+    refusing.write_text("#!/bin/sh\necho 'Permission Denied: Try running again with elevated permissions' >&2; exit 1")
+    refusing.chmod(0o755)
+    monkeypatch.setattr(py_spy, "_program", lambda: str(refusing))
+
+    evidence = of(pid)
+
+    assert (evidence.processes["rank0"].stack, evidence.processes["rank0"].stack_source) == (NOTED, "probe")
+    assert "add SYS_PTRACE" in evidence.problems[0]
+    assert evidence.sources_up == {"py-spy": False, "psutil": True, "scheduler": True}
+
+
+def test_a_hidden_process_is_not_traced_and_a_stack_from_before_its_last_move_is_not_shown():
+    evidence = of(None, progress=2.5)
+
+    assert evidence.processes["rank0"].stack is None
+    assert "another PID namespace" in evidence.problems[0]
+
+
+def test_a_source_that_hangs_costs_only_its_own_evidence(pid, monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(process_state, "of", lambda _: release.wait())
+
+    evidence = of(pid)
+    release.set()
+
+    assert evidence.processes["rank0"].stack_source == "py-spy"
+    assert evidence.problems == ("rank0: psutil did not answer within 2.5 s.",)
+
+
+def test_equal_stacks_are_grouped_and_the_parting_frame_is_marked():
+    def rank(number, *functions):
+        stack = tuple(Frame(function, "f.py", 1) for function in functions)
+        return ProcessReport(deployment="tiny", name=f"rank{number}", roles=("worker",), host="", pid=None, stack=stack)
+
+    groups = stacks.grouped(
+        [rank(0, "gather", "sample", "loop"), rank(1, "read", "loop"), rank(2, "gather", "sample", "loop")]
+    )
+
+    assert [(each.processes, each.stack[each.parts_at].function) for each in groups] == [
+        (("rank0", "rank2"), "sample"),
+        (("rank1",), "read"),
+    ]

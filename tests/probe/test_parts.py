@@ -1,0 +1,119 @@
+import ast
+import importlib.util
+import json
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import stallscope_probe
+from stallscope_probe import identity, scheduler_output
+from stallscope_probe.imports import when_imported
+from stallscope_probe.journal import folder, layout
+from stallscope_probe.wrapping import wrap
+
+
+def test_the_probe_imports_only_the_standard_library_in_the_syntax_of_python_3_10():
+    imported = set()
+    for file in Path(stallscope_probe.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 10))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module)
+
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"stallscope_probe"}
+
+
+def test_a_module_is_hooked_when_it_is_imported_and_not_before(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("value = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+
+    when_imported("imported_late", lambda module: seen.append(module.value))
+    importlib.util.find_spec("imported_late")
+    assert seen == []
+
+    module = importlib.import_module("imported_late")
+    assert (seen, type(module.__loader__).__name__) == ([7], "SourceFileLoader")
+
+
+def test_wrapping_twice_changes_nothing_and_a_classmethod_stays_one():
+    class Base:
+        @classmethod
+        def create(cls):
+            return [cls]
+
+    class Derived(Base):
+        pass
+
+    for _ in range(2):
+        wrap(Base, "create", lambda original: lambda cls: [*original(cls), "wrapped"])
+
+    assert Derived.create() == [Derived, "wrapped"]
+
+
+@pytest.mark.parametrize(
+    ("argv", "name"),
+    [
+        (["vllm", "serve", "m"], "Llama-3-8000"),
+        (["vllm", "serve", "m", "--port", "8001", "--port-of-another-kind", "5"], "Llama-3-8001"),
+        (["vllm", "serve", "--port=9000", "-h"], "Llama-3-9000"),
+        (["/x/api_server.py"], "Llama-3-8000"),
+        (["batch.py"], "Llama-3"),
+        ([], "Llama-3"),
+    ],
+)
+def test_a_deployments_name(monkeypatch, argv, name):
+    monkeypatch.setattr(sys, "argv", argv)
+    config = SimpleNamespace(model_config=SimpleNamespace(model="meta/Llama-3/"))
+
+    assert identity.deployment_name(config) == name
+    monkeypatch.setenv("STALLSCOPE_DEPLOYMENT", "prod")
+    assert identity.deployment_name(config) == "prod"
+
+
+def test_a_dump_of_the_largest_batches_fits_and_holds_no_token(a_job):
+    recorder = a_job().ranks[0].recorder
+    ids = [f"{'é' * 300}\x1b{number}" for number in range(2000)]
+    output = SimpleNamespace(
+        total_num_scheduled_tokens=2000,
+        num_scheduled_tokens=dict.fromkeys(ids, 1),
+        scheduled_new_reqs=[
+            SimpleNamespace(req_id=i, prompt_token_ids=[424242] * 3, num_computed_tokens=0) for i in ids
+        ],
+        scheduled_cached_reqs=SimpleNamespace(req_ids=ids, num_computed_tokens=[100_000] * 2000),
+        scheduled_spec_decode_tokens=dict.fromkeys(ids, (424242, 424242)),
+        finished_req_ids=set(ids),
+    )
+    recorder.outputs.extend((step, scheduler_output.keep(output)[2]) for step in range(9))
+
+    scheduler_output.dump(recorder)
+
+    offset, _ = layout.NOTES["scheduler"]
+    length, _ = layout.FRAME.unpack_from(recorder.journal.memory, offset)
+    text = recorder.journal.memory[offset + 8 : offset + 8 + length].decode()
+    last = json.loads(text)[-1]
+    assert (last["step"], last["num_requests"], last["truncated"]) == (8, 2000, True)
+    assert last["scheduled_new_reqs"][0]["prompt_token_ids_len"] == 3
+    assert "424242" not in text
+
+
+def test_a_crash_loop_without_a_sidecar_does_not_fill_the_folder(tmp_path, a_job):
+    journals = tmp_path / "journals"
+    journals.mkdir()
+    for number in range(100):
+        (journals / f"{number:04}.journal").touch()
+
+    folder.create(str(journals), "9999")
+
+    assert sorted(file.stem for file in journals.iterdir()) == [f"{n:04}" for n in (*range(52, 100), 9999)]
+
+
+def test_the_last_room_in_dev_shm_is_left_to_vllm(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 * layout.SIZE))
+
+    with pytest.raises(OSError, match="vLLM needs what is left"):
+        folder._leave_room("/dev/shm")

@@ -1,0 +1,154 @@
+"""Random schedules, with arbitrary delays, and journals read at arbitrary moments as the processes go on."""
+
+import collections
+import contextlib
+import itertools
+import random
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stallscope import rules
+from stallscope.sources.journal import JournalFile
+from stallscope_probe.journal.layout import StepKind
+from tests.simulation import STEP, Job
+
+ROUNDS, MEETING_EVERY = 9, 3
+
+layouts = st.fixed_dictionaries({"tp": st.integers(1, 3), "dp": st.integers(1, 3)}).filter(
+    lambda x: x["tp"] * x["dp"] > 1
+)
+
+
+class Schedule:
+    """Each process is a generator that yields the condition on which it may go on."""
+
+    def __init__(self, job, tp, chance, is_async, fault=None):
+        self.job, self.tp, self.chance, self.is_async, self.fault = job, tp, chance, is_async, fault
+        self.first_bad = None
+        self.orders = [[] for _ in job.engines]
+        self.held = collections.deque()
+        programs = [*map(self.engine, range(len(job.engines))), *map(self.worker, range(len(job.ranks))), self.copier()]
+        self.waiting = dict.fromkeys(programs, lambda: True)
+
+    def advance(self, turns):
+        """Returns whether anyone could move."""
+        for _ in range(turns):
+            ready = [program for program, may_go_on in self.waiting.items() if may_go_on()]
+            if not ready:
+                return False
+            program = self.chance.choice(ready)
+            self.waiting[program] = next(program, lambda: False)
+        return True
+
+    def collective(self, process, group, members, **operation):
+        process.issue(group=group, **operation).waits()
+        number = process.groups[group].count
+        yield lambda: all(member.groups[group].count >= number for member in members)
+        process.runs()
+
+    def engine(self, replica):
+        engine, output = self.job.engines[replica], self.job.ranks[replica * self.tp].channels["reply"]
+
+        def settle(outstanding):
+            while engine.channels["rpc"].passed - engine.channels["reply0"].passed > outstanding:
+                engine.awaits("reply0")
+                yield lambda: output.passed > engine.channels["reply0"].passed
+                engine.reads("reply0")
+
+        for done in range(1, ROUNDS + 1):
+            kinds = (
+                [["real"], ["dummy"], ["empty", "dummy"]]
+                if len(self.job.engines) > 1
+                else [["real"], ["empty", "real"]]
+            )
+            for kind in self.chance.choice(kinds):
+                self.orders[replica].append((kind, self.chance.randint(1, 9), done))
+                engine.writes("rpc")
+                yield from settle(1 if self.is_async and kind == "real" else 0)
+            engine.recorder.round += 1
+            if len(self.job.engines) > 1 and done % MEETING_EVERY == 0:
+                yield from self.collective(engine, "dp_engines", self.job.engines, size=2)
+        yield from settle(0)
+
+    def worker(self, rank):
+        worker, (replica, local) = self.job.ranks[rank], divmod(rank, self.tp)
+        orders = self.orders[replica]
+        for index in itertools.count():
+            worker.awaits("rpc")
+            yield lambda index=index: len(orders) > index
+            worker.reads("rpc")
+            yield lambda: True
+            kind, tokens, done = orders[index]
+            if kind == "empty":
+                worker.recorder.empty_step()
+            else:
+                yield from self.step(rank, kind, tokens, done)
+            if local == 0:
+                worker.channels["reply"].promise()
+                self.held.append(worker)
+
+    def step(self, rank, kind, tokens, done):
+        worker, (replica, local) = self.job.ranks[rank], divmod(rank, self.tp)
+        worker.opens(StepKind.REAL if kind == "real" else StepKind.DUMMY, tokens)
+        plan = [("dp", {"site": "sync", "size": 2})]
+        plan += [("tp", {"site": site}) for site in STEP]
+        plan += [("tp", {"kind": "all_gather", "site": "logits"})] * (kind == "real")
+        plan = [each for each in plan if each[0] in worker.groups]
+        for position, (group, operation) in enumerate(plan):
+            if self.fault and (rank, done, position) == (self.fault[0], self.fault[1], self.fault[2] % len(plan)):
+                operation["dtype"] = "float16"
+                self.first_bad = group, worker.groups[group].count + 1
+            peers = (
+                self.job.ranks[local :: self.tp] if group == "dp" else self.job.ranks[replica * self.tp :][: self.tp]
+            )
+            yield from self.collective(worker, group, peers, **operation)
+
+    def copier(self):
+        """The threads that write replies which their workers have handed over."""
+        while True:
+            yield lambda: bool(self.held)
+            self.held.popleft().channels["reply"].pass_one(foreground=False)
+
+
+@contextlib.contextmanager
+def running(layout, seed, is_async, fault=None):
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Job(Path(folder), **layout)) as job:
+        schedule, read = Schedule(job, layout["tp"], random.Random(seed), is_async, fault), JournalFile._words
+
+        def read_as_they_go_on(file):
+            schedule.advance(schedule.chance.choice((0, 0, 0, 0, 0, 0, 1, 9)))
+            return read(file)
+
+        with mock.patch.object(JournalFile, "_words", read_as_they_go_on):
+            yield schedule
+
+
+def readings(schedule):
+    """Every wait looks a second old, so that nothing but the rules' logic stands in the way of a false proof."""
+    while schedule.advance(schedule.chance.choice((0, 1, 3, 20))):
+        yield rules.findings_of(schedule.job.scene(after=1))
+    yield rules.findings_of(schedule.job.scene(after=1))
+
+
+@settings(max_examples=60)
+@given(layouts, st.integers(0, 1 << 32), st.booleans())
+def test_a_healthy_schedule_never_gives_a_finding(layout, seed, is_async):
+    with running(layout, seed, is_async) as schedule:
+        assert not any(readings(schedule))
+        assert {rank.recorder.step for rank in schedule.job.ranks} == {ROUNDS}
+
+
+@settings(max_examples=40)
+@given(layouts, st.integers(0, 1 << 32), st.booleans(), st.data())
+def test_one_divergence_always_gives_the_right_first_operation(layout, seed, is_async, data):
+    rank = data.draw(st.integers(0, layout["tp"] * layout["dp"] - 1))
+    fault = (rank, data.draw(st.integers(1, ROUNDS)), data.draw(st.integers(0, 6)))
+    with running(layout, seed, is_async, fault) as schedule:
+        heads = [findings[0] for findings in readings(schedule) if findings]
+
+    assert {(head.divergence.group, head.divergence.number) for head in heads} == {schedule.first_bad}
+    assert all(f"rank{rank}" in head.culprits for head in heads)

@@ -1,0 +1,34 @@
+"""A real sidecar over simulated journals, stepped by hand."""
+
+from fastapi.testclient import TestClient
+
+from stallscope.incidents.ledger import Ledger
+from stallscope.incidents.store import IncidentStore
+from stallscope.rules import Limits
+from stallscope.sources.folder import JournalFolder
+from stallscope.watch.readings import Readings
+from stallscope.watch.sidecar import Sidecar
+from stallscope_exporters.api import create_app
+
+
+class SteppedSidecar(Sidecar):
+    def __init__(self, *jobs, state=None, token=None, **limits):
+        self.jobs, self.state = list(jobs), state or jobs[0].folder.with_name("state")
+        super().__init__(Readings(JournalFolder(jobs[0].folder), Limits(**limits)), Ledger(IncidentStore(self.state)))
+        self.http = TestClient(create_app(self, token))
+
+    def _poll_unless_stopping(self):
+        """Nothing polls behind the test's back."""
+
+    def step(self):
+        with self.jobs[0].locks(*self.jobs[1:]):
+            self.poll()
+            self.poll()
+        self.incidents.flush()
+        return self.http.get("/diagnose").json()
+
+
+def with_wrong_dtype(job):
+    job.warm().ranks[0].opens().issue(site="embedding")
+    job.ranks[1].opens().issue(site="embedding", dtype="float16")
+    return job
