@@ -1,11 +1,15 @@
+import contextlib
+
 import pytest
-from hypothesis import settings
 
 from tests.simulation import Job
 from tests.vllm import environments
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/gpu runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -12,6 +12,18 @@ from stallscope.model.finding import Status, Verdict
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
 
+_GPU_FIGURES = (
+    ("gpu_utilization_ratio", "The share of time with a kernel running. A hung collective gives 1.", "utilization"),
+    (
+        "gpu_memory_activity_ratio",
+        "The share of time with memory in use. A hung collective gives 0.",
+        "memory_activity",
+    ),
+    ("gpu_power_watts", "Power drawn.", "power_watts"),
+    ("gpu_uncorrected_ecc_errors_total", "Uncorrected ECC errors since the driver loaded.", "uncorrected_ecc_errors"),
+    ("gpu_nvlink_errors_total", "CRC, replay and recovery errors over all NVLinks.", "nvlink_errors"),
+)
+
 
 def scrape(diagnosis: Diagnosis, tally: Tally) -> bytes:
     registry = CollectorRegistry()
@@ -34,6 +46,7 @@ class _Families(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_deployments()
         yield from self._of_processes()
+        yield from self._of_gpus()
         up = (((source,), float(works)) for source, works in self._tally.sources_up.items())
         yield _family("source_up", "Whether a source worked when it was last used.", "source", up)
         yield _family("build_info", "The sidecar's version.", "version", [((__version__,), 1)])
@@ -74,6 +87,32 @@ class _Families(Collector):
             "1 for the state of each bundled patch.",
             "deployment id state",
             (((patch.deployment, patch.id, patch.state), 1) for patch in diagnosis.patches),
+        )
+
+    def _of_gpus(self) -> Iterator[Metric]:
+        watched = {(each.deployment, each.name): each for each in self._diagnosis.processes}
+        gpus = [((*key, gpu.uuid), gpu) for key, gpu in self._tally.gpus.items() if key in watched]
+        for name, text, field in _GPU_FIGURES:
+            figures = ((key, getattr(gpu, field)) for key, gpu in gpus)
+            yield _family(name, text, "deployment process uuid", (row for row in figures if row[1] is not None))
+        yield _family(
+            "gpu_throttled",
+            "1 for each reason for which the GPU's clocks are held down.",
+            "deployment process uuid reason",
+            (((*key, reason), 1) for key, gpu in gpus for reason in gpu.throttled_by),
+        )
+        yield _family(
+            "gpu_xid_errors_total",
+            "Xid errors since the sidecar began to watch the GPU.",
+            "deployment process uuid xid",
+            (((*key, xid), count) for key, gpu in gpus for xid, count in gpu.xids.items()),
+        )
+        marks = ((key, each.device_marks) for key, each in watched.items() if each.device_marks)
+        yield _family(
+            "device_lag",
+            "Device marks that the host has queued and the GPU has not reached.",
+            "deployment process",
+            ((key, max(0, each.get("issued", 0) - each.get("finished", 0))) for key, each in marks),
         )
 
     def _of_processes(self) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stallscope.model.diagnosis import Diagnosis, ProcessReport, StackGroup
+from stallscope.model.diagnosis import Diagnosis, Gpu, ProcessReport, StackGroup
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Frame
 
@@ -81,6 +81,11 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
                 title = f"Stack of {', '.join(group.processes)}{suffix} (from {sources.get(group.processes[0])})"
                 yield _Section(title, listing=list(_stack(group)))
         yield from _scheduler_outputs(processes, suffix)
+        if gpus := [f"{process.name}: {_gpu(process.gpu)}" for process in processes if process.gpu]:
+            yield _Section(f"GPUs{suffix}", listing=gpus)
+    for each in diagnosis.deployments:
+        if each.nccl_ras:
+            yield _Section("NCCL RAS, which does not count graph replays", listing=each.nccl_ras.strip().splitlines())
     if patches := [
         f"{patch.id}: {patch.state} ({patch.reason})" for patch in diagnosis.patches if patch.state != "not_needed"
     ]:
@@ -120,6 +125,20 @@ def _table(processes: Sequence[ProcessReport]) -> list[str]:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _gpu(gpu: Gpu) -> str:
+    facts = (
+        gpu.uuid,
+        gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
+        gpu.memory_activity is not None and f"memory {gpu.memory_activity:.0%} active",
+        gpu.power_watts and f"{gpu.power_watts:.0f} W",
+        gpu.throttled_by and f"throttled by {' and '.join(gpu.throttled_by)}",
+        gpu.uncorrected_ecc_errors and f"{gpu.uncorrected_ecc_errors} uncorrected ECC errors",
+        gpu.nvlink_errors and f"{gpu.nvlink_errors} NVLink errors",
+        gpu.xids and f"Xid {' and '.join(gpu.xids)}",
+    )
+    return ", ".join(str(fact) for fact in facts if fact)
 
 
 def _stack(group: StackGroup) -> Iterator[str]:

@@ -29,7 +29,8 @@ def test_run_passes_on_signals(tmp_path):
 
 
 def test_ctrl_c_reaches_the_command_once(env):
-    script = "import signal, sys, time; got = []; signal.signal(2, lambda *_: got.append(1)); print('up'); time.sleep(3); sys.exit(len(got))"
+    script = "import signal, sys, time; got = []; signal.signal(2, lambda *_: got.append(1))"
+    script += "; print('up'); time.sleep(3); sys.exit(len(got))"
     terminal, other_end = pty.openpty()
     command = ["setsid", "--ctty", "--wait", STALLSCOPE, "run", "--port", "0", "--", sys.executable, "-uc", script]
     with subprocess.Popen(command, stdin=other_end, stdout=subprocess.PIPE, env=env) as run:

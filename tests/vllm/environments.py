@@ -59,6 +59,7 @@ def variables(release):
         "PYTHONUNBUFFERED": "1",
         "VLLM_CACHE_ROOT": str(folder(release) / "cache"),
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # it halves a start; some tests spawn, as `vllm serve` does by default
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "DO_NOT_TRACK": "1",

@@ -14,7 +14,7 @@ SERVE_SMALL = ["--dtype", "float32", "--enforce-eager", "--max-num-batched-token
 SERVE_SMALL += ["--max-model-len", str(MAX_LENGTH), "--disable-log-stats"]
 
 SHORT = ("w5 w6 w7", 8)
-NEAR_THE_LIMIT = (" ".join(f"w{i}" for i in range(5, 55)), 14)
+NEAR_THE_LIMIT = (" ".join(f"w{i}" for i in range(20, 70)), 14)
 
 
 def on(*releases):
@@ -60,7 +60,7 @@ def diagnosis_of_hang(job):
         incidents = job.stored_incidents()
         return incidents and has_evidence(incidents[0]["diagnosis"]) and incidents
 
-    [incident] = job.until(stored, START_SECONDS)
+    [incident] = job.until(stored, START_SECONDS / 2)
     return incident["diagnosis"]
 
 

@@ -9,9 +9,11 @@ from tests.processes import Job, Sidecar, answers, free_port, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 
-START_SECONDS = 400
+START_SECONDS = 240
 ON_CPU_RUNNER = ["--kv-cache-memory-bytes", "64M", "--max-model-len", "1024", "--max-num-batched-tokens", "1024"]
 EAGER = ["--enforce-eager", "-cc", '{"custom_ops": ["none"]}']
+
+SPAWN = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
 TP = ["-tp", "2", "--no-async-scheduling", *EAGER, *ON_CPU_RUNNER]
 TP_ASYNC = ["-tp", "2", "--async-scheduling", *EAGER, *ON_CPU_RUNNER]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.processes import by_name, has_evidence, ranks
 from tests.vllm.environments import CURRENT
-from tests.vllm.servers import DP, TP, TP_ASYNC, Server
+from tests.vllm.servers import DP, SPAWN, TP, TP_ASYNC, Server
 
 pytestmark = pytest.mark.release(CURRENT)
 
@@ -164,7 +164,7 @@ def test_a_worker_that_raises(tmp_path, rank, flags):
 
 @ON_EACH_RANK
 def test_a_worker_that_is_killed(tmp_path, rank, flags):
-    with Server(tmp_path, flags, faults=True) as server:
+    with Server(tmp_path, flags, faults=True, variables=SPAWN if rank else None) as server:
         inject(server, "sigkill", rank, after=7)
 
         finding = server.first_finding()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.processes import ranks
 from tests.vllm.environments import COMPILING, CURRENT
-from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, TP, TP_ASYNC, BareServer, Program, Server
+from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, SPAWN, TP, TP_ASYNC, BareServer, Program, Server
 
 PROMPTS = [f"w{5 + i} w{60 + i} w{7 * i + 3}" for i in range(6)]
 LONGER_THAN_A_STALL = 6
@@ -53,7 +53,7 @@ def assert_ended_without_incident(server):
     ],
 )
 def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, stop):
-    with Server(tmp_path, flags, model) as server:
+    with Server(tmp_path, flags, model, variables=None if group == "pp" else SPAWN) as server:
         traffic(server)
         time.sleep(LONGER_THAN_A_STALL)
         diagnosis = assert_in_step(server, group)
@@ -122,5 +122,5 @@ def test_a_compiled_model_serves_and_lists_its_blind_spot(tmp_path):
         assert len(set(server.complete(tokens=24).split())) > 4
         diagnosis = assert_in_step(server, "tp")
         assert diagnosis["deployments"][0]["config"]["compile_mode"] > 0
-        assert "torch.compile took" in server.log or "torch.compile takes" in server.log
+        assert "AOT compil" in server.log  # saved by a first run, and loaded by later ones
         assert any("torch.compile" in spot for spot in diagnosis["blind_spots"])

@@ -23,7 +23,7 @@ class Group:
         self.lane = journal.new_lane()
         self.word = layout.lane_word(self.lane)
         self.wait = wait_word(WaitKind.COLLECTIVE, self.lane)
-        self.index = index
+        self.size, self.index = size, index
         self.count = self.records = self.digest = self.openings = self.step = 0
         self.pairs: dict[tuple[str, int, int, int], Channel] = {}
         journal.add_fact(

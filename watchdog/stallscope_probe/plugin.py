@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stallscope_probe import process, releases, roles
-from stallscope_probe.hooks import c10d, engine, groups, membership, queues, stops
+from stallscope_probe.hooks import c10d, communicators, engine, graphs, groups, membership, queues, stops
 from stallscope_probe.imports import when_imported
 from stallscope_probe.patches import medusa_tp, rollout
 from stallscope_probe.state import OPERATIONS, QUEUES, SCHEDULER, STEPS, STOPS, Switch
@@ -20,6 +20,12 @@ def install() -> None:
     _watch(OPERATIONS, "vllm.distributed.parallel_state", groups.watch_coordinator)
     _watch(OPERATIONS, "vllm.distributed.utils", groups.watch_cpu_all_reduce)
     _watch(OPERATIONS, "vllm.distributed.device_communicators.cpu_communicator", groups.watch_cpu_shared_memory)
+    _watch(OPERATIONS, "torch.cuda.graphs", graphs.watch)
+    _watch(OPERATIONS, "flashinfer.comm", communicators.watch_fused_all_reduce)
+    _watch(OPERATIONS, releases.MOE_MODULE, communicators.watch_experts)
+    for module, classes in releases.COMMUNICATORS.items():
+        for name in classes:
+            _watch(OPERATIONS, module, functools.partial(communicators.watch, name=name))
     _watch(QUEUES, "vllm.distributed.device_communicators.shm_broadcast", queues.watch_queue)
     _watch(QUEUES, "vllm.v1.executor.multiproc_executor", queues.watch_replies)
     _watch(STOPS, "vllm.engine.arg_utils", _watch_front_end)

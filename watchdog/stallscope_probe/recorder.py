@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic_ns
 from types import CodeType, FrameType
@@ -52,6 +53,7 @@ class Recorder:
         self.step = self.round = self.sent = self.received = 0
         self.marks_openings = False
         self.captured: list[tuple[Group, int, int, int]] | None = None
+        self.is_capturing: Callable[[], bool] = bool
         self.outputs: deque[tuple[int, Any]] = deque(maxlen=4)
         self.scheduler: Any = None
         self.scheduled_at = 0
@@ -67,16 +69,27 @@ class Recorder:
         site, caller = locate(2)
         key = (form, id(site.f_code), site.f_lasti, id(caller.f_code), caller.f_lasti)
         call, signature = self._calls.get(key) or self._new_call(key, form, site, caller)
-        if self.captured is not None:
+        # A CPU collective in the midst of a capture really runs, and is not replayed.
+        if self.captured is not None and form[1] == "device" and self.is_capturing():
             self.captured.append((group, call, size, signature + size))
             return 0
         group.digest = (group.digest * DIGEST_FACTOR + signature + size) % DIGEST_MODULUS
         return self._append(group, 1, call, size)
 
-    def replay(self, replay: Replay) -> None:
+    def mark_device(self) -> None:
+        """Does nothing, until device marks are set up in its place."""
+
+    def replay(self, replay: Replay, *, foreground: bool = True) -> None:
         group = replay.group
+        if not foreground:
+            self.words[group.word + layout.LANE_BACKGROUND] += replay.length
+            return
         group.digest = (group.digest * replay.factor + replay.term) % DIGEST_MODULUS
         self._append(group, replay.length, replay.graph | layout.REPLAY, replay.length)
+
+    def begin_capture(self, is_capturing: Callable[[], bool]) -> None:
+        """The stream is asked at each operation, since a capture that fails may never be ended."""
+        self.captured, self.is_capturing = [], is_capturing
 
     def end_capture(self) -> tuple[Replay, ...]:
         by_group: dict[Group, list[tuple[int, int, int]]] = {}

@@ -3,7 +3,7 @@
 Hooks take whichever of these names they find, so a fork or a later release needs no entry of its own.
 """
 
-from typing import Final
+from typing import Final, NamedTuple
 
 WORKER_WRAPPERS: Final = (
     "vllm.worker.worker_base",  # to 0.11.0
@@ -75,6 +75,80 @@ C10D_COLLECTIVES: Final[dict[str, tuple[str, int | None, int]]] = {
     "monitored_barrier": ("monitored_barrier", None, 0),
 }
 
+Parameter = tuple[int, str]
+"""Its position, counting `self`, and its name."""
+
+
+class DeviceCall(NamedTuple):
+    kind: str
+    tensor: Parameter | None = None
+    """None where sizes may differ between ranks."""
+    gathers: bool = False
+    """The tensor is one rank's part of the whole."""
+    op: Parameter | None = None
+    root: Parameter | None = None
+    """For a send or a receive, the peer."""
+
+
+_COMMUNICATORS: Final = "vllm.distributed.device_communicators"
+_INPUT: Final = (1, "input_")
+
+# Module, class: the attribute that holds its CPU group, and its methods. Sends and receives all end in PyNccl or c10d.
+COMMUNICATORS: Final[dict[str, dict[str, tuple[str, dict[str, DeviceCall]]]]] = {
+    f"{_COMMUNICATORS}.cuda_communicator": {
+        "CudaCommunicator": (
+            "cpu_group",
+            {
+                "all_reduce": DeviceCall("all_reduce", _INPUT),
+                "all_gather": DeviceCall("all_gather", _INPUT, gathers=True),
+                "reduce_scatter": DeviceCall("reduce_scatter", _INPUT),
+                "all_gatherv": DeviceCall("all_gatherv"),
+                "reduce_scatterv": DeviceCall("reduce_scatterv"),
+                "reduce_scatterv_into_output": DeviceCall("reduce_scatterv"),
+                # These two may decline, on every rank alike, and leave the work to the ones above.
+                "custom_all_gather": DeviceCall("custom_all_gather", _INPUT, gathers=True),
+                "custom_reduce_scatter": DeviceCall("custom_reduce_scatter", _INPUT),
+                "dispatch": DeviceCall("dispatch"),
+                "dispatch_router_logits": DeviceCall("dispatch"),
+                "combine": DeviceCall("combine"),
+                "combine_into_output": DeviceCall("combine"),
+            },
+        )
+    },
+    f"{_COMMUNICATORS}.pynccl": {
+        "PyNcclCommunicator": (
+            "group",
+            {
+                # Its reduce op has moved between releases, and vLLM only ever sums.
+                "all_reduce": DeviceCall("all_reduce", (1, "in_tensor")),
+                "all_gather": DeviceCall("all_gather", (1, "output_tensor")),
+                "reduce_scatter": DeviceCall("reduce_scatter", (2, "input_tensor"), op=(3, "op")),
+                "reduce": DeviceCall("reduce", (2, "input_tensor"), op=(4, "op"), root=(3, "root")),
+                "broadcast": DeviceCall("broadcast", (1, "tensor"), root=(2, "src")),
+                "all_gatherv": DeviceCall("all_gatherv"),
+                "reduce_scatterv": DeviceCall("reduce_scatterv"),
+                "scatter": DeviceCall("scatter", root=(4, "root")),
+                "all_to_all_single": DeviceCall("all_to_all"),
+                "send": DeviceCall("send", root=(2, "dst")),
+                "recv": DeviceCall("recv", root=(2, "src")),
+            },
+        )
+    },
+    # Called without a CudaCommunicator around it, to 0.7.2.
+    f"{_COMMUNICATORS}.custom_all_reduce": {
+        "CustomAllreduce": ("group", {"custom_all_reduce": DeviceCall("all_reduce", (1, "input"))})
+    },
+}
+
+FUSED_ALL_REDUCES: Final = {
+    "allreduce_fusion": DeviceCall("all_reduce", (0, "input")),
+    "trtllm_allreduce_fusion": DeviceCall("all_reduce", (0, "allreduce_in")),  # older FlashInfer
+}
+
+MOE_MODULE: Final = "vllm.model_executor.layers.fused_moe.modular_kernel"
+MOE_KERNEL: Final = "FusedMoEKernelModularImpl"
+MOE_CALLS: Final = {"_prepare": DeviceCall("dispatch"), "_finalize": DeviceCall("combine")}
+
 # Names in the journal: the paths in vLLM's config that may hold each. V0's worker carries the parts of a VllmConfig.
 CONFIG: Final = {
     "tp": ("parallel_config.tensor_parallel_size",),
@@ -86,6 +160,9 @@ CONFIG: Final = {
     "executor": ("parallel_config.distributed_executor_backend",),
     "fault_tolerance": ("parallel_config.enable_fault_tolerance",),
     "elastic_ep": ("parallel_config.enable_elastic_ep",),
+    "expert_parallel": ("parallel_config.enable_expert_parallel",),
+    "micro_batches": ("parallel_config.use_ubatching", "parallel_config.enable_dbo"),
+    "async_tp": ("compilation_config.pass_config.fuse_gemm_comms", "compilation_config.pass_config.enable_async_tp"),
     "async_scheduling": ("scheduler_config.async_scheduling",),
     "eager": ("model_config.enforce_eager",),
     "compile_mode": ("compilation_config.mode", "compilation_config.level"),

@@ -43,6 +43,8 @@ def _list_blind_spots(recorder: Recorder, config: identity.Config) -> None:
     unseen = {
         "collectives that torch.compile inlines or fuses never pass through Python": config.get("compile_mode")
         and not config.get("eager"),
+        "the symmetric-memory collectives of async TP are not tracked": config.get("async_tp"),
+        "collectives of micro-batch threads are counted but not compared": config.get("micro_batches"),
         "KV transfers are not tracked": config.get("kv_connector"),
         "waits in Ray's channels are not tracked": config.get("executor") == "ray",
     }

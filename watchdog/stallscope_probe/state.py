@@ -15,12 +15,12 @@ log = logging.getLogger("vllm.stallscope")
 
 
 class ThreadState:
-    __slots__ = ("foreground", "in_dummy_run", "in_operation")
+    __slots__ = ("foreground", "in_dummy_run", "in_forward_pass", "in_operation")
 
     def __init__(self) -> None:
         self.foreground = threading.current_thread() is threading.main_thread()
         self.in_operation = False
-        self.in_dummy_run = False
+        self.in_dummy_run = self.in_forward_pass = False
 
 
 class _Threads(threading.local):

@@ -1,12 +1,13 @@
 """Gathers every source's evidence for every process, in parallel."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from stallscope.evidence import process_state, py_spy, scheduler_output, stacks
+from stallscope.evidence import nccl_ras, nvml, process_state, py_spy, scheduler_output, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.diagnosis import ProcessEvidence
 from stallscope.model.finding import Finding, in_order
@@ -29,6 +30,7 @@ class Evidence:
     processes: Mapping[str, ProcessEvidence] = field(default_factory=dict)
     problems: tuple[str, ...] = ()
     sources_up: Mapping[str, bool] = field(default_factory=dict)
+    nccl_ras: str | None = None
 
     def over(self, earlier: "Evidence") -> "Evidence":
         """This evidence, with its gaps filled from the earlier: a process may have died since."""
@@ -40,7 +42,7 @@ class Evidence:
                 fields.update(stack=old.stack, stack_source=old.stack_source)
             merged[name] = replace(old, **fields)
         problems = tuple(dict.fromkeys((*earlier.problems, *self.problems)))
-        return Evidence(merged, problems, {**earlier.sources_up, **self.sources_up})
+        return Evidence(merged, problems, {**earlier.sources_up, **self.sources_up}, self.nccl_ras or earlier.nccl_ras)
 
 
 Task = tuple[str, Process, Callable[[], Mapping[str, Any]]]
@@ -52,6 +54,11 @@ def gather(deployment: Deployment, finding: Finding | None, notes: Mapping[str, 
     tasks: list[Task] = []
     for process in deployment.processes:
         tasks += _tasks(process, notes[process.name], steps.get(process.name), patient=finding is not None)
+    on_gpus = [process for process in deployment.core if process.identity.gpu]
+    for process in on_gpus:
+        tasks.append(("nvml", process, functools.partial(_gpu, process.identity.gpu)))
+    if finding and (asked := next((process for process in on_gpus if process.alive), None)):
+        tasks.append(("nccl-ras", asked, lambda: {"nccl_ras": nccl_ras.status()}))
     found = _run(tasks, _DEADLINE_SECONDS)
     noted = {process.name: _noted_stack(process, notes[process.name]) for process in deployment.processes}
     return found.over(Evidence(noted))
@@ -67,6 +74,10 @@ def native_stacks(deployment: Deployment) -> Evidence:
         p for p in deployment.core if p.is_worker and (not p.vitals or p.vitals.state in ("running", "sleeping"))
     )
     return _run([task(process, process.pid) for process in pausable if process.pid], _NATIVE_DEADLINE_SECONDS)
+
+
+def _gpu(uuid: str | None) -> Mapping[str, Any]:
+    return {"gpu": nvml.read(uuid or "")}
 
 
 def _steps_at_fault(finding: Finding | None) -> dict[str, int | None]:
@@ -135,4 +146,5 @@ def _run(tasks: Sequence[Task], seconds: float) -> Evidence:
         else:
             fields.setdefault(process.name, {}).update(result)
     problems = tuple(f"{', '.join(in_order(names))}: {reason}." for reason, names in failures.items())
-    return Evidence({name: ProcessEvidence(**each) for name, each in fields.items()}, problems, up)
+    ras = next(filter(None, [each.pop("nccl_ras", None) for each in fields.values()]), None)
+    return Evidence({name: ProcessEvidence(**each) for name, each in fields.items()}, problems, up, ras)

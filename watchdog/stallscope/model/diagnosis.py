@@ -10,6 +10,21 @@ from stallscope.model.finding import Finding, Status, Verdict, worst
 from stallscope.model.snapshot import Frame
 
 
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """None stands for what this card does not report."""
+
+    uuid: str
+    utilization: float | None = None
+    memory_activity: float | None = None
+    power_watts: float | None = None
+    throttled_by: tuple[str, ...] = ()
+    uncorrected_ecc_errors: int | None = None
+    nvlink_errors: int | None = None
+    xids: Mapping[str, int] = field(default_factory=dict)
+    """How often each has occurred since the sidecar began to watch the GPU."""
+
+
 @dataclass(frozen=True)
 class ProcessEvidence:
     stack: tuple[Frame, ...] | None = None
@@ -17,6 +32,7 @@ class ProcessEvidence:
     native_stack: tuple[Frame, ...] | None = None
     scheduler_output: Mapping[str, Any] | None = None
     os: Mapping[str, Any] | None = None
+    gpu: Gpu | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +48,7 @@ class ProcessReport:
     collectives: Mapping[str, int] = field(default_factory=dict)
     transfers: Mapping[str, int] = field(default_factory=dict)
     sequence_lag: Mapping[str, int] = field(default_factory=dict)
+    device_marks: Mapping[str, int] | None = None
     last_progress: float | None = None
     activity: str = ""
     requests: int | None = None
@@ -41,6 +58,7 @@ class ProcessReport:
     native_stack: tuple[Frame, ...] | None = None
     scheduler_output: Mapping[str, Any] | None = None
     os: Mapping[str, Any] | None = None
+    gpu: Gpu | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,7 @@ class DeploymentReport:
     config: Mapping[str, bool | int | str] = field(default_factory=dict)
     runner: str | None = None
     blind_spots: tuple[str, ...] = ()
+    nccl_ras: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +141,8 @@ class Tally:
 
     incidents: Mapping[tuple[str, Verdict], int]
     sources_up: Mapping[str, bool]
+    gpus: Mapping[tuple[str, str], Gpu] = field(default_factory=dict)
+    """By deployment and process."""
 
 
 DIAGNOSIS = TypeAdapter(Diagnosis)

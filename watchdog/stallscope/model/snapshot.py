@@ -217,6 +217,13 @@ class Process(NamedTuple):
     backlog: Backlog = Backlog()
     marks: tuple[Mark, ...] = ()
     vitals: Vitals | None = None
+    device_issued: int = 0
+    device_finished: int = 0
+    """Device marks: how far the host has queued work, and how far the GPU has got."""
+
+    @property
+    def device_is_behind(self) -> bool:
+        return self.device_finished < self.device_issued and "device" not in self.blind
 
     @property
     def is_worker(self) -> bool:

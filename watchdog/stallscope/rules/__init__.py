@@ -9,7 +9,9 @@ from stallscope.rules import (
     collective_mismatch,
     coverage,
     deadlock,
+    device_stalled,
     engine_stalled,
+    left_out,
     rank_failed,
     rank_stalled,
     stalls,
@@ -27,7 +29,7 @@ _PROOF_HANG_SECONDS = 1.0
 
 def findings_of(scene: Scene) -> list[Finding]:
     """The cause first, then what followed from it."""
-    divergences = [*collective_mismatch.find(scene), *step_skew.find(scene)]
+    divergences = [*collective_mismatch.find(scene), *step_skew.find(scene), *left_out.find(scene)]
     # A deadlock never causes a divergence, though its last wait may have begun before one was seen.
     latest = max((cause.at for cause in divergences), default=-math.inf)
     deadlocks = [cause._replace(at=max(cause.at, latest)) for cause in deadlock.find(scene)]
@@ -52,6 +54,8 @@ def _suspicions(scene: Scene) -> list[Cause]:
     stall = stalls.find(scene)
     if scene.now.is_starting:
         return [cause] if stall and (cause := startup_stalled.explain(scene, stall)) else []
+    if cause := device_stalled.explain(scene, stall):
+        return [cause]
     if stall:
         return [rank_stalled.explain(scene, stall)]
     return [*engine_stalled.find(scene), *straggler.find(scene)]
@@ -79,8 +83,8 @@ def _longest_wait(scene: Scene) -> float:
     since = [
         process.wait.since if process.wait else process.progress
         for process in scene.now.core
-        if process.alive and (process.wait or process.busy)
-        if not is_idle(process, process.wait) or owes_reply(process)
+        if process.alive and (process.wait or process.busy or process.device_is_behind)
+        if not is_idle(process, process.wait) or owes_reply(process) or process.device_is_behind
     ]
     return scene.age(min(since, default=scene.now.taken))
 

@@ -41,4 +41,5 @@ def _stuck_since(scene: Scene, process: Process) -> float | None:
         return process.heartbeat
     if process.wait is not None and not (scene.graph.is_idle(process) and not owes_reply(process)):
         return process.wait.since
-    return process.progress if process.busy and process.wait is None and not scene.now.is_starting else None
+    is_working = process.busy or process.device_is_behind
+    return process.progress if is_working and process.wait is None and not scene.now.is_starting else None

@@ -8,7 +8,9 @@ from typing import NamedTuple
 from stallscope.model.snapshot import Channel, Deployment, Member, Process, Wait, WaitKind
 from stallscope.rules import partings, stops
 
-_NEED_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
+NEED_EVERYONE = frozenset(
+    {"all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv", "barrier", "dispatch", "combine"}
+)
 _FROM_ROOT = frozenset({"broadcast", "broadcast_object", "scatter"})
 _TO_ROOT = frozenset({"gather", "reduce"})
 
@@ -64,8 +66,8 @@ class Graph:
     def _edges_of(self, process: Process) -> Iterator[Edge]:
         wait = self.waits.get(process.name)
         if wait is None or wait.kind is WaitKind.DEVICE or (self.is_idle(process) and owes_reply(process)):
-            if process.busy or wait is not None:
-                yield from self._to_laggards(process)
+            if process.busy or process.device_is_behind or wait is not None:
+                yield from self.laggards(process)
         elif wait.kind is WaitKind.COLLECTIVE:
             yield from self._to_members(process, wait)
         elif wait.kind is WaitKind.RENDEZVOUS:
@@ -82,7 +84,7 @@ class Graph:
             self._behind[group, number] = behind
         return self._behind[group, number]
 
-    def _to_laggards(self, process: Process) -> Iterator[Edge]:
+    def laggards(self, process: Process) -> Iterator[Edge]:
         """A host that blocks where no hook sees it most likely waits for whoever has not matched its operations."""
         for side in process.groups:
             if side.id is not None:
@@ -99,7 +101,7 @@ class Graph:
             behind = [member for member in behind if member.side.position == root] or behind
         for member in behind:
             needed = (
-                kind in _NEED_EVERYONE
+                kind in NEED_EVERYONE
                 or (kind in _FROM_ROOT and member.side.position == root)
                 or (kind in _TO_ROOT and side.position == root)
             )

@@ -117,6 +117,8 @@ def activity(process: Process) -> str:
         return "is in disk wait"
     if process.wait:
         return f"waits {waiting_place(process, process.wait)}"
+    if process.device_is_behind and not process.busy:
+        return "has work queued on its GPU"
     if process.busy:
         return f"is busy in step {process.steps[-1].serial}" if process.steps else f"is {process.phase}"
     return "is outside any step"

@@ -81,6 +81,8 @@ class JournalFile:
             empty_steps=words[layout.EMPTY_STEPS],
             backlog=_backlog(words),
             marks=self._read_marks(second[layout.NOTE_SERIAL], dead=holder is None),
+            device_issued=words[layout.MARKS_ISSUED],
+            device_finished=second[layout.MARKS_FINISHED],
         )
         if holder is None:
             self._last_words = process

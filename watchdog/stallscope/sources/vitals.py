@@ -22,6 +22,7 @@ class _History:
     last_work: float
     sampled: float
     readings: tuple[float, float, float] | None = None
+    device_finished: int = 0
     stacks: set[int] = field(default_factory=set)
 
 
@@ -47,6 +48,8 @@ class VitalsSampler:
             io, memory, cpu = (new - old for new, old in zip(readings, history.readings, strict=True))
             if io > _IO_BYTES or abs(memory) > _MEMORY_BYTES or cpu > _CHILD_CPU_SHARE * (now - history.sampled):
                 history.last_work = now
+        if history.device_finished != process.device_finished:
+            history.device_finished, history.last_work = process.device_finished, now
         # An endless loop soon runs out of new stacks; a compiler does not.
         if noted := self._stack_of(process):
             path = hash(tuple((frame.function, frame.file) for frame in noted[1]))

@@ -76,6 +76,7 @@ class Readings:
 def _stands_still(deployment: Deployment) -> bool:
     def oldest(process: Process) -> float:
         is_held = process.busy or (process.wait and not is_idle(process, process.wait)) or owes_reply(process)
+        is_held = is_held or process.device_is_behind
         since = (process.heartbeat, process.backlog.starved_since, process.progress if is_held else None)
         return min((each for each in since if each), default=deployment.taken)
 

@@ -56,7 +56,14 @@ def _deployment(assessment: Assessment) -> DeploymentReport:
     spots = (*gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems)
     identity = deployment.identity
     return DeploymentReport(
-        deployment.name, assessment.status, phase, identity.versions, identity.config, identity.runner, spots
+        deployment.name,
+        assessment.status,
+        phase,
+        identity.versions,
+        identity.config,
+        identity.runner,
+        spots,
+        assessment.evidence.nccl_ras,
     )
 
 
@@ -84,6 +91,9 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
                 for direction, writes in (("sent", True), ("received", False))
             },
             sequence_lag=lag,
+            device_marks={"issued": process.device_issued, "finished": process.device_finished}
+            if process.device_issued
+            else None,
             last_progress=process.progress + wall_offset,
             activity=wording.activity(process),
             requests=process.backlog.requests if process.is_engine else None,

@@ -12,7 +12,7 @@ from stallscope.incidents.ledger import Ledger
 from stallscope.model.diagnosis import Diagnosis, Tally
 from stallscope.model.finding import Status
 from stallscope.model.snapshot import Deployment, Snapshot
-from stallscope.watch import reports
+from stallscope.watch import gpus, reports
 from stallscope.watch.inquiry import Inquiry
 from stallscope.watch.readings import Readings
 from stallscope.watch.reports import Assessment
@@ -36,6 +36,7 @@ class Sidecar:
         self._recorded: dict[str, object] = {}
         self._sources_up = {"py-spy": True, "psutil": True}
         self._fresh: tuple[float, dict[str, Evidence]] = (-_FRESH_STACKS_SECONDS, {})
+        self._gpus = gpus.GpuSampler()
         self._fresh_lock = threading.Lock()
         self._poll_lock = threading.Lock()
         self._stopping = threading.Event()
@@ -44,6 +45,7 @@ class Sidecar:
         self.poll()
         self._repeat(self.poll, POLL_SECONDS)
         self._repeat(self._readings.sample_vitals, _VITALS_SECONDS)
+        self._repeat(self._sample_gpus, gpus.SAMPLE_SECONDS)
         self._repeat(self.incidents.flush, _VITALS_SECONDS)
 
     def stop(self) -> None:
@@ -81,7 +83,16 @@ class Sidecar:
 
     def tally(self) -> Tally:
         up = {"journals": self.works and not self._state[0].problems, "incidents": self.incidents.works}
-        return Tally(dict(self._ledger.opened), {**up, **self._sources_up})
+        latest = self._gpus.latest
+        by_process = {key: latest[uuid] for key, uuid in self._gpu_uuids().items() if uuid in latest}
+        return Tally(dict(self._ledger.opened), {**up, **self._sources_up, **self._gpus.sources_up}, by_process)
+
+    def _gpu_uuids(self) -> dict[tuple[str, str], str]:
+        deployments = self._state[0].deployments
+        return {(each.name, p.name): p.identity.gpu for each in deployments for p in each.core if p.identity.gpu}
+
+    def _sample_gpus(self) -> None:
+        self._gpus.sample(self._gpu_uuids().values())
 
     def _assess(self, scene: rules.Scene, snapshot: Snapshot) -> Assessment:
         deployment, run = scene.now, scene.now.run

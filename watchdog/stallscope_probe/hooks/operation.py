@@ -76,7 +76,7 @@ def in_background(recorder: Recorder, group: Group) -> int:
 
 def transfer(recorder: Recorder, group: Group, transport: str, peer: int, tag: int, *, sends: bool) -> int:
     """Records a send or a receive. Each direction and tag of a pair is numbered by itself, as gloo matches them."""
-    if recorder.captured is not None:
+    if recorder.captured is not None and transport == "device" and recorder.is_capturing():
         return 0
     source, target = (group.index, peer) if sends else (peer, group.index)
     key = (transport, source, target, tag)

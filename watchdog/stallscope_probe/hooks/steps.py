@@ -4,13 +4,13 @@ import sys
 import threading
 from typing import Any
 
-from stallscope_probe import identity, releases, scheduler_output
-from stallscope_probe.hooks import stops
+from stallscope_probe import device, identity, releases, scheduler_output
+from stallscope_probe.hooks import communicators, stops
 from stallscope_probe.hooks.groups import argument
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind
 from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import STEPS, threads
+from stallscope_probe.state import DEVICE, STEPS, threads
 from stallscope_probe.wrapping import Decorator, Function, after, before, wrap
 
 
@@ -46,13 +46,16 @@ def _work(begin: Function) -> Decorator:
             words = recorder.words
             outer, words[layout.BUSY] = words[layout.BUSY], 1
             try:
-                return original(*args, **kwargs)
+                result = original(*args, **kwargs)
             except Exception as error:
                 stops.mark_raise(error)
                 raise
             finally:
                 words[layout.BUSY] = outer
                 recorder.touch()
+            if DEVICE.recorder is not None:
+                recorder.mark_device()
+            return result
 
         return hooked
 
@@ -68,7 +71,12 @@ def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any
     worker = args[0]
     runner = identity.runner_of(worker)
     runner_class = f"{type(runner).__module__}.{type(runner).__name__}"
-    recorder.journal.add_fact("identity", runner=runner_class, config=identity.worker_fields(worker))
+    config = identity.worker_fields(worker)
+    recorder.journal.add_fact("identity", runner=runner_class, config=config)
+    if config.get("expert_parallel") and not communicators.sees_experts():
+        recorder.journal.add_fact("blind_spot", text="all-to-all kernels such as DeepEP's are not tracked on this vLLM")
+    with DEVICE.guard():
+        device.identify(recorder)
     wrap(type(runner), "capture_model", before(STEPS, _capturing))
     if not hasattr(worker, releases.READY_V1):
         if getattr(worker, "rank", 0) != 0:
@@ -90,12 +98,41 @@ def _capturing(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
 def _ready(*args: Any, **kwargs: Any) -> None:
     if recorder := STEPS.recorder:
         recorder.enter_phase(Phase.SERVING)
+    if recorder := DEVICE.recorder:
+        with DEVICE.guard():
+            device.set_up_marks(recorder)
 
 
 def _count_passes(owner: Any, *, draft: bool) -> bool:
-    hook = before(STEPS, lambda recorder, *args, **kwargs: recorder.forward_pass(draft=draft))
+    count = before(STEPS, lambda recorder, *args, **kwargs: recorder.forward_pass(draft=draft))
+
+    def hook(original: Function) -> Function:
+        counted = count(original)
+        return lambda *args, **kwargs: _MarkedPass(counted(*args, **kwargs))
+
     modules = {sys.modules.get(kind.__module__) for kind in type(owner).__mro__}
     return sum(wrap(module, "set_forward_context", hook) for module in modules) > 0
+
+
+class _MarkedPass:
+    """A forward context with a device mark at its end, which comes before the step's first wait for the GPU."""
+
+    __slots__ = ("_context",)
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> Any:
+        entered = self._context.__enter__()
+        threads.current.in_forward_pass = True
+        return entered
+
+    def __exit__(self, *error: Any) -> Any:
+        thread = threads.current
+        thread.in_forward_pass = False
+        if (recorder := DEVICE.recorder) is not None and thread.foreground and error[0] is None:
+            recorder.mark_device()
+        return self._context.__exit__(*error)
 
 
 def _after_drafting(recorder: Recorder, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,6 @@
-"""What vLLM's CPU platform lacks and its GPU platform has: MoE with DP, and async scheduling."""
+"""What vLLM's CPU platform lacks and its GPU platform has: MoE with DP, async scheduling, and forked workers."""
+
+import os
 
 import torch
 import torch.distributed as dist
@@ -28,9 +30,9 @@ def install():
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
     check = CpuPlatform.check_and_update_config.__func__
 
-    def keep_async_scheduling(platform, config):
-        wanted = config.scheduler_config.async_scheduling
+    def keep_choices(platform, config):
+        scheduling, start = config.scheduler_config.async_scheduling, os.environ["VLLM_WORKER_MULTIPROC_METHOD"]
         check(platform, config)
-        config.scheduler_config.async_scheduling = wanted
+        config.scheduler_config.async_scheduling, os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = scheduling, start
 
-    CpuPlatform.check_and_update_config = classmethod(keep_async_scheduling)
+    CpuPlatform.check_and_update_config = classmethod(keep_choices)

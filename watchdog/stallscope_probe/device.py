@@ -1,0 +1,77 @@
+"""Device marks: a counter that the GPU writes into the journal when it gets that far. The host runs ahead of it."""
+
+import ctypes
+import mmap
+import os
+import sys
+from typing import Any
+
+from stallscope_probe.journal.layout import MARKS_FINISHED, MARKS_ISSUED, Phase
+from stallscope_probe.recorder import Recorder
+from stallscope_probe.state import DEVICE
+
+_PORTABLE_AND_MAPPED = 3
+
+
+class NoMarks(Exception):
+    """The driver refused."""
+
+
+def identify(recorder: Recorder) -> None:
+    if cuda := _cuda():
+        uuid = getattr(cuda.get_device_properties(cuda.current_device()), "uuid", None)
+        recorder.journal.add_fact("identity", gpu=f"GPU-{uuid}" if uuid else "unknown")
+
+
+def set_up_marks(recorder: Recorder) -> None:
+    """On the thread that runs the steps, whose CUDA context is current."""
+    if not (cuda := _cuda()) or "mark_device" in vars(recorder):
+        return
+    if os.environ.get("STALLSCOPE_DEVICE_MARKS", "").lower() == "off":
+        recorder.journal.add_fact(
+            "blind_spot", text="has STALLSCOPE_DEVICE_MARKS=off, so a stuck GPU is not told apart"
+        )
+    else:
+        vars(recorder)["mark_device"] = _Marks(recorder, cuda).queue
+
+
+def _cuda() -> Any:
+    """Never what starts CUDA."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+class _Marks:
+    def __init__(self, recorder: Recorder, cuda: Any) -> None:
+        try:
+            driver = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise NoMarks("libcuda.so.1 cannot be loaded") from None
+        page = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(recorder.journal.memory)))
+        if code := driver.cuMemHostRegister_v2(page, ctypes.c_size_t(mmap.PAGESIZE), _PORTABLE_AND_MAPPED):
+            raise NoMarks(f"CUDA refused the journal with code {code}; STALLSCOPE_DIR must be on a tmpfs")
+        mapped = ctypes.c_uint64()
+        if code := driver.cuMemHostGetDevicePointer_v2(ctypes.byref(mapped), page, 0):
+            raise NoMarks(f"CUDA did not map the journal (code {code})")
+        self._write = driver.cuStreamWriteValue64_v2
+        self._write.argtypes = (ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint)
+        self._target = mapped.value + 8 * MARKS_FINISHED
+        self._recorder, self._device = recorder, cuda.current_device()
+        self._is_capturing = cuda.is_current_stream_capturing
+        self._current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+        self._stream = None
+
+    def queue(self) -> None:
+        try:
+            if self._recorder.phase != Phase.SERVING or self._is_capturing():
+                return
+            words, stream = self._recorder.words, self._current_stream(self._device)
+            issued = words[MARKS_ISSUED]
+            if stream != self._stream and words[MARKS_FINISHED] != issued:
+                return  # marks on two streams could land out of order, and an idle GPU would look stuck
+            self._stream = stream
+            if code := self._write(stream, self._target, issued + 1, 0):
+                raise NoMarks(f"CUDA refused a mark with code {code}")
+            words[MARKS_ISSUED] = issued + 1
+        except Exception as error:
+            DEVICE.fail(error)
