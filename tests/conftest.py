@@ -1,4 +1,6 @@
 import contextlib
+import os
+import shutil
 
 import pytest
 
@@ -22,6 +24,13 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if (mark := item.get_closest_marker("release")) and mark.args[0] not in wanted]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if not mark.kwargs.get("found", shutil.which(mark.args[0])):
+            leave = pytest.fail if os.environ.get("STALLSCOPE_TEST_EVERYTHING") else pytest.skip
+            leave(f"{mark.args[0]} is not installed; .ci/run shows how to get it")
 
 
 @pytest.fixture(autouse=True)

@@ -40,13 +40,13 @@ def stallscope(*arguments, env=None, **kwargs):
 class Job:
     """A command in a process group of its own, with its output in a file."""
 
-    def __init__(self, command, log, env=None):
+    def __init__(self, command, log, env=None, stdin=subprocess.DEVNULL):
         self._log = log
         with open(log, "ab") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 env=env,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=output,
                 stderr=output,
                 cwd=log.parent,
@@ -90,25 +90,31 @@ class Job:
 class Sidecar(Job):
     """`stallscope serve`, or `stallscope run` if there is a command, with folders of its own."""
 
-    def __init__(self, folder, command=(), env=None, **settings):
+    def __init__(self, folder, command=(), env=None, under=(), host="127.0.0.1", port=None, flags=(), **settings):
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.port = folder, free_port()
+        self.folder, self.port = folder, port or free_port()
+        self._headers = {"Authorization": f"Bearer {settings['token']}"} if "token" in settings else {}
         settings = {"dir": folder / "journals", "state_dir": folder / "state", **settings}
         self.env = {**(env or os.environ), **{f"STALLSCOPE_{k.upper()}": str(v) for k, v in settings.items()}}
-        arguments = ["run", "--port", self.port, "--", *command] if command else ["serve", "--port", self.port]
-        super().__init__([STALLSCOPE, *arguments], folder / "log", self.env)
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.until(lambda: answers(f"{self.url}/health"))
+        flags = ["--host", host, "--port", self.port, *flags]
+        arguments = ["run", *flags, "--", *command] if command else ["serve", *flags]
+        super().__init__([*under, STALLSCOPE, *arguments], folder / "log", self.env)
+        self.url = f"http://{host}:{self.port}"
+        self.until(self._answers)
+
+    def _answers(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.get("/health").status_code == 200
 
     def until(self, condition, seconds=30):
         def explain():
-            report = self.get("/diagnose?format=text").text if answers(f"{self.url}/health") else ""
+            report = self.get("/diagnose?format=text").text if self._answers() else ""
             return f"{self.log[-6000:]}\n{report}"
 
         return until(condition, seconds, explain)
 
     def get(self, path, **kwargs):
-        return HTTP.get(self.url + path, **kwargs)
+        return HTTP.get(self.url + path, headers=self._headers, **kwargs)
 
     def diagnose(self):
         return self.get("/diagnose").json()

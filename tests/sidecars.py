@@ -12,9 +12,12 @@ from stallscope_exporters.api import create_app
 
 
 class SteppedSidecar(Sidecar):
-    def __init__(self, *jobs, state=None, token=None, **limits):
-        self.jobs, self.state = list(jobs), state or jobs[0].folder.with_name("state")
-        super().__init__(Readings(JournalFolder(jobs[0].folder), Limits(**limits)), Ledger(IncidentStore(self.state)))
+    def __init__(self, *jobs, state=None, token=None, folder=None, terminates=False, **limits):
+        folder = folder or jobs[0].folder
+        self.jobs, self.state = list(jobs), state or folder.with_name("state")
+        super().__init__(
+            Readings(JournalFolder(folder), Limits(**limits)), Ledger(IncidentStore(self.state)), terminates=terminates
+        )
         self.http = TestClient(create_app(self, token))
 
     def _poll_unless_stopping(self):

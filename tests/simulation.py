@@ -61,7 +61,7 @@ class Process:
     ):
         """Issues an operation and leaves it. `waits()` puts the process back in it."""
         size = HIDDEN * self.tokens if size is None else size
-        with mock.patch.object(recorder_module, "locate", lambda _: (_frame(site),) * 2):
+        with mock.patch.object(recorder_module, "locate", lambda: (_frame(site), _frame(site), 0, 0)):
             self._last = self.recorder.operation(self.groups[group], (kind, via, dtype, op, root), size)
         self.words[layout.WAIT] = 0
         return self

@@ -1,26 +1,35 @@
 """The HTTP routes."""
 
+import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from stallscope import __version__
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident
 from stallscope.model.finding import Status
-from stallscope_exporters import prometheus, report
+from stallscope_exporters import page, prometheus, report
 from stallscope_exporters.backend import Backend
 
 Format = Literal["json", "text", "markdown"]
 
+_STACKS_APART_SECONDS = 0.1
+_MAX_REQUEST_BYTES = 1 << 18
+
 
 def create_app(backend: Backend, token: str | None = None) -> FastAPI:
-    def authorize(authorization: Annotated[str, Header()] = "") -> None:
+    def admits(authorization: str) -> bool:
         scheme, _, given = authorization.partition(" ")
-        if token and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), token.encode())):
+        return not token or (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), token.encode()))
+
+    async def authorize(authorization: Annotated[str, Header()] = "") -> None:
+        if not admits(authorization):
             detail = "Send the sidecar's STALLSCOPE_TOKEN as `Authorization: Bearer TOKEN`."
             raise HTTPException(401, detail, headers={"WWW-Authenticate": "Bearer"})
 
@@ -28,6 +37,15 @@ def create_app(backend: Backend, token: str | None = None) -> FastAPI:
     app = FastAPI(title="stallscope", version=__version__, openapi_url=None)
     app.include_router(_open_routes(backend))
     app.include_router(_guarded_routes(backend), dependencies=[Depends(authorize)])
+    app.include_router(_peer_routes(backend), dependencies=[Depends(authorize)])
+
+    @app.get("/")
+    async def web_page(authorization: Annotated[str, Header()] = "") -> Response:
+        """A link cannot carry a token, so the refusal is the page too. It holds no data, and asks for the token."""
+        refusal = {} if admits(authorization) else {"WWW-Authenticate": "Bearer"}
+        headers = {"Content-Security-Policy": page.policy(), **refusal}
+        return Response(page.html(), 401 if refusal else 200, headers, "text/html")
+
     return app
 
 
@@ -59,7 +77,7 @@ def _open_routes(backend: Backend) -> APIRouter:
 
 
 def _guarded_routes(backend: Backend) -> APIRouter:
-    routes = APIRouter()
+    routes, turn = APIRouter(), asyncio.Lock()
 
     def find(incident_id: str, deployment: str | None) -> Incident:
         incident = backend.incidents.get(incident_id)
@@ -68,8 +86,15 @@ def _guarded_routes(backend: Backend) -> APIRouter:
         return incident
 
     @routes.get("/diagnose")
-    def diagnose(deployment: str | None = None, format: Format = "json", stacks: bool = False) -> Response:
-        return _render(_diagnosis(backend, deployment, stacks=stacks), format)
+    async def diagnose(deployment: str | None = None, format: Format = "json", stacks: bool = False) -> Response:
+        def answer() -> Response:
+            return _render(_diagnosis(backend, deployment, stacks=stacks), format)
+
+        if not stacks:
+            return await run_in_threadpool(answer)
+        async with turn:  # a flood takes neither vLLM's CPU nor the threads that other requests need
+            await asyncio.sleep(_STACKS_APART_SECONDS)
+            return await run_in_threadpool(answer)
 
     @routes.get("/incidents")
     def incidents(deployment: str | None = None) -> Response:
@@ -88,6 +113,34 @@ def _guarded_routes(backend: Backend) -> APIRouter:
         reports = {"report.txt": report.text(found.diagnosis), "report.md": report.markdown(found.diagnosis)}
         headers = {"Content-Disposition": f'attachment; filename="stallscope-{found.id}.tar.gz"'}
         return Response(backend.incidents.bundle(found.id, reports), media_type="application/gzip", headers=headers)
+
+    return routes
+
+
+def _peer_routes(backend: Backend) -> APIRouter:
+    routes = APIRouter(prefix="/peer")
+
+    async def answer(request: Request, desk: Callable[[bytes], bytes]) -> Response:
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _MAX_REQUEST_BYTES:
+                raise HTTPException(413, "This route is for other sidecars, whose requests are small.")
+        try:
+            return Response(await run_in_threadpool(desk, body), media_type="application/json")
+        except ValueError:
+            raise HTTPException(400, "This route is for other sidecars of the same version.") from None
+
+    @routes.get("/snapshot")
+    async def snapshot() -> Response:
+        return Response(backend.peers.snapshot(), media_type="application/json")
+
+    @routes.post("/operations")
+    async def operations(request: Request) -> Response:
+        return await answer(request, backend.peers.operations)
+
+    @routes.post("/evidence")
+    async def evidence(request: Request) -> Response:
+        return await answer(request, backend.peers.evidence)
 
     return routes
 

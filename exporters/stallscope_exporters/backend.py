@@ -13,7 +13,20 @@ class Incidents(Protocol):
     def bundle(self, incident_id: str, extras: dict[str, str]) -> bytes | None: ...
 
 
+class Peers(Protocol):
+    """Answers for other sidecars, in JSON. A request that is not valid raises ValueError."""
+
+    def snapshot(self) -> bytes: ...
+
+    def operations(self, request: bytes) -> bytes: ...
+
+    def evidence(self, request: bytes) -> bytes: ...
+
+
 class Backend(Protocol):
+    @property
+    def peers(self) -> Peers: ...
+
     @property
     def works(self) -> bool: ...
 

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 
 from stallscope import __version__
 from stallscope.model.diagnosis import Diagnosis, Tally
-from stallscope.model.finding import Status, Verdict
+from stallscope.model.finding import Finding, Status, Verdict
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
 
@@ -37,6 +37,11 @@ def _family(name: str, text: str, labels: str, rows: Rows) -> Metric:
     for values, value in dict(rows).items():
         family.add_metric(values, value)
     return family
+
+
+def _cause(finding: Finding) -> tuple[str, ...]:
+    culprits = ",".join(finding.culprits[:8]) + ",..." * (len(finding.culprits) > 8)
+    return finding.incident or "", str(finding.verdict), str(finding.confidence), culprits, finding.known_bug or ""
 
 
 class _Families(Collector):
@@ -73,6 +78,19 @@ class _Families(Collector):
             "1 for each process that the deployment's first finding blames.",
             "deployment process",
             (((name, process), 1) for name, cause in causes.items() for process in cause.culprits),
+        )
+        runs = {each.name: each.run for each in diagnosis.deployments}
+        yield _family(
+            "incident_info",
+            "1 for the open incident, with its cause. `run` is the same on every node, and new after a restart.",
+            "deployment run incident verdict confidence culprits known_bug",
+            (((name, runs.get(name, ""), *_cause(cause)), 1) for name, cause in causes.items()),
+        )
+        yield _family(
+            "deployment_info",
+            "1 for each deployment in sight.",
+            "deployment vllm_version phase",
+            (((each.name, each.versions.get("vllm", ""), each.phase), 1) for each in diagnosis.deployments),
         )
         # Series that start at 0, so that increase() sees a deployment's first incident.
         counts = {(each.name, verdict): 0 for each in diagnosis.deployments for verdict in Verdict}
@@ -116,7 +134,7 @@ class _Families(Collector):
         )
 
     def _of_processes(self) -> Iterator[Metric]:
-        processes = [((each.deployment, each.name), each) for each in self._diagnosis.processes]
+        processes = [((each.deployment, each.name), each) for each in self._diagnosis.processes if not each.peer]
         yield _family(
             "collectives_total",
             "Collectives issued.",

@@ -114,10 +114,11 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
     return _Section(title, [finding.summary, *(f"{name}: {value}" for name, value in facts.items() if value)], listing)
 
 
-def _table(processes: Sequence[ProcessReport]) -> list[str]:
-    def counts(values: Mapping[str, int]) -> str:
-        return ", ".join(f"{name} {count}" for name, count in values.items() if count) or "-"
+def counts(values: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in values.items() if count) or "-"
 
+
+def _table(processes: Sequence[ProcessReport]) -> list[str]:
     rows = [("process", "pid", "steps", "collectives", "now")]
     rows += [
         (p.name, str(p.pid or "-"), counts(p.steps), counts({**p.collectives, **p.transfers}), p.activity)

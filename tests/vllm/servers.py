@@ -21,12 +21,12 @@ PP = ["-pp", "2", *EAGER, *ON_CPU_RUNNER]
 DP = ["-dp", "2", "--api-server-count", "1", "--load-format", "dummy", *EAGER, *ON_CPU_RUNNER]
 
 
-class _Client:
+class Client:
     """Talks to `vllm serve`."""
 
-    def _command(self, model, flags):
+    def _command(self, model, flags, port=None):
         self._pending = []
-        self.vllm_url = f"http://127.0.0.1:{(port := free_port())}"
+        self.vllm_url = f"http://127.0.0.1:{(port := port or free_port())}"
         address = ["--host", "127.0.0.1", "--port", port, "--served-model-name", "tiny", "--max-num-seqs", "8"]
         return ["vllm", "serve", environments.models() / model, *address, *flags]
 
@@ -53,6 +53,17 @@ class _Client:
         self._pending.append(Request(self._ask(prompt, tokens, replica)))
         return self._pending[-1]
 
+    def order(self, fault, rank, after=0):
+        draft = self.folder / "draft"
+        draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after}))
+        (self.folder / "struck").unlink(missing_ok=True)
+        draft.rename(self.folder / "order")
+
+    def struck(self):
+        """When the ordered fault struck."""
+        file = self.folder / "struck"
+        return float(until(lambda: file.exists() and file.read_text()))
+
     def wait(self):
         """vLLM does not exit while a client still waits for it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -73,7 +84,7 @@ class Request:
         return answer["choices"][0]["text"]
 
 
-class Server(_Client, Sidecar):
+class Server(Client, Sidecar):
     def __init__(
         self, folder, flags, model="llama", release=CURRENT, variables=None, faults=False, under=(), **settings
     ):
@@ -81,24 +92,14 @@ class Server(_Client, Sidecar):
         Sidecar.__init__(self, folder, [*under, *self._command(model, flags)], env, **settings)
         self._await_start()
 
-    def order(self, fault, rank, after=0):
-        draft = self.folder / "draft"
-        draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after}))
-        (self.folder / "struck").unlink(missing_ok=True)
-        draft.rename(self.folder / "order")
 
-    def struck(self):
-        """When the ordered fault struck."""
-        file = self.folder / "struck"
-        return float(self.until(lambda: file.exists() and file.read_text()))
-
-
-class BareServer(_Client, Job):
+class BareServer(Client, Job):
     """Without stallscope."""
 
-    def __init__(self, folder, flags, model="llama", release=CURRENT):
+    def __init__(self, folder, flags, model="llama", release=CURRENT, variables=None):
         folder.mkdir(parents=True, exist_ok=True)
-        Job.__init__(self, self._command(model, flags), folder / "log", environments.variables(release))
+        self.folder, env = folder, {**environments.variables(release), **(variables or {})}
+        Job.__init__(self, self._command(model, flags), folder / "log", env)
         self._await_start()
 
 

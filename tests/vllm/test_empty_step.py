@@ -39,8 +39,10 @@ def on_one_rank(tmp_path_factory):
 @pytest.mark.parametrize("mode", ["async", "sync"])
 def test_without_its_patch_the_bug_is_named(tmp_path, release, mode):
     with external_launcher(tmp_path, release, mode, patches="off") as job:
-        finding = diagnosis_of_hang(job)["findings"][0]
+        diagnosis = diagnosis_of_hang(job)
 
+    finding = diagnosis["findings"][0]
+    assert by_name(diagnosis)["rank0"]["scheduler_output"]["total_num_scheduled_tokens"] == 0
     assert (finding["verdict"], finding["confidence"]) == ("collective_mismatch", "proved")
     assert (finding["known_bug"], finding["culprits"]) == (BUG, ["rank0"])
 

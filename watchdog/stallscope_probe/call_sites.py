@@ -14,6 +14,8 @@ _PLUMBING = (
     "/warnings.py",
     "/demo/parallel.py",
 )
+# Hardware plugins put functions of these names around torch's.
+_SHIMS = frozenset({"all_gather", "all_reduce", "broadcast", "gather", "reduce_scatter"})
 _MAX_DEPTH = 96
 
 
@@ -27,21 +29,21 @@ class _PlumbingByFile(dict[str, bool]):
 _is_plumbing = _PlumbingByFile()
 
 
-def locate(skip: int) -> tuple[FrameType, FrameType]:
-    """The innermost frame that is not plumbing, and its nearest caller in another file.
+def locate() -> tuple[FrameType, FrameType, int, int]:
+    """The innermost frame that is not plumbing, its nearest caller in another file, and their depths from our caller.
 
     Every linear layer all-reduces on the same line; only the caller tells attention from the MLP.
     """
-    site = sys._getframe(skip + 1)
-    while _is_plumbing[file := site.f_code.co_filename] and (outer := site.f_back) is not None:
-        site = outer
-    caller = site.f_back
+    site, depth = sys._getframe(1), 0
+    while (_is_plumbing[file := site.f_code.co_filename] or site.f_code.co_name in _SHIMS) and (outer := site.f_back):
+        site, depth = outer, depth + 1
+    caller, caller_depth = site.f_back, depth + 1
     while caller is not None:
         other = caller.f_code.co_filename
         if other != file and not _is_plumbing[other]:
-            return site, caller
-        caller = caller.f_back
-    return site, site
+            return site, caller, depth, caller_depth
+        caller, caller_depth = caller.f_back, caller_depth + 1
+    return site, site, depth, depth
 
 
 def describe(frame: FrameType, line: int | None = None) -> tuple[str, str, int]:

@@ -5,8 +5,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from sys import _getframe
 from time import monotonic_ns
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from stallscope_probe.call_sites import describe, locate
@@ -25,7 +26,7 @@ from stallscope_probe.journal.layout import (
 from stallscope_probe.journal.writer import Journal
 from stallscope_probe.lanes import Group
 
-Form = tuple[str, str, Any, Any, int]
+Form = tuple[str, str, Any, str | None, int]
 """What ranks must agree on besides the size: kind, transport, dtype, reduce op, and root (-1 for none)."""
 
 _pack_operation = layout.OPERATION.pack_into
@@ -41,6 +42,30 @@ class Replay:
     length: int
     factor: int
     term: int
+
+
+class _Place:
+    """A call, and how to tell at a glance that the stack is at it again. A model makes its calls in one order."""
+
+    __slots__ = (
+        "call",
+        "caller_code",
+        "caller_depth",
+        "caller_index",
+        "code",
+        "depth",
+        "following",
+        "form",
+        "index",
+        "signature",
+    )
+
+    def __init__(self, form: Form, site: FrameType, caller: FrameType, depth: int, caller_depth: int) -> None:
+        self.form, self.depth, self.caller_depth = form, depth, caller_depth
+        self.code, self.index = site.f_code, site.f_lasti
+        self.caller_code, self.caller_index = caller.f_code, caller.f_lasti
+        self.call = self.signature = 0
+        self.following = self
 
 
 class Recorder:
@@ -61,20 +86,36 @@ class Recorder:
         self._step = [0] * 10
         self._draft_flags = 0
         self._calls: dict[tuple[object, ...], tuple[int, int]] = {}
-        self._codes: list[CodeType] = []
+        self._places: dict[tuple[object, ...], _Place] = {}
+        self._latest: dict[Group, _Place] = {}
         self._graphs: dict[tuple[tuple[int, int], ...], int] = {}
 
     def operation(self, group: Group, form: Form, size: int) -> int:
         """Records an operation that is about to be issued, and returns the word for waiting on it."""
-        site, caller = locate(2)
-        key = (form, id(site.f_code), site.f_lasti, id(caller.f_code), caller.f_lasti)
-        call, signature = self._calls.get(key) or self._new_call(key, form, site, caller)
+        # Walking the stack costs more than all the rest, so the call that followed the last one is tried first.
+        last = self._latest.get(group)
+        try:
+            place = last.following  # type: ignore[union-attr]
+            site, caller = _getframe(place.depth), _getframe(place.caller_depth)
+            is_expected = (
+                caller.f_lasti == place.caller_index
+                and site.f_lasti == place.index
+                and caller.f_code is place.caller_code
+                and site.f_code is place.code
+                and form == place.form
+            )
+        except (AttributeError, ValueError):  # the group's first operation, or a shallower stack
+            is_expected = False
+        if not is_expected:
+            place = self._place(form, *locate())
+            (last or place).following = place
+        self._latest[group] = place
         # A CPU collective in the midst of a capture really runs, and is not replayed.
         if self.captured is not None and form[1] == "device" and self.is_capturing():
-            self.captured.append((group, call, size, signature + size))
+            self.captured.append((group, place.call, size, place.signature + size))
             return 0
-        group.digest = (group.digest * DIGEST_FACTOR + signature + size) % DIGEST_MODULUS
-        return self._append(group, 1, call, size)
+        group.digest = (group.digest * DIGEST_FACTOR + (place.signature + size)) % DIGEST_MODULUS
+        return self._append(group, 1, place.call, size)
 
     def mark_device(self) -> None:
         """Does nothing, until device marks are set up in its place."""
@@ -180,6 +221,17 @@ class Recorder:
         words[word] = number
         return group.wait + number
 
+    def _place(self, form: Form, site: FrameType, caller: FrameType, depth: int, caller_depth: int) -> _Place:
+        # A place holds its code objects, so their ids are never reused.
+        key = (form, id(site.f_code), site.f_lasti, id(caller.f_code), caller.f_lasti)
+        place = self._places.get((key, depth, caller_depth))
+        if place is None:
+            place = _Place(form, site, caller, depth, caller_depth)
+            place.call, place.signature = self._calls.get(key) or self._new_call(key, form, site, caller)
+            if key in self._calls:  # otherwise the journal has no room for more sites, and neither should we
+                self._places[key, depth, caller_depth] = place
+        return place
+
     def _new_call(self, key: tuple[object, ...], form: Form, site: FrameType, caller: FrameType) -> tuple[int, int]:
         frames = [describe(site)] if site is caller else [describe(site), describe(caller)]
         if self.journal.is_crowded:
@@ -191,13 +243,12 @@ class Recorder:
             "kind": kind,
             "transport": transport,
             "dtype": None if dtype is None else str(dtype).removeprefix("torch."),
-            "reduce_op": None if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)),
+            "reduce_op": reduce_op,
             "root": None if root < 0 else root,
         }
         signature = int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=7).digest(), "little")
         call = len(self._calls)
         self.journal.add_fact("call", id=call, signature=signature, site=frames, **fields)
-        self._codes += (site.f_code, caller.f_code)  # so that their ids are never reused
         self._calls[key] = call, signature
         return call, signature
 

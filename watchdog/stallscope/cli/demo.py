@@ -23,17 +23,35 @@ from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
 
 _PATIENCE_SECONDS = 120
+_HEALTHY_STEPS = 600
+_ROUND_SECONDS = 150
 
 
-def run_demo(name: str) -> tuple[Diagnosis, bool]:
-    """The diagnosis, and whether it is the hang that was staged."""
+def _introduce(name: str) -> None:
     if name not in SCENARIOS:
         raise UsageError(f"there is no scenario {name!r}. Choose one of: {', '.join(SCENARIOS)}.")
     if importlib.util.find_spec("torch") is None:
         raise UsageError("the demo needs torch. Install stallscope with its extra: pip install '.[demo]'")
-    scenario = SCENARIOS[name]
     _say(f"This is a miniature engine, not vLLM: {RANKS} real processes on real gloo, watched by the real probe.")
-    _say(f"Scenario {name}: {scenario.story}\n")
+    _say(f"Scenario {name}: {SCENARIOS[name].story}\n")
+
+
+def stay(name: str, journals: Path) -> None:
+    """For a sidecar that runs elsewhere: serves, hangs and starts again, until it is stopped."""
+    _introduce(name)
+    while True:
+        _say(f"Serving for half a minute, then hanging. The journals are in {journals}.")
+        with (
+            tempfile.TemporaryDirectory(prefix="stallscope-demo-") as scratch,
+            _ranks(name, Path(scratch), journals, _HEALTHY_STEPS),
+        ):
+            time.sleep(_ROUND_SECONDS)
+
+
+def run_demo(name: str) -> tuple[Diagnosis, bool]:
+    """The diagnosis, and whether it is the hang that was staged."""
+    _introduce(name)
+    scenario = SCENARIOS[name]
     logging.getLogger("stallscope").addHandler(logging.NullHandler())
 
     with tempfile.TemporaryDirectory(prefix="stallscope-demo-") as scratch:
@@ -42,7 +60,7 @@ def run_demo(name: str) -> tuple[Diagnosis, bool]:
             Readings(JournalFolder(folder / "journals"), Limits()), Ledger(IncidentStore(folder / "state"))
         )
         sidecar.start()
-        with _ranks(name, folder) as ranks:
+        with _ranks(name, folder, folder / "journals") as ranks:
             diagnosis = _await_hang(sidecar, ranks)
             sidecar.stop()
         heads = [(finding.confidence, finding.culprits) for finding in diagnosis.findings[:1]]
@@ -53,14 +71,17 @@ def run_demo(name: str) -> tuple[Diagnosis, bool]:
 
 
 @contextlib.contextmanager
-def _ranks(name: str, folder: Path) -> Iterator[list["subprocess.Popen[bytes]"]]:
+def _ranks(
+    name: str, folder: Path, journals: Path, healthy_steps: int = 0
+) -> Iterator[list["subprocess.Popen[bytes]"]]:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("STALLSCOPE_")}
-    environment |= {"STALLSCOPE_DIR": str(folder / "journals"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment |= {"STALLSCOPE_DIR": str(journals), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(open(folder / "log", "wb"))
         ranks = []
         for rank in range(RANKS):
             command = [sys.executable, "-m", "stallscope.demo.rank", name, str(rank), str(folder / "store")]
+            command.append(str(healthy_steps))
             ranks.append(
                 subprocess.Popen(command, env=environment, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log)
             )

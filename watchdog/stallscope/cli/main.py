@@ -28,6 +28,17 @@ Hang = Annotated[
     float | None, typer.Option(help="The least wait before a suspicion is `hung`. [env: STALLSCOPE_HANG_SECONDS]")
 ]
 Token = Annotated[str | None, typer.Option(help="The sidecar's bearer token. [env: STALLSCOPE_TOKEN]")]
+Peers = Annotated[
+    str | None,
+    typer.Option(
+        help="The other nodes' sidecars, as HOST:PORT,... A name may have many addresses. [env: STALLSCOPE_PEERS]"
+    ),
+]
+OnHang = Annotated[
+    str | None, typer.Option(help="`report`, or `terminate` to end a proved hang. [env: STALLSCOPE_ON_HANG]")
+]
+Url = Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")]
+Only = Annotated[str | None, typer.Option(help="Only this deployment.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -53,12 +64,20 @@ def run(
     stall_seconds: Stall = None,
     hang_seconds: Hang = None,
     token: Token = None,
+    peers: Peers = None,
+    on_hang: OnHang = None,
 ) -> None:
     """Start COMMAND with the probe, and the sidecar beside it."""
     from stallscope.cli.run import run
 
     chosen = settings.load(
-        dir=folder, state_dir=state_dir, stall_seconds=stall_seconds, hang_seconds=hang_seconds, token=token
+        dir=folder,
+        state_dir=state_dir,
+        stall_seconds=stall_seconds,
+        hang_seconds=hang_seconds,
+        token=token,
+        peers=peers,
+        on_hang=on_hang,
     )
     raise typer.Exit(run(command, chosen, host, port))
 
@@ -72,12 +91,20 @@ def serve(
     stall_seconds: Stall = None,
     hang_seconds: Hang = None,
     token: Token = None,
+    peers: Peers = None,
+    on_hang: OnHang = None,
 ) -> None:
     """Run the sidecar alone."""
     from stallscope.cli import serving
 
     chosen = settings.load(
-        dir=folder, state_dir=state_dir, stall_seconds=stall_seconds, hang_seconds=hang_seconds, token=token
+        dir=folder,
+        state_dir=state_dir,
+        stall_seconds=stall_seconds,
+        hang_seconds=hang_seconds,
+        token=token,
+        peers=peers,
+        on_hang=on_hang,
     )
     try:
         listener = serving.listen(host, port)
@@ -108,9 +135,9 @@ def install_probe(folder: Annotated[Path, typer.Argument(help="Made if it does n
 
 @app.command()
 def diagnose(
-    url: Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")] = None,
+    url: Url = None,
     as_json: Json = False,
-    deployment: Annotated[str | None, typer.Option(help="Only this deployment.")] = None,
+    deployment: Only = None,
     folder: Dir = None,
     stall_seconds: Stall = None,
     token: Token = None,
@@ -136,11 +163,15 @@ def demo(
         str, typer.Argument(help="skipped-all-reduce, medusa, eagle or empty-step.")
     ] = "skipped-all-reduce",
     as_json: Json = False,
+    stay: Annotated[bool, typer.Option("--stay", help="Serve and hang over and over, for your own sidecar.")] = False,
 ) -> None:
     """Hang a miniature engine on real gloo, diagnose it, and clean up. Needs torch, but no vLLM and no GPU."""
-    from stallscope.cli.demo import run_demo
+    from stallscope.cli import demo
 
-    diagnosis, caught = run_demo(scenario)
+    if stay:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        demo.stay(scenario, settings.load().dir)
+    diagnosis, caught = demo.run_demo(scenario)
     _show(diagnosis, as_json)
     raise typer.Exit(0 if caught else 1)
 
@@ -151,6 +182,24 @@ def patches(as_json: Json = False, folder: Dir = None) -> None:
     from stallscope.cli import patch_list
 
     print(patch_list.render(settings.load(dir=folder), as_json=as_json))
+
+
+@app.command()
+def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Token = None) -> None:
+    """Show a live table of ranks."""
+    from stallscope.cli import remote, top
+    from stallscope.sources.folder import JournalFolder
+    from stallscope.watch import once
+    from stallscope.watch.readings import Readings
+
+    chosen = settings.load(dir=folder, token=token)
+    readings = Readings(JournalFolder(chosen.dir), chosen.limits)
+
+    def read() -> Diagnosis:
+        diagnosis = remote.diagnosis(url, chosen.token) if url else once.diagnose(readings, evidence=False)
+        return diagnosis if deployment is None else diagnosis.only(deployment)
+
+    top.show(read)
 
 
 def _show(diagnosis: Diagnosis, as_json: bool) -> None:

@@ -10,6 +10,7 @@ from stallscope.cli.settings import Settings
 from stallscope.incidents.ledger import Ledger
 from stallscope.incidents.store import IncidentStore
 from stallscope.sources.folder import JournalFolder
+from stallscope.sources.peers import roster
 from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
 from stallscope_exporters.api import create_app
@@ -22,8 +23,10 @@ def start_sidecar(settings: Settings, supervisor: str | None = None) -> Sidecar:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s stallscope: %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    readings = Readings(JournalFolder(settings.dir, supervisor), settings.limits)
-    sidecar = Sidecar(readings, Ledger(IncidentStore(settings.state_dir / "incidents")))
+    peers = roster.Roster(roster.parse(settings.peers), settings.token)
+    readings = Readings(JournalFolder(settings.dir, supervisor), settings.limits, peers)
+    ledger = Ledger(IncidentStore(settings.state_dir / "incidents"))
+    sidecar = Sidecar(readings, ledger, terminates=settings.on_hang == "terminate")
     sidecar.start()
     return sidecar
 

@@ -1,14 +1,15 @@
 """The sidecar's settings: flags over environment variables over defaults."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from stallscope.cli.errors import UsageError
 from stallscope.rules import Limits
+from stallscope.sources.peers import roster
 from stallscope_probe.journal import layout
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -22,6 +23,22 @@ class Settings(BaseSettings):
     stall_seconds: Seconds = Limits.stall_seconds
     hang_seconds: Seconds = Limits.hang_seconds
     token: str | None = None
+    on_hang: Literal["report", "terminate"] = "report"
+    peers: str = ""
+
+    @field_validator("peers")
+    @classmethod
+    def _are_addresses(cls, peers: str) -> str:
+        roster.parse(peers)
+        return peers
+
+    @field_validator("token")
+    @classmethod
+    def _fits_a_header(cls, token: str | None) -> str | None:
+        """A secret made with `echo` ends in a newline."""
+        if token and not ((token := token.strip()).isascii() and token.isprintable()):
+            raise ValueError("use printable ASCII, such as the output of `openssl rand -hex 16`")
+        return token
 
     @model_validator(mode="after")
     def _absolute(self) -> "Settings":
@@ -40,4 +57,5 @@ def load(**flags: Any) -> Settings:
         first = error.errors()[0]
         name = str(first["loc"][0])
         where = f"STALLSCOPE_{name.upper()} (or --{name.replace('_', '-')})"
-        raise UsageError(f"{where} is {first['input']!r}. {first['msg']}.") from None
+        given = "not usable" if name == "token" else repr(first["input"])
+        raise UsageError(f"{where} is {given}. {first['msg'].removeprefix('Value error, ')}.") from None

@@ -1,8 +1,12 @@
-"""One rank of the miniature: `python -m stallscope.demo.rank SCENARIO RANK STORE_FILE`."""
+"""One rank of the miniature: `python -m stallscope.demo.rank SCENARIO RANK STORE [HEALTHY_STEPS]`.
+
+STORE is a file, or a tcp:// address. With HEALTHY_STEPS, it runs that many more first, at twenty a second.
+"""
 
 import os
 import sys
 import threading
+import time
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,9 +21,10 @@ from stallscope_probe.hooks import groups
 
 _FAULTY_STEP = 6
 _PROMPT_TOKENS = 12
+_PACE_SECONDS = 0.05
 
 
-def main(name: str, rank: int, store: str) -> None:
+def main(name: str, rank: int, store: str, healthy_steps: int = 0) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     scenario = SCENARIOS[name]
     register()
@@ -27,20 +32,21 @@ def main(name: str, rank: int, store: str) -> None:
     worker = Worker(_config(name, scenario, rank), rank if scenario.tp > 1 or scenario.executor != "mp" else 0)
     roles.adopt_worker(worker)
 
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", store if "://" in store else f"file://{store}", rank=rank, world_size=RANKS)
     group = parallel.GroupCoordinator("tp" if scenario.tp > 1 else "dp")
     tp, dp = (group, None) if scenario.tp > 1 else (None, group)
     worker.model_runner = ModelRunner(tp, dp, scenario.drafter)
     worker.compile_or_warm_up_model()
-    for step in range(1, _FAULTY_STEP + 2):
-        _step(name, worker, group, step)
+    for step in range(1, healthy_steps + _FAULTY_STEP + 2):
+        _step(name, worker, group, step, is_faulty=step >= healthy_steps + _FAULTY_STEP)
+        time.sleep(_PACE_SECONDS if healthy_steps else 0)
     dist.barrier()
 
 
-def _step(name: str, worker: Worker, group: parallel.GroupCoordinator, step: int) -> None:
+def _step(name: str, worker: Worker, group: parallel.GroupCoordinator, step: int, *, is_faulty: bool) -> None:
     tokens = _PROMPT_TOKENS if step == 1 else 1
     output = SchedulerOutput(tokens, {f"request-{group.rank if name in ('eagle', 'empty-step') else 0}": tokens})
-    is_at_fault = step >= _FAULTY_STEP and f"rank{group.rank}" == SCENARIOS[name].culprit
+    is_at_fault = is_faulty and f"rank{group.rank}" == SCENARIOS[name].culprit
     if name == "medusa":
         output = group.broadcast_object(output)
         worker.model_runner.runs_medusa = is_at_fault
@@ -82,4 +88,4 @@ def _end_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:5]))

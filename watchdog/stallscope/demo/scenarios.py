@@ -17,7 +17,7 @@ class Scenario:
 
 
 SCENARIOS = {
-    "skipped-all-reduce": Scenario("rank1 skips one all-reduce in its sixth step.", "rank1", tp=RANKS),
+    "skipped-all-reduce": Scenario("rank1 skips one all-reduce of a step.", "rank1", tp=RANKS),
     "medusa": Scenario("only the driver gathers the logits of the Medusa heads.", "rank0", tp=RANKS, drafter="medusa"),
     "eagle": Scenario(
         f"an idle DP rank makes one draft pass while its busy peer makes {DRAFT_TOKENS}.",

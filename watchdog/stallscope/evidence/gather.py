@@ -48,19 +48,19 @@ class Evidence:
 Task = tuple[str, Process, Callable[[], Mapping[str, Any]]]
 
 
-def gather(deployment: Deployment, finding: Finding | None, notes: Mapping[str, Notes]) -> Evidence:
-    """`notes` is by process name. Without a finding, the scheduler output is not waited for."""
-    steps = _steps_at_fault(finding)
+def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes: Mapping[str, Notes]) -> Evidence:
+    """Of this node's processes, by name. `steps` are those at fault; without any, no scheduler output is waited for."""
+    processes = [process for process in deployment.local if process.name in notes]
     tasks: list[Task] = []
-    for process in deployment.processes:
-        tasks += _tasks(process, notes[process.name], steps.get(process.name), patient=finding is not None)
-    on_gpus = [process for process in deployment.core if process.identity.gpu]
+    for process in processes:
+        tasks += _tasks(process, notes[process.name], (steps or {}).get(process.name), patient=steps is not None)
+    on_gpus = [process for process in processes if process.identity.gpu]
     for process in on_gpus:
         tasks.append(("nvml", process, functools.partial(_gpu, process.identity.gpu)))
-    if finding and (asked := next((process for process in on_gpus if process.alive), None)):
+    if steps is not None and (asked := next((process for process in on_gpus if process.alive), None)):
         tasks.append(("nccl-ras", asked, lambda: {"nccl_ras": nccl_ras.status()}))
     found = _run(tasks, _DEADLINE_SECONDS)
-    noted = {process.name: _noted_stack(process, notes[process.name]) for process in deployment.processes}
+    noted = {process.name: _noted_stack(process, notes[process.name]) for process in processes}
     return found.over(Evidence(noted))
 
 
@@ -80,12 +80,15 @@ def _gpu(uuid: str | None) -> Mapping[str, Any]:
     return {"gpu": nvml.read(uuid or "")}
 
 
-def _steps_at_fault(finding: Finding | None) -> dict[str, int | None]:
+def steps_at_fault(finding: Finding | None) -> dict[str, int | None] | None:
     if finding is None or finding.divergence is None:
-        return {}
-    steps = {name: side.step for side in finding.divergence.sides for name in side.processes}
+        return None if finding is None else {}
+    sides = finding.divergence.sides
+    steps = {name: side.step or None for side in sides for name in side.processes}
     if departure := finding.divergence.departure:
-        steps.update(dict.fromkeys(finding.culprits, departure.step))
+        steps.update(dict.fromkeys(finding.culprits, departure.step or None))
+    for side in (side for side in sides if side.follows_empty_step and side.operation and not side.opens_step):
+        steps.update(dict.fromkeys(side.processes, scheduler_output.EMPTY_STEP))
     return steps
 
 

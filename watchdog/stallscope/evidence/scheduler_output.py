@@ -9,11 +9,16 @@ from stallscope.model.snapshot import Process
 # The probe's helper thread writes the output once a step has overstayed, which takes up to 0.65 s.
 _PATIENCE_SECONDS = 1.2
 
+EMPTY_STEP = 0
+"""In place of a step's serial, which a step with no tokens does not get."""
+
 Outputs = Callable[[], Sequence[Mapping[str, Any]]]
 
 
 def of(process: Process, serial: int | None, outputs: Outputs, *, patient: bool) -> Mapping[str, Any] | None:
     """The full output if the probe has written it, and otherwise the counts that every step has."""
+    if serial == EMPTY_STEP or (process.empty_steps and not process.steps):
+        return {"step": None, "kind": "empty", "total_num_scheduled_tokens": 0, "num_requests": 0}
     step = process.step(serial) if serial else None
     step = step or (process.steps[-1] if process.steps else None)
     if step is None and not (process.is_engine and process.backlog.schedules):

@@ -50,6 +50,7 @@ class Ledger:
             run=deployment.run,
             summary=head.summary,
             opened=earlier.opened if earlier else time.time(),
+            terminated=earlier.terminated if earlier else None,
             diagnosis=diagnosis,
         )
         self._open[deployment.run] = incident
@@ -57,6 +58,10 @@ class Ledger:
         if earlier is None:
             self.opened[deployment.name, head.verdict] += 1
             _announce(logging.ERROR if head.confidence is Confidence.PROVED else logging.WARNING, "opened", incident)
+
+    def mark_terminated(self, run: str) -> None:
+        self._open[run] = replace(self._open[run], terminated=time.time())
+        self.store.put(self._open[run])
 
     def close(self, run: str, reason: str) -> None:
         if incident := self._open.pop(run, None):
@@ -81,11 +86,12 @@ def _topic(finding: Finding) -> tuple[Verdict, str | None]:
 
 
 def _is_sharper(new: Finding, old: Finding) -> bool:
-    """More ranks may have reached the same divergence since, and made a majority."""
+    """More ranks may have reached the same divergence since, and made a majority; or a peer has sent history."""
     if new.divergence is None or old.divergence is None or new.divergence.number != old.divergence.number:
         return False
     reached = [sum(len(side.processes) for side in each.sides) for each in (new.divergence, old.divergence)]
-    return reached[0] > reached[1] or (new.known_bug is not None and old.known_bug is None)
+    is_narrower = reached[0] == reached[1] and set(new.culprits) < set(old.culprits)
+    return reached[0] > reached[1] or is_narrower or (new.known_bug is not None and old.known_bug is None)
 
 
 def _announce(level: int, event: str, incident: Incident, **extra: str) -> None:

@@ -49,6 +49,9 @@ class IncidentStore:
     def get(self, incident_id: str) -> Incident | None:
         return self._unsaved.get(incident_id) or self._load(incident_id)
 
+    def is_saved(self, incident_id: str) -> bool:
+        return incident_id in self._index and incident_id not in self._unsaved
+
     def put(self, incident: Incident) -> None:
         with self._lock:
             self._index[incident.id] = _summary(incident)

@@ -35,6 +35,14 @@ class ProcessEvidence:
     gpu: Gpu | None = None
 
 
+@dataclass(frozen=True)
+class StepReport:
+    step: int
+    kind: str
+    opened: float
+    tokens: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProcessReport:
     deployment: str
@@ -51,6 +59,10 @@ class ProcessReport:
     device_marks: Mapping[str, int] | None = None
     last_progress: float | None = None
     activity: str = ""
+    waits_for: tuple[str, ...] = ()
+    recent_steps: tuple[StepReport, ...] = ()
+    peer: str | None = None
+    """The sidecar that reported it, if it runs on another node."""
     requests: int | None = None
     oldest_request_seconds: float | None = None
     stack: tuple[Frame, ...] | None = None
@@ -88,6 +100,8 @@ class DeploymentReport:
     runner: str | None = None
     blind_spots: tuple[str, ...] = ()
     nccl_ras: str | None = None
+    run: str = ""
+    """Tells this start from the others, and is the same on every node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +141,7 @@ class IncidentSummary:
     summary: str
     opened: float
     closed: float | None = None
+    terminated: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

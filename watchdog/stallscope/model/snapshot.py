@@ -220,6 +220,11 @@ class Process(NamedTuple):
     device_issued: int = 0
     device_finished: int = 0
     """Device marks: how far the host has queued work, and how far the GPU has got."""
+    origin: str | None = None
+    """The peer that reported it; None on this node."""
+    seen: float | None = None
+    """On another node: a time no later than its reading."""
+    remote_pid: int | None = None
 
     @property
     def device_is_behind(self) -> bool:
@@ -260,7 +265,17 @@ class Deployment:
     @cached_property
     def run(self) -> str:
         """Tells this start of the deployment from its others."""
-        return min(process.identity.key for process in self.processes)
+        return min(process.identity.key for process in self.local)
+
+    @cached_property
+    def shared_run(self) -> str:
+        """Likewise, and the same on every node: from the id of the largest group."""
+        ids = [(-s.size, s.name, s.id) for p in self.local for s in p.groups if s.id and s.id != ENGINE_GROUP]
+        return (min(ids)[2] if ids else self.run)[-12:]
+
+    @cached_property
+    def local(self) -> tuple[Process, ...]:
+        return tuple(process for process in self.processes if process.origin is None)
 
     @cached_property
     def core(self) -> tuple[Process, ...]:
@@ -273,7 +288,7 @@ class Deployment:
     @cached_property
     def identity(self) -> Identity:
         """A worker's if there is one, as it knows the config as it was finally resolved."""
-        return max(self.processes, key=lambda process: (process.is_worker, process.is_engine)).identity
+        return max(self.processes, key=lambda each: (each.is_worker, each.is_engine, not each.origin)).identity
 
     @cached_property
     def groups(self) -> Mapping[str, tuple[Member, ...]]:

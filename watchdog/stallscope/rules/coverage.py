@@ -20,13 +20,17 @@ def gaps(deployment: Deployment) -> Iterator[str]:
                 yield f"{process.name} has no id for its group {side.name}, so that group cannot be compared."
     incomplete = {
         f"Only {len(members)} of the {members[0].side.size} members of group {members[0].side.name} are in sight. "
-        "The others run on another node or without the probe."
+        "The others run without the probe, or on a node whose sidecar is not among the --peers that answer."
         for members in deployment.groups.values()
         if members[0].side.required and len(members) < members[0].side.size
     }
     yield from sorted(incomplete)
     if not any(process.is_worker for process in deployment.core):
         yield "No worker is in sight. The workers run on another node or without the probe."
+
+
+def lacks_members(deployment: Deployment) -> bool:
+    return any(each[0].side.required and len(each) < each[0].side.size for each in deployment.groups.values())
 
 
 def blind_spots(deployment: Deployment) -> Iterator[str]:

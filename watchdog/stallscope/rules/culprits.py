@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stallscope.model.finding import Departure, in_order
 from stallscope.model.snapshot import Call, Member, Operation, Step, WaitKind
+from stallscope.rules.waits import is_idle
 
 Trace = tuple[Call, ...]
 
@@ -59,9 +60,20 @@ def _departures(members: Sequence[Member], number: int) -> dict[str, Departure]:
     for member in members:
         own = [run for run in runs[member.process.name] if run.operations[-1].number >= cut]
         departures = (_leaves_path(run, known, _has_ended(member, run, own, number)) for run in own)
-        if departure := next(filter(None, departures), None) or _odd_size(own, earlier, number):
+        departure = next(filter(None, departures), None) or _odd_size(own, earlier, number)
+        if departure := departure or _empty_handed(member, known, number):
             found[member.process.name] = departure
     return found
+
+
+def _empty_handed(member: Member, known: Mapping[str | None, set[Trace]], number: int) -> Departure | None:
+    """A whole step without one operation, as when a graph was not replayed."""
+    process, last = member.process, member.side.at(member.side.issued)
+    step = process.step(last.step + 1) if last and last.number < number else None
+    if step is None or step.kind not in known or not (process.step(step.serial + 1) or is_idle(process, process.wait)):
+        return None
+    call = max(known[step.kind], key=len)[0]
+    return Departure("skipped", call.kind, number, call.site, step.serial)
 
 
 def _runs(member: Member, number: int) -> list[_Run]:

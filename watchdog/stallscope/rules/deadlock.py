@@ -22,7 +22,11 @@ def find(scene: Scene) -> Iterator[Cause]:
     try:
         graphlib.TopologicalSorter(firm).prepare()
     except graphlib.CycleError as error:
-        yield _deadlock(scene, error.args[1][:0:-1])
+        cycle = error.args[1][:0:-1]
+        # Each wait on another node must have been seen after the last of them all began.
+        last = max(scene.graph.waits[name].since for name in cycle)
+        if all((scene.now.by_name[name].seen or last) >= last for name in cycle):
+            yield _deadlock(scene, cycle)
 
 
 def _is_held(scene: Scene, name: str) -> bool:
@@ -32,6 +36,8 @@ def _is_held(scene: Scene, name: str) -> bool:
         return False
     if not process.alive:
         return scene.graph.ended_at < math.inf  # the journal of a dead process no longer changes
+    if process.seen is not None:
+        return process.seen - wait.since >= _LEAST_WAIT_SECONDS
     earlier = scene.before.by_name.get(name) if scene.before else None
     return earlier is not None and wait in (earlier.wait, earlier.broken_wait)
 

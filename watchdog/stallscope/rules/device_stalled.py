@@ -23,5 +23,5 @@ def explain(scene: Scene, stall: Stall | None) -> Cause | None:
 
 def _is_stuck(scene: Scene, process: Process) -> bool:
     """A GPU whose collective some peer has yet to issue is only waiting."""
-    is_quiet = process.alive and process.device_is_behind and scene.age(process.progress) >= scene.limits.stall_seconds
+    is_quiet = process.alive and process.device_is_behind and scene.quiet_for(process) >= scene.limits.stall_seconds
     return is_quiet and not any(scene.graph.laggards(process))

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Mark, Process
-from stallscope.rules import reporting, stops, wording
+from stallscope.rules import coverage, reporting, stops, wording
 from stallscope.rules.scene import Cause, Scene
+
+_BEAT_SECONDS = 0.3
 
 
 def find(scene: Scene) -> Iterator[Cause]:
@@ -21,14 +23,21 @@ def find(scene: Scene) -> Iterator[Cause]:
         key=lambda failure: failure[0].at,
     )
     if failures:
-        vanished = [process for process in vanished if not _was_alive(process, failures[0][0])]
+        vanished = [process for process in vanished if not _was_alive(process, *failures[0])]
+    # Another node may have been stopped on purpose since it was last read.
+    times = [*(process.heartbeat + _BEAT_SECONDS for process in vanished), *(mark.at for mark, _ in failures[:1])]
+    if any(process.alive and process.seen and process.seen < min(times, default=0) for process in processes):
+        return
     if vanished:
         yield _death(scene, vanished)
     elif failures:
         yield _failure(scene, failures)
 
 
-def _was_alive(process: Process, mark: Mark) -> bool:
+def _was_alive(process: Process, mark: Mark, marker: Process) -> bool:
+    if process.origin != marker.origin:  # a roll call covers one node
+        follows_a_death = mark.cause == "teardown" or mark.in_wait
+        return process.heartbeat + (0 if follows_a_death else _BEAT_SECONDS) >= mark.at
     return mark.alive is None or process.identity.key in mark.alive or process.identity.started > mark.at
 
 
@@ -37,7 +46,7 @@ def _vanished(scene: Scene, process: Process) -> bool:
     if process.alive or process.marks:
         return False
     return not any(
-        _was_alive(process, mark)
+        _was_alive(process, mark, other)
         for other in scene.now.processes
         for mark in other.marks
         if mark.cause == "teardown" or (mark.cause != "raise" and other.identity.launch == process.identity.launch)
@@ -79,6 +88,8 @@ def _failure(scene: Scene, failures: list[tuple[Mark, Process]]) -> Cause:
     if mark.in_wait and process.broken_wait:
         blamed = sorted(scene.graph.sinks(process.name)) or [process.name]
         held_up = "" if blamed == [process.name] else f", held up by {wording.names(blamed)}"
+        if not held_up and coverage.lacks_members(scene.now):
+            blamed, held_up = [], ", for a rank that is not in sight"
         waited = wording.waiting_place(process, process.broken_wait)
         summary = f"{process.name} raised {mark.error} as it waited {waited}{held_up}."
     elif mark.cause == "raise":

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stallscope.model.finding import Finding
-from stallscope.model.snapshot import Deployment
+from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import partings, stops, waits
 
 
@@ -49,6 +49,10 @@ class Scene:
 
     def age(self, since: float) -> float:
         return self.now.taken - since
+
+    def quiet_for(self, process: Process) -> float:
+        """As far as is known: a process on another node may have moved since it was read."""
+        return (process.seen or self.now.taken) - process.progress
 
 
 class Cause(NamedTuple):

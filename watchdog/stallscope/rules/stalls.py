@@ -1,5 +1,6 @@
 """What the suspicions share: who has been kept waiting, and by whom."""
 
+import math
 from typing import NamedTuple
 
 from stallscope.model.snapshot import Process
@@ -17,6 +18,9 @@ class Stall(NamedTuple):
 def find(scene: Scene) -> Stall | None:
     limit = scene.limits.stall_seconds
     starts = {p.name: since for p in scene.now.core if (since := _stuck_since(scene, p)) and scene.age(since) >= limit}
+    starts = {
+        name: since for name, since in starts.items() if (scene.now.by_name[name].seen or math.inf) >= since + limit
+    }
     if not starts:
         return None
     sinks: set[str] = set()
@@ -24,7 +28,7 @@ def find(scene: Scene) -> Stall | None:
     distinct = {(scene.graph.edges[name] or name, scene.now.by_name[name].identity.replica): name for name in starts}
     for name in distinct.values():
         sinks |= scene.graph.sinks(name)
-    quiet = [p for p in scene.now.core if p.name in sinks and (p.is_stopped or scene.age(p.progress) >= limit)]
+    quiet = [p for p in scene.now.core if p.name in sinks and (p.is_stopped or scene.quiet_for(p) >= limit)]
     # One that waits in an operation that all have begun is held up by the transport, or by a peer that is frozen in it.
     holders = (
         [process for process in quiet if process.is_stopped]

@@ -21,6 +21,8 @@ def arrivals(deployment: Deployment) -> Iterator[Arrival]:
     for key, members in deployment.groups.items():
         if members[0].side.name != "tp" or len(members) < max(2, members[0].side.size) or deployment.is_starting:
             continue
+        if any(member.process.origin for member in members):
+            continue  # a reading from another node always seems to lag
         last, *others = sorted(members, key=lambda member: member.side.issued)
         entered = [issued.entered for _, side in others if (issued := side.at(side.issued))]
         is_late = (

@@ -1,6 +1,7 @@
 """Turns the folder of journals into a Snapshot."""
 
 import contextlib
+import copy
 import os
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from stallscope.sources import deployments
 from stallscope.sources.deployments import Run
 from stallscope.sources.facts import DamagedJournal
 from stallscope.sources.journal import UNREADABLE, JournalFile
-from stallscope.sources.windows import GroupReader
+from stallscope.sources.windows import GroupReader, Ring
 from stallscope_probe.journal import layout
 
 
@@ -27,6 +28,15 @@ class JournalFolder:
 
     def journal(self, process: Process) -> JournalFile | None:
         return self._files.get(process.identity.key)
+
+    def rings(self) -> dict[tuple[str, str], Ring]:
+        """As of the last reading, for other threads: by process key and group id."""
+        return {
+            (key, file.facts.group_ids[lane]): copy.copy(ring)
+            for key, file in self._files.items()
+            for lane, ring in file.rings.items()
+            if lane in file.facts.group_ids
+        }
 
     def read(self) -> Snapshot:
         taken, problems = time.monotonic(), list[str]()

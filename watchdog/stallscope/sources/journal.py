@@ -128,7 +128,7 @@ class JournalFile:
             word = layout.lane_word(lane)
             if word >= len(words):
                 continue
-            ring = rings[lane] = self.rings.get(lane) or OperationRing(self._fd, self.facts, group)
+            ring = rings[lane] = self.rings.get(lane) or OperationRing(self._file, self.facts, group)
             ring.advance(latest[word + layout.LANE_RECORDS], words[word + layout.LANE_COUNT])
             shared = self.facts.group_ids.get(lane)
             background = latest[word + layout.LANE_BACKGROUND]

@@ -6,6 +6,8 @@ import operator
 import os
 import struct
 from collections import deque
+from collections.abc import Hashable
+from io import FileIO
 
 from stallscope.model.snapshot import Operation, Step
 from stallscope.sources.facts import Facts, GroupFact
@@ -56,8 +58,9 @@ class StepRing:
 class OperationRing:
     """A record is one eager operation, or all that one graph replay did in this group."""
 
-    def __init__(self, fd: int, facts: Facts, group: GroupFact) -> None:
-        self._fd, self._facts, self._group = fd, facts, group
+    def __init__(self, file: FileIO, facts: Facts, group: GroupFact) -> None:
+        self._file, self._facts, self._group = file, facts, group
+        self.key: Hashable = (facts.identity.key, group.lane)
         self.issued = self.records = 0
         self._newest: Operation | None = None
 
@@ -99,7 +102,7 @@ class OperationRing:
         return found[0][0] if found and found[0][0] <= self.issued else 0
 
     def _records(self, first: int, last: int) -> list[Record]:
-        return _read(self._fd, layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+        return _read(self._file.fileno(), layout.OPERATION, self._group.ring, self._group.capacity, first, last)
 
     def _expand(self, record: Record, first: int, last: int) -> list[Operation]:
         end, digest, openings, flags, size, entered, step, engine_round, sent, _ = record

@@ -1,10 +1,10 @@
 """Decides which operations are worth reading. Reading them all would cost a third of a core."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 from stallscope.model.snapshot import ENGINE_GROUP, Operation
-from stallscope.sources.rings import OperationRing
 
 _HISTORY = 1024
 """Operations read before a difference: several steps of a large model."""
@@ -12,15 +12,32 @@ _HISTORY = 1024
 Window = tuple[Operation, ...]
 
 
+class Ring(Protocol):
+    """One member's operations in one group."""
+
+    @property
+    def key(self) -> Hashable: ...
+
+    @property
+    def issued(self) -> int: ...
+
+    @property
+    def oldest(self) -> int: ...
+
+    def at(self, number: int) -> Operation | None: ...
+
+    def between(self, first: int, last: int) -> list[Operation]: ...
+
+
 class GroupReader:
     """Reads one group's operations from all of its members."""
 
     def __init__(self, name: str) -> None:
         self._recent = 2 if name == ENGINE_GROUP else 1
-        self._parted_at: int | None = None
-        self._kept: dict[OperationRing, tuple[tuple[int, int], Window]] = {}
+        self.parted_at: int | None = None
+        self._kept: dict[Hashable, tuple[tuple[int, int], Window]] = {}
 
-    def read(self, rings: Sequence[OperationRing], *, standing: bool) -> list[Window]:
+    def read(self, rings: Sequence[Ring], *, standing: bool) -> list[Window]:
         """Each member's newest operation, the leader's at the same numbers, and a history where they differ.
 
         `standing` says that nothing in the deployment has moved since the last reading.
@@ -30,47 +47,48 @@ class GroupReader:
         numbers = {operation.number for window in windows for operation in window}
         reference = {number: found for number in numbers if (found := leader.at(number))}
         for ring, window in zip(rings, windows, strict=True):
-            if window and _differ(window[-1], reference.get(window[-1].number)):
-                self._note_difference(ring, leader)
+            if window and differ(window[-1], reference.get(window[-1].number)):
+                self.note_difference(ring, leader)
         windows[rings.index(leader)] = tuple(sorted(reference.values(), key=lambda operation: operation.number))
 
-        end = self._parted_at
+        end = self.parted_at
         if end is None and standing and (behind := min(ring.issued for ring in rings)) < leader.issued:
             end = behind + 1
         if end is None:
             self._kept.clear()
             return windows
-        return [_merge(self._history(ring, end), window) for ring, window in zip(rings, windows, strict=True)]
+        return [merged(self.history(ring, end), window) for ring, window in zip(rings, windows, strict=True)]
 
-    def _newest(self, ring: OperationRing) -> Window:
+    def _newest(self, ring: Ring) -> Window:
         numbers = range(max(1, ring.issued - self._recent + 1), ring.issued + 1)
         return tuple(found for number in numbers if (found := ring.at(number)))
 
-    def _note_difference(self, ring: OperationRing, leader: OperationRing) -> None:
+    def note_difference(self, ring: Ring, leader: Ring) -> None:
         """Digests that differ once differ for ever, so the first difference is found by bisection."""
 
         def differs(number: int) -> bool:
-            return _differ(ring.at(number), leader.at(number))
+            return differ(ring.at(number), leader.at(number))
 
-        last = ring.issued if self._parted_at is None else min(ring.issued, self._parted_at - 1)
+        last = min(ring.issued, leader.issued)
+        last = last if self.parted_at is None else min(last, self.parted_at - 1)
         if differs(last):
             numbers = range(min(max(ring.oldest, leader.oldest), last), last)
-            self._parted_at = numbers.start + bisect.bisect_left(numbers, True, key=differs)
+            self.parted_at = numbers.start + bisect.bisect_left(numbers, True, key=differs)
 
-    def _history(self, ring: OperationRing, end: int) -> Window:
+    def history(self, ring: Ring, end: int) -> Window:
         """Read once, and kept: the ring will overwrite it if the ranks go on."""
         extent = (end, min(end, ring.issued))
-        if ring not in self._kept or self._kept[ring][0] != extent:
-            self._kept[ring] = extent, tuple(ring.between(max(1, end - _HISTORY), end))
-        return self._kept[ring][1]
+        if ring.key not in self._kept or self._kept[ring.key][0] != extent:
+            self._kept[ring.key] = extent, tuple(ring.between(max(1, end - _HISTORY), end))
+        return self._kept[ring.key][1]
 
 
-def _differ(one: Operation | None, other: Operation | None) -> bool:
+def differ(one: Operation | None, other: Operation | None) -> bool:
     return one is not None and other is not None and (one.digest, one.openings) != (other.digest, other.openings)
 
 
-def _merge(history: Window, window: Window) -> Window:
+def merged(history: Window, window: Window) -> Window:
     if not history:
         return window
-    earlier = tuple(operation for operation in window if operation.number < history[0].number)
-    return earlier + history + tuple(operation for operation in window if operation.number > history[-1].number)
+    by_number = {operation.number: operation for operation in (*history, *window)}
+    return tuple(by_number[number] for number in sorted(by_number))

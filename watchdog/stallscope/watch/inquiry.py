@@ -4,10 +4,12 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 
-from stallscope.evidence.gather import Evidence, Notes, gather, native_stacks
+from stallscope.evidence.gather import Evidence, Notes, gather, native_stacks, steps_at_fault
 from stallscope.model.diagnosis import Incident, ProcessEvidence
 from stallscope.model.finding import Confidence, Finding, Status
 from stallscope.model.snapshot import Deployment
+from stallscope.sources.peers.link import Link
+from stallscope.watch.peering import remote_evidence
 
 log = logging.getLogger("stallscope")
 
@@ -20,17 +22,32 @@ class Inquiry:
         has_stacks = any(each.stack for each in self.evidence.processes.values())
         self._subject = _subject(resumed.diagnosis.findings[0]) if resumed and has_stacks else None
         self._has_native_stacks = False
+        self._peers_asked: set[str] = set()
 
     @property
     def is_running(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def follow(self, deployment: Deployment, head: Finding, status: Status, notes: Mapping[str, Notes]) -> None:
+    def follow(
+        self,
+        deployment: Deployment,
+        head: Finding,
+        status: Status,
+        notes: Mapping[str, Notes],
+        links: Mapping[str, Link],
+    ) -> None:
+        """This node's evidence, then the other nodes', then native frames."""
         if self.is_running:
             return
+        origins = {process.origin for process in deployment.processes} - self._peers_asked
+        unasked = {name: link for name, link in links.items() if name in origins}
         if self._subject != _subject(head):
             self._subject = _subject(head)
-            self._start(lambda: gather(deployment, head, notes))
+            self._peers_asked.clear()
+            self._start(lambda: gather(deployment, steps_at_fault(head), notes))
+        elif unasked:
+            self._peers_asked.update(unasked)
+            self._start(lambda: remote_evidence(deployment, head, unasked))
         elif status is Status.HUNG and not self._has_native_stacks:
             self._has_native_stacks = True
             self._start(lambda: native_stacks(deployment))

@@ -10,15 +10,22 @@ from stallscope.rules import Limits, Scene, straggler
 from stallscope.rules.scene import Arrival
 from stallscope.rules.waits import is_idle, owes_reply
 from stallscope.sources.folder import JournalFolder
+from stallscope.sources.peers.mesh import Mesh, Rings
+from stallscope.sources.peers.roster import Roster
 from stallscope.sources.vitals import VitalsSampler
 
 _QUIET_SECONDS = 1.0
+_ALARM_SECONDS = 0.4
 
 
 class Readings:
-    def __init__(self, folder: JournalFolder, limits: Limits) -> None:
+    def __init__(self, folder: JournalFolder, limits: Limits, roster: Roster | None = None) -> None:
         self.folder = folder
-        self.snapshot = Snapshot((), 0.0, 0.0)
+        self.mesh = Mesh(roster or Roster((), None))
+        self.snapshot = self.local = Snapshot((), 0.0, 0.0)
+        self.rings: Rings = {}
+        self.alarmed: frozenset[str] = frozenset()
+        """The runs for which every peer is to be read often."""
         self._limits = limits
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._sampler = VitalsSampler(self._noted_stack)
@@ -28,18 +35,24 @@ class Readings:
     def next(self) -> list[Scene]:
         before = {deployment.run: deployment for deployment in self.snapshot.deployments}
         snapshot = self.folder.read()
-        self.snapshot = replace(snapshot, deployments=tuple(map(self._with_vitals, snapshot.deployments)))
+        self.rings = self.folder.rings()
+        self.local = local = replace(snapshot, deployments=tuple(map(self._with_vitals, snapshot.deployments)))
+        whole = tuple(map(self._with_peers, local.deployments))
+        self.snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
         self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
         return [
             Scene(each, before.get(each.run), self._limits, tuple(self._arrivals[each.run]))
             for each in self.snapshot.deployments
         ]
 
+    def compare_with_peers(self) -> None:
+        self.mesh.compare(self.local.deployments, self.rings, self.alarmed)
+
     def sample_vitals(self) -> None:
         """Of the deployments in which something has stood still. A busy or idle one costs nothing."""
         with self._sampling:
             deployments = self.snapshot.deployments
-            quiet = [p for each in deployments if _stands_still(each) for p in each.core if p.alive]
+            quiet = [p for each in deployments if _stands_still(each) for p in each.core if p.alive and not p.origin]
             probed = {process.pid for each in deployments for process in each.processes if process.pid}
             self._vitals = dict(self._sampler.sample(quiet, probed))
 
@@ -59,6 +72,12 @@ class Readings:
         file = self.folder.journal(process)
         return file.stack() if file else None
 
+    def _with_peers(self, deployment: Deployment) -> Deployment:
+        try:
+            return self.mesh.extend(deployment)
+        except (ValueError, OverflowError):  # a peer's config that is no config; its ranks are then out of sight
+            return deployment
+
     def _with_vitals(self, deployment: Deployment) -> Deployment:
         if not self._vitals:
             return deployment
@@ -73,11 +92,22 @@ class Readings:
         return arrivals
 
 
-def _stands_still(deployment: Deployment) -> bool:
+def is_troubled(deployment: Deployment) -> bool:
+    """Something has stood still for a moment, or has begun to end."""
+    is_ending = any(process.marks or not process.alive for process in deployment.local)
+    is_alive = any(process.alive for process in deployment.local)
+    return (is_ending and is_alive) or _stands_still(replace(deployment, processes=deployment.local), _ALARM_SECONDS)
+
+
+def _stands_still(deployment: Deployment, seconds: float = _QUIET_SECONDS) -> bool:
     def oldest(process: Process) -> float:
         is_held = process.busy or (process.wait and not is_idle(process, process.wait)) or owes_reply(process)
         is_held = is_held or process.device_is_behind
-        since = (process.heartbeat, process.backlog.starved_since, process.progress if is_held else None)
+        since = (
+            process.heartbeat + (_QUIET_SECONDS - seconds),
+            process.backlog.starved_since,
+            process.progress if is_held else None,
+        )
         return min((each for each in since if each), default=deployment.taken)
 
-    return any(process.alive and deployment.taken - oldest(process) > _QUIET_SECONDS for process in deployment.core)
+    return any(p.alive and (p.seen or deployment.taken) - oldest(p) > seconds for p in deployment.core)

@@ -6,13 +6,22 @@ from dataclasses import dataclass
 from stallscope import rules
 from stallscope.evidence import stacks
 from stallscope.evidence.gather import Evidence
-from stallscope.model.diagnosis import DeploymentReport, Diagnosis, PatchReport, ProcessEvidence, ProcessReport
-from stallscope.model.finding import Confidence, Finding, Status, worst
-from stallscope.model.snapshot import Deployment
+from stallscope.model.diagnosis import (
+    DeploymentReport,
+    Diagnosis,
+    PatchReport,
+    ProcessEvidence,
+    ProcessReport,
+    StepReport,
+)
+from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
+from stallscope.model.snapshot import Deployment, Membership, Process
 from stallscope.rules import coverage, wording
 
 # A patch that is missing on one rank matters more than that it is on the others.
 _PATCH_STATES = ("refused", "off", "applied", "not_needed")
+_RECENT_STEPS = 32
+_MAX_WAITS = 16
 
 
 @dataclass(frozen=True)
@@ -56,32 +65,42 @@ def _deployment(assessment: Assessment) -> DeploymentReport:
     spots = (*gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems)
     identity = deployment.identity
     return DeploymentReport(
-        deployment.name,
-        assessment.status,
-        phase,
-        identity.versions,
-        identity.config,
-        identity.runner,
-        spots,
-        assessment.evidence.nccl_ras,
+        name=deployment.name,
+        status=assessment.status,
+        phase=phase,
+        versions=identity.versions,
+        config=identity.config,
+        runner=identity.runner,
+        blind_spots=spots,
+        nccl_ras=assessment.evidence.nccl_ras,
+        run=deployment.shared_run,
     )
 
 
 def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessReport]:
     deployment = assessment.scene.now
-    leaders = {key: max(member.side.issued for member in members) for key, members in deployment.groups.items()}
+    leaders: dict[tuple[str | None, str | None], int] = {}
+
+    def peers(process: Process, side: Membership) -> tuple[str | None, str | None]:
+        """While all moves, readings from two nodes are too far apart for their difference to mean anything."""
+        return side.id, None if assessment.findings else process.origin
+
+    for process, side in (member for members in deployment.groups.values() for member in members):
+        leaders[peers(process, side)] = max(side.issued, leaders.get(peers(process, side), 0))
+    edges = assessment.scene.graph.edges
     for process in deployment.processes:
         collectives: dict[str, int] = {}
         lag: dict[str, int] = {}
         for side in process.groups:
             collectives[side.name] = collectives.get(side.name, 0) + side.issued
-            lag[side.name] = max(lag.get(side.name, 0), leaders.get(side.id or "", side.issued) - side.issued)
+            lag[side.name] = max(lag.get(side.name, 0), leaders.get(peers(process, side), side.issued) - side.issued)
         yield ProcessReport(
             deployment=deployment.name,
             name=process.name,
             roles=process.identity.roles,
             host=process.identity.host,
-            pid=process.pid,
+            pid=process.pid or process.remote_pid,
+            peer=process.origin,
             alive=process.alive,
             phase=process.phase,
             steps={"real": process.real_steps, "dummy": process.dummy_steps, "empty": process.empty_steps},
@@ -96,6 +115,11 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             else None,
             last_progress=process.progress + wall_offset,
             activity=wording.activity(process),
+            waits_for=in_order(edge.target for edge in edges.get(process.name, ()))[:_MAX_WAITS],
+            recent_steps=tuple(
+                StepReport(step.serial, step.kind, step.opened + wall_offset, step.tokens)
+                for step in process.steps[-_RECENT_STEPS:]
+            ),
             requests=process.backlog.requests if process.is_engine else None,
             oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
             **vars(assessment.evidence.processes.get(process.name, ProcessEvidence())),

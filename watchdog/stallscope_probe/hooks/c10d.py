@@ -12,14 +12,17 @@ from stallscope_probe.recorder import Recorder
 from stallscope_probe.state import OPERATIONS, threads
 from stallscope_probe.wrapping import wrap
 
+_SEQUENCES = (list, tuple)
 _REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
 _ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+
+_names: dict[int, str] = {}  # asking an op for its name takes a microsecond
 
 
 def watch(distributed: Any) -> None:
     group = distributed.ProcessGroup
     for method, (kind, sized, options) in releases.C10D_COLLECTIVES.items():
-        hook = operation(_collective(kind, sized, options), returns_work=True)
+        hook = operation(_collective(kind, sized, options, distributed), returns_work=True)
         wrap(group, method, hook, required=method == "allreduce")
     wrap(group, "send", operation(_transfer(sends=True), returns_work=True), required=True)
     wrap(group, "recv", operation(_transfer(sends=False), returns_work=True), required=True)
@@ -29,7 +32,7 @@ def watch(distributed: Any) -> None:
 
 def measure(tensors: Any) -> tuple[Any, int]:
     """The dtype and element count of a tensor, or of lists of them."""
-    if not isinstance(tensors, list | tuple):
+    if not isinstance(tensors, _SEQUENCES):
         return tensors.dtype, tensors.numel()
     dtype, total = None, 0
     for part in tensors:
@@ -38,8 +41,9 @@ def measure(tensors: Any) -> tuple[Any, int]:
     return dtype, total
 
 
-def _collective(kind: str, sized: int | None, options_at: int) -> Record:
+def _collective(kind: str, sized: int | None, options_at: int, distributed: Any) -> Record:
     reduces, rooted = kind in _REDUCING, kind in _ROOTED
+    usual_options, usual_op = distributed.AllreduceOptions, distributed.ReduceOp.SUM
 
     def record(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         group, transport = members.get(id(args[0])) or member_of(recorder, args[0])
@@ -47,23 +51,26 @@ def _collective(kind: str, sized: int | None, options_at: int) -> Record:
             return 0
         if not threads.current.foreground:
             return in_background(recorder, group)
+        # Nearly every call is `allreduce([tensor], options)` with a sum.
+        is_usual = type(args[-1]) is usual_options and args[-1].reduceOp == usual_op
+        if is_usual and type(tensors := args[1]) is list and len(tensors) == 1:
+            return recorder.operation(group, (kind, transport, tensors[0].dtype, "SUM", -1), tensors[0].numel())
         given = (*args[1:], *kwargs.values()) if kwargs else args[1:]
         dtype, size = (None, 0) if sized is None else measure(given[sized])
         rest = given[options_at:]
-        reduce_op = _reduce_op(rest) if reduces else None
-        root = _root(rest) if rooted else -1
-        return recorder.operation(group, (kind, transport, dtype, reduce_op, root), size)
+        form = (kind, transport, dtype, reduce_op(rest) if reduces else None, _root(rest) if rooted else -1)
+        return recorder.operation(group, form, size)
 
     return record
 
 
-def _reduce_op(arguments: tuple[Any, ...]) -> Any:
+def reduce_op(arguments: tuple[Any, ...]) -> str:
     """From an options object, or from the overloads that take the op itself."""
     for argument in arguments:
         op = getattr(argument, "reduceOp", argument)
         op = getattr(op, "op", op)
         if type(op).__name__ == "RedOpType":
-            return op
+            return _names.get(op.value) or _names.setdefault(op.value, op.name)
     return "SUM"
 
 

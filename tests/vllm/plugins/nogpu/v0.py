@@ -30,17 +30,17 @@ def attention(backend, query, key, value, kv_cache, metadata, *args, **kwargs):
 
 def prepare_torch():
     device.remove_streams()
-    gather = torch.distributed.gather
+    original = torch.distributed.gather
 
-    def gather_outside_inference_mode(tensor, gather_list=None, **kwargs):
+    def gather(tensor, gather_list=None, **kwargs):
         """gloo's thread may not write into inference tensors."""
         with torch.inference_mode(False):
             plain = gather_list and [torch.empty(each.shape, dtype=each.dtype) for each in gather_list]
-        gather(tensor, plain, **kwargs)
+        original(tensor, plain, **kwargs)
         for target, source in zip(gather_list or (), plain or (), strict=True):
             target.copy_(source)
 
-    torch.distributed.gather = gather_outside_inference_mode
+    torch.distributed.gather = gather
 
 
 def init_device(worker):

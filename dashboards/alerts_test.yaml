@@ -1,0 +1,95 @@
+# promtool test rules dashboards/alerts_test.yaml
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a skew on two nodes, which then hangs and crashes, pages once and resolves with the restart
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="step_skew",confidence="proved",culprits="rank9",known_bug="eagle-dp-dummy-run"}
+        values: 1x5 stale
+      - series: stallscope_incident_info{instance="b:9828",deployment="m",run="r",incident="2",verdict="step_skew",confidence="proved",culprits="rank9",known_bug="eagle-dp-dummy-run"}
+        values: _ 1 1 stale
+      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="hung"}', values: 1 1 1 0x5}
+      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="crashed"}', values: 0 0 0 1 1 1 0x2}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: StallscopeSkew
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m, run: r}
+            exp_annotations:
+              summary: "m: step_skew (proved), culprit rank9, known bug eagle-dp-dummy-run"
+              description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+              incident_url: http://a:9828/?incident=1
+              runbook_url: docs/runbook.md#stallscopeskew
+    promql_expr_test:
+      - expr: count_over_time(ALERTS[10m])
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="StallscopeSkew",alertstate="firing",severity="critical",deployment="m",run="r"}', value: 6}
+
+  - name: a suspicion pages only once it is hung, and not again when vLLM's timeout ends a rank
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_stalled",confidence="suspected"}
+        values: 1x3 stale
+      - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_failed",confidence="proved",culprits="rank0"}
+        values: _ _ _ _ 1x3
+      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="hung"}', values: 0 0 1 1 0x3}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: StallscopeHang}
+      - eval_time: 2m
+        alertname: StallscopeHang
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m, run: r}
+            exp_annotations:
+              summary: "m: rank_stalled (suspected), culprit not settled"
+              description: The deployment has stopped serving, though vLLM's /health may say 200.
+              incident_url: https://a/?incident=1
+              runbook_url: docs/runbook.md#stallscopehang
+    promql_expr_test:
+      - expr: count by (alertname) (count_over_time(ALERTS[10m]))
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="StallscopeHang"}', value: 1}]
+
+  - name: a failed rank pages at once
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="rank_failed",confidence="proved",culprits="rank3"}
+        values: 1x2
+      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="crashed"}', values: 1x2}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: StallscopeHang}
+      - eval_time: 0m
+        alertname: StallscopeRankFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m, run: r}
+            exp_annotations:
+              summary: "m: rank_failed (proved), culprit rank3"
+              description: A worker or an engine core died or raised. The errors of the other ranks follow from it.
+              incident_url: http://a:9828/?incident=1
+              runbook_url: docs/runbook.md#stallscoperankfailed
+
+  - name: the rest never page, and warn only when they last
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="straggler",confidence="suspected",culprits="rank1"}
+        values: 1x12
+      - {series: 'stallscope_status{instance="b:9828",status="unknown"}', values: 1x12}
+      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="unknown"}', values: 0x12}
+      - {series: 'stallscope_patch{deployment="m",id="medusa-tp",state="off"}', values: 1x12}
+      - {series: 'stallscope_patch{deployment="n",id="medusa-tp",state="applied"}', values: 1x12}
+      - {series: 'up{job="stallscope",instance="c:9828"}', values: 0x12}
+      - {series: 'up{job="pods",instance="d:9828"}', values: 1 0x11}
+      - {series: 'stallscope_build_info{job="pods",instance="d:9828"}', values: 1 stale}
+      - {series: 'up{job="pods",instance="someone-else:80"}', values: 0x12}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 1m}
+      - expr: count by (alertname, severity, instance) (ALERTS{alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="StallscopeStraggler",severity="warning"}', value: 1}
+          - {labels: '{alertname="StallscopeProbeMissing",severity="warning",instance="b:9828"}', value: 1}
+          - {labels: '{alertname="StallscopeKnownBugUnpatched",severity="warning"}', value: 1}
+          - {labels: '{alertname="StallscopeSidecarDown",severity="warning",instance="c:9828"}', value: 1}
+          - {labels: '{alertname="StallscopeSidecarDown",severity="warning",instance="d:9828"}', value: 1}

@@ -1,0 +1,48 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: vllm
+  labels: {stallscope/watch: "true"}
+spec:
+  replicas: 2
+  serviceName: vllm-nodes
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm}
+    spec:
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.35.0
+          command:
+            - sh
+            - -c
+            - >-
+              exec vllm serve Qwen/Qwen3-235B-A22B --tensor-parallel-size 8 --pipeline-parallel-size 2
+              --nnodes 2 --node-rank "$NODE" --master-addr vllm-0.vllm-nodes `[ "$NODE" = 0 ] || echo --headless`
+          env:
+            - {name: STALLSCOPE_DEPLOYMENT, value: vllm}  # one name on every node, so that one cause pages once
+            - name: NODE
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+          resources: {limits: {nvidia.com/gpu: "8"}}
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+      volumes: [{name: shm, emptyDir: {medium: Memory}}]
+---
+# Its name resolves to every pod, ready or not: the sidecars must find each other while vLLM starts or hangs.
+apiVersion: v1
+kind: Service
+metadata: {name: vllm-nodes}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: vllm}
+  ports: [{name: stallscope, port: 9828}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: vllm}
+spec:
+  selector: {app: vllm, apps.kubernetes.io/pod-index: "0"}
+  ports: [{name: http, port: 8000}]

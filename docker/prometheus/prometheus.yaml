@@ -1,0 +1,16 @@
+global:
+  scrape_interval: 3s
+  evaluation_interval: 3s
+
+rule_files: [alerts.yaml]
+
+alerting:
+  alertmanagers:
+    - static_configs: [{targets: ["alertmanager:9093"]}]
+
+scrape_configs:
+  - job_name: stallscope
+    static_configs:
+      - targets: ["stallscope:9828"]
+        # Where a browser reaches this sidecar. Without it, a page's link uses the target's address.
+        labels: {page: "http://localhost:9828"}

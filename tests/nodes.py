@@ -1,0 +1,66 @@
+"""One simulated job on several nodes, whose sidecars talk through their real routes, stepped by hand."""
+
+from types import SimpleNamespace
+
+from stallscope.sources.peers.link import Address, Link, PeerFailed
+from tests.sidecars import SteppedSidecar
+
+
+class DirectLink(Link):
+    def __init__(self, number, other):
+        super().__init__(Address(f"node{number}", 9828), None)
+        self.other, self.is_cut, self.requests = other, False, []
+
+    def _ask(self, route, body, seconds):
+        if self.is_cut:
+            raise PeerFailed("cannot be reached")
+        self.requests.append(route)
+        return self.other.http.request(
+            "POST" if body else "GET", f"/peer/{route}", content=body and body.model_dump_json()
+        ).content
+
+
+class Node(SteppedSidecar):
+    def __init__(self, job, number, processes):
+        folder = job.folder / f"node{number}" / "journals"
+        folder.mkdir(parents=True)
+        for process in processes:
+            (job.folder / f"{process.journal.name}.journal").rename(folder / f"{process.journal.name}.journal")
+        super().__init__(job, folder=folder)
+        self.links, self.periods = [], {}
+
+    def meet(self, nodes):
+        self.links = [DirectLink(number, other) for number, other in enumerate(nodes)]
+        self._readings.mesh.roster.followers = {
+            link.address: SimpleNamespace(link=link, follow_every=lambda s, n=number: self.periods.update({n: s}))
+            for number, link in enumerate(self.links)
+        }
+
+    def read(self):
+        with self.jobs[0].locks():
+            self.poll()
+
+    def pull(self):
+        for link in self.links:
+            link.refresh()
+
+    def compare(self):
+        self._readings.compare_with_peers()
+
+
+def spread(job, *groups):
+    """The first node also gets every process that no group names."""
+    named = [process for group in groups for process in group]
+    groups = [[*groups[0], *(each for each in job.processes if each not in named)], *groups[1:]]
+    nodes = [Node(job, number, group) for number, group in enumerate(groups)]
+    for node in nodes:
+        node.meet(nodes)
+    return nodes
+
+
+def settle(nodes, rounds=3):
+    for _ in range(rounds):
+        for action in (Node.read, Node.pull, Node.compare):
+            for node in nodes:
+                action(node)
+    return [node.step() for node in nodes]

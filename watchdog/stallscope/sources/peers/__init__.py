@@ -1,0 +1,1 @@
+"""The processes on other nodes, as their sidecars see them."""
