@@ -150,6 +150,14 @@ class Sidecar(Job):
         assert done.stdout, done.stderr
         return done.returncode, json.loads(done.stdout)
 
+    def from_stacks(self):
+        """What `stallscope diagnose --pid` makes of it, which reads no journal: the exit status and the cause."""
+        [*_, last] = (process["pid"] for process in ranks(self.diagnose()) if process["pid"])
+        done = stallscope("diagnose", "--json", "--pid", last, "--stall-seconds", 2)
+        assert done.stdout, done.stderr
+        [cause] = json.loads(done.stdout)["findings"] or [{}]
+        return done.returncode, cause.get("verdict"), cause.get("culprits"), cause.get("known_bug")
+
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
         return [s.value for s in samples if s.name == f"stallscope_{name}" and labels.items() <= s.labels.items()]

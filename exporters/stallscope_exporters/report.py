@@ -70,6 +70,8 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
     for finding in diagnosis.findings:
         yield _finding(finding, is_cause=finding.deployment not in causes)
         causes.add(finding.deployment)
+    if diagnosis.quotes:
+        yield _Section("It rests on", listing=[f"{each.source}:{each.line}: {each.text}" for each in diagnosis.quotes])
     for deployment in dict.fromkeys(process.deployment for process in diagnosis.processes):
         suffix = f" of {deployment}" if len(diagnosis.deployments) > 1 else ""
         processes = [process for process in diagnosis.processes if process.deployment == deployment]
@@ -92,6 +94,8 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         yield _Section("Patches", patches)
     if diagnosis.blind_spots:
         yield _Section("Blind spots", diagnosis.blind_spots)
+    if diagnosis.next_steps:
+        yield _Section("What to collect next", diagnosis.next_steps)
 
 
 def _finding(finding: Finding, *, is_cause: bool) -> _Section:

@@ -51,7 +51,7 @@ def test_the_diagnosis_has_the_public_fields(sidecar):
 
 def test_the_scrape(sidecar):
     sidecar.jobs[1].ranks[0].issue()
-    sidecar.step()
+    run, [incident] = sidecar.step()["deployments"][0]["run"], sidecar.http.get("/incidents").json()["incidents"]
 
     found = samples(sidecar.http.get("/metrics?deployment=bad").text)
 
@@ -67,6 +67,8 @@ def test_the_scrape(sidecar):
         ("status", "degraded"): 1,
         ("finding", "proved", "", "collective_mismatch"): 1,
         ("culprit", "rank1"): 1,
+        ("incident_info", "proved", "rank1", incident["id"], "", run, "collective_mismatch"): 1,
+        ("deployment_info", "serving", ""): 1,
         ("incidents_total", "collective_mismatch"): 1,
         ("collectives_total", "tp", "rank0"): 20,
         ("collectives_total", "tp", "rank1"): 19,

@@ -63,6 +63,7 @@ def variables(release):
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "DO_NOT_TRACK": "1",
+        "OTEL_SDK_DISABLED": "true",
         "HF_HUB_OFFLINE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",

@@ -55,6 +55,8 @@ def test_without_its_patch_the_short_dummy_run_is_named_at_the_first_bad_step(tm
     with drafting_server(tmp_path, release, eagle(3), patches="off") as server:
         server.complete_in_background(*SHORT)
         diagnosis = diagnosis_of_hang(server)
+        server.status_becomes("hung")
+        assert server.from_stacks() == (1, "deadlock", ["rank0", "rank1"], DUMMY_RUN)
 
     finding = diagnosis["findings"][0]
     assert (finding["verdict"], finding["confidence"], finding["known_bug"]) == ("step_skew", "proved", DUMMY_RUN)

@@ -86,6 +86,9 @@ def test_a_skipped_logits_gather(tmp_path, rank, flags, verdict):
             assert has_evidence(json.load(bundle.extractfile(f"{incident['id']}/incident.json"))["diagnosis"])
         server.diagnosis_when(lambda diagnosis: all(each["native_stack"] for each in ranks(diagnosis)))
         assert server.log.count("incident_opened") == 1
+        # Stacks alone cannot say whether one rank skipped an operation or the other added one.
+        suspects = [f"rank{rank}"] if verdict == "deadlock" else ["rank0", "rank1"]
+        assert server.from_stacks() == (1, verdict, suspects, None)
 
         # The operator stops the hung server. The journals still tell why it hung.
         server.stop()
@@ -108,6 +111,7 @@ def test_a_skipped_all_reduce_is_traced_back_to_the_call(tmp_path, rank, flags):
             "skipped",
             divergence["number"] - 2,
         )
+        assert server.from_stacks() == (1, "collective_mismatch", ["rank0", "rank1"], None)
 
 
 @ON_EACH_RANK
@@ -143,6 +147,9 @@ def test_a_skipped_dummy_step(tmp_path, rank, mode):
         server.struck()
 
         assert gist(server.first_finding()) == ("step_skew", "proved", [f"rank{rank}"])
+        if mode == "--no-async-scheduling":  # otherwise it serves on, one step out of line
+            server.status_becomes("hung")
+            assert server.from_stacks()[:2] == (1, "deadlock")
         assert len(server.incidents()) == 1
 
 
@@ -188,6 +195,8 @@ def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
             if count == 1:
                 stopped = by_name(server.status_becomes("hung"))[name]
                 assert (stopped["os"]["state"], stopped["stack_source"]) == ("stopped", "py-spy")
+            if count in (1, 4, 5):
+                assert server.from_stacks() == (1, "rank_stalled", [name], None)
             os.kill(pids[name], signal.SIGCONT)
             request.text()
             server.status_becomes("healthy")

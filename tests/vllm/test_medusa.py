@@ -11,6 +11,7 @@ ON_V0 = on("0.6.3.post1", "0.9.2")
 def test_without_its_patch_the_bug_is_named(tmp_path, release):
     with medusa(tmp_path, release, tp=2, patches="off") as job:
         diagnosis = diagnosis_of_hang(job)
+        assert job.from_stacks() == (1, "collective_mismatch", ["rank0"], "medusa-tp")
 
     finding = diagnosis["findings"][0]
     assert (finding["verdict"], finding["confidence"]) == ("collective_mismatch", "proved")

@@ -83,7 +83,7 @@ def test_tp_over_two_nodes(tmp_path, ending):
 
         first.order("skip_gather", 1, after=3)
         first.complete_in_background()
-        first.until(lambda: "terminating" in first.log)
+        first.until(lambda: "terminating" in first.log + second.log)
         for node in (first, second):
             assert node.wait() != 0
             [incident] = node.stored_incidents()

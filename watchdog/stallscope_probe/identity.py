@@ -31,7 +31,7 @@ def worker_config(worker: Any) -> Any:
 
 
 def runner_of(worker: Any) -> Any:
-    return first_of(worker, ("scorer_worker.model_runner", "model_runner"))
+    return first_of(worker, releases.RUNNERS)
 
 
 def worker_fields(worker: Any) -> Config:

@@ -34,6 +34,8 @@ def install() -> None:
         _watch(STEPS, module, _watch_worker_wrapper)
     for module, name in releases.ENGINES.items():
         _watch(SCHEDULER, module, functools.partial(_watch_engine, name=name))
+    for module, (name, method) in releases.LATE_LOOPS.items():
+        _watch(STOPS, module, functools.partial(stops.watch_late_loop, name=name, method=method))
     for module, paths in releases.TEARDOWNS.items():
         _watch(STOPS, module, functools.partial(stops.watch_teardowns, paths=paths))
 

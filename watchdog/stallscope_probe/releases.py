@@ -27,6 +27,9 @@ TEARDOWNS: Final = {
     "vllm.v1.utils": ("shutdown",),
 }
 
+# Loops that begin after their process has set its signal handlers anew.
+LATE_LOOPS: Final = {"vllm.engine.multiprocessing.engine": ("MQLLMEngine", "start")}
+
 # The worker method after which start-up is over.
 READY_V1: Final = "compile_or_warm_up_model"
 READY_V0: Final = "initialize_cache"
@@ -41,6 +44,9 @@ START_UP_METHODS: Final = (
 
 # Where a step's work runs besides execute_model. From 0.11.1 sampling and drafting are an RPC of their own.
 STEP_METHODS: Final = ("sample_tokens", "execute_dummy_batch")
+
+# From the worker. With speculation, V0 wraps its worker, and from 0.6.5 its model runner too.
+RUNNERS: Final = ("scorer_worker.model_runner.model_runner", "scorer_worker.model_runner", "model_runner")
 
 V2_RUNNERS: Final = frozenset({"vllm.v1.worker.gpu.model_runner", "vllm.v1.worker.cpu.standalone_model_runner"})
 

@@ -9,7 +9,6 @@ typedef struct { uint32_t id, scope; int64_t time, latency; uint32_t type, resul
 typedef struct { void *device; uint64_t type, data; uint32_t gpu_instance, compute_instance; } Event;
 
 int nvmlInitWithFlags(unsigned flags) { return OK; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, intptr_t *card) {
   if (strncmp(uuid, "GPU-stand-in-", 13)) return NOT_FOUND;

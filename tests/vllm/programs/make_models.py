@@ -45,6 +45,7 @@ def write(folder, config, weights=None):
     (folder / "config.json").write_text(json.dumps(config))
     if weights:
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        (folder / "model.safetensors").chmod(0o644)  # one test serves it under another UID
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w2"))
     words.pre_tokenizer, words.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
     words.save(str(folder / "tokenizer.json"))

@@ -93,6 +93,7 @@ def serve(
     token: Token = None,
     peers: Peers = None,
     on_hang: OnHang = None,
+    attach: Annotated[bool, typer.Option("--attach", help="Also sample vLLMs that have no probe.")] = False,
 ) -> None:
     """Run the sidecar alone."""
     from stallscope.cli import serving
@@ -114,7 +115,7 @@ def serve(
         ) from None
     # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    sidecar = serving.start_sidecar(chosen)
+    sidecar = serving.start_sidecar(chosen, attach=attach)
     try:
         serving.serve(sidecar, chosen, listener)
     finally:
@@ -136,6 +137,7 @@ def install_probe(folder: Annotated[Path, typer.Argument(help="Made if it does n
 @app.command()
 def diagnose(
     url: Url = None,
+    pid: Annotated[int | None, typer.Option(min=1, max=1 << 22, help="Any PID of a vLLM that has no probe.")] = None,
     as_json: Json = False,
     deployment: Only = None,
     folder: Dir = None,
@@ -144,7 +146,13 @@ def diagnose(
 ) -> None:
     """Give one diagnosis. Exits with 0 (nothing wrong), 1 (a finding), 2 (bad usage) or 3 (cannot tell)."""
     chosen = settings.load(dir=folder, stall_seconds=stall_seconds, token=token)
-    if url is not None:
+    if url is not None and pid is not None:
+        raise UsageError("give --url or --pid, not both.")
+    if pid is not None:
+        from stallscope.cli.explain import of_process
+
+        diagnosis = of_process(pid, chosen.limits)
+    elif url is not None:
         from stallscope.cli import remote
 
         diagnosis = remote.diagnosis(url, chosen.token)
@@ -155,6 +163,28 @@ def diagnose(
 
         diagnosis = once.diagnose(Readings(JournalFolder(chosen.dir), chosen.limits))
     _conclude(diagnosis if deployment is None else diagnosis.only(deployment), as_json)
+
+
+@app.command()
+def explain(
+    files: Annotated[list[str], typer.Argument(help="Logs, stack dumps or an incident bundle; - is standard input.")],
+    as_json: Json = False,
+) -> None:
+    """Diagnose a hang from its files. Exits as `diagnose` does."""
+    from stallscope.cli.explain import explain
+
+    _conclude(explain(files), as_json)
+
+
+@app.command()
+def doctor(
+    folder: Dir = None, state_dir: StateDir = None, token: Token = None, peers: Peers = None, on_hang: OnHang = None
+) -> None:
+    """Check this node's set-up, and say what to change. Exits with 1 if a check fails."""
+    from stallscope.cli import doctor
+
+    chosen = settings.load(dir=folder, state_dir=state_dir, token=token, peers=peers, on_hang=on_hang)
+    raise typer.Exit(0 if doctor.run(chosen) else 1)
 
 
 @app.command()

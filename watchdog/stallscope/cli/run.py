@@ -37,7 +37,7 @@ def run(command: list[str], settings: Settings, host: str, port: int) -> int:
         status = _wait(child)
         if sidecar:
             sidecar.stop()
-            if sidecar.terminator and sidecar.terminator.has_acted:
+            if sidecar.terminator and sidecar.terminator.saw_a_hang:
                 status = status or 1  # vLLM exits with 0 when its engine dies, and a supervisor would leave it down
     return 128 - status if status < 0 else status
 

@@ -13,12 +13,13 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.sources.peers import roster
 from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
+from stallscope.watch.unprobed import Attacher
 from stallscope_exporters.api import create_app
 
 log = logging.getLogger("stallscope")
 
 
-def start_sidecar(settings: Settings, supervisor: str | None = None) -> Sidecar:
+def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: bool = False) -> Sidecar:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s stallscope: %(message)s"))
     log.addHandler(handler)
@@ -26,7 +27,12 @@ def start_sidecar(settings: Settings, supervisor: str | None = None) -> Sidecar:
     peers = roster.Roster(roster.parse(settings.peers), settings.token)
     readings = Readings(JournalFolder(settings.dir, supervisor), settings.limits, peers)
     ledger = Ledger(IncidentStore(settings.state_dir / "incidents"))
-    sidecar = Sidecar(readings, ledger, terminates=settings.on_hang == "terminate")
+    sidecar = Sidecar(
+        readings,
+        ledger,
+        terminates=settings.on_hang == "terminate",
+        attacher=Attacher(settings.limits) if attach else None,
+    )
     sidecar.start()
     return sidecar
 

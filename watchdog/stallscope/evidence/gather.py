@@ -54,10 +54,8 @@ def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes
     tasks: list[Task] = []
     for process in processes:
         tasks += _tasks(process, notes[process.name], (steps or {}).get(process.name), patient=steps is not None)
-    on_gpus = [process for process in processes if process.identity.gpu]
-    for process in on_gpus:
-        tasks.append(("nvml", process, functools.partial(_gpu, process.identity.gpu)))
-    if steps is not None and (asked := next((process for process in on_gpus if process.alive), None)):
+    tasks += _gpu_tasks(processes)
+    if steps is not None and (asked := next((each for each in processes if each.identity.gpu and each.alive), None)):
         tasks.append(("nccl-ras", asked, lambda: {"nccl_ras": nccl_ras.status()}))
     found = _run(tasks, _DEADLINE_SECONDS)
     noted = {process.name: _noted_stack(process, notes[process.name]) for process in processes}
@@ -76,8 +74,15 @@ def native_stacks(deployment: Deployment) -> Evidence:
     return _run([task(process, process.pid) for process in pausable if process.pid], _NATIVE_DEADLINE_SECONDS)
 
 
-def _gpu(uuid: str | None) -> Mapping[str, Any]:
-    return {"gpu": nvml.read(uuid or "")}
+def gpus(processes: Sequence[Process]) -> Evidence:
+    return _run(_gpu_tasks(processes), _DEADLINE_SECONDS)
+
+
+def _gpu_tasks(processes: Sequence[Process]) -> list[Task]:
+    def read(uuid: str) -> Mapping[str, Any]:
+        return {"gpu": nvml.read(uuid)}
+
+    return [("nvml", each, functools.partial(read, each.identity.gpu)) for each in processes if each.identity.gpu]
 
 
 def steps_at_fault(finding: Finding | None) -> dict[str, int | None] | None:

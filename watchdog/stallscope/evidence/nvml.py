@@ -37,11 +37,6 @@ def read(uuid: str) -> Gpu:
         return _device(uuid).read()
 
 
-def count() -> int:
-    with _library():
-        return int(pynvml.nvmlDeviceGetCount())
-
-
 @contextlib.contextmanager
 def _library() -> Iterator[None]:
     if not _turn.acquire(timeout=_WAIT_SECONDS):

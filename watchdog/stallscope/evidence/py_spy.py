@@ -1,6 +1,8 @@
 """Stacks from py-spy. Locals are never taken: they hold prompts."""
 
 import functools
+import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -13,6 +15,7 @@ from stallscope.model.snapshot import Frame
 _DEADLINE_SECONDS = 2.0
 _NATIVE_DEADLINE_SECONDS = 10.0
 _ATTEMPTS = 3
+_RAW_FRAME = re.compile(r";([^;]+?) \(([^;]+):(\d+)\)(?=;|$)")
 
 
 class _Frame(BaseModel):
@@ -44,10 +47,45 @@ def main_stack(pid: int, *, native: bool = False) -> tuple[Frame, ...]:
             raise SourceFailed(f"py-spy did not answer within {deadline:.0f} s") from None
         except (OSError, ValidationError) as error:
             raise SourceFailed(f"py-spy did not work ({type(error).__name__}); reinstall it") from error
-        complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0][:200]
-        if "ermission" in complaint or "not permitted" in complaint:
-            raise SourceFailed("py-spy may not read the process; add SYS_PTRACE to the sidecar")
+        complaint = _complaint(done.stderr)
     raise SourceFailed(f"py-spy failed: {complaint}")
+
+
+def samples(pid: int, seconds: int, rate: int) -> list[list[tuple[Frame, ...]]]:
+    """The threads of each sample, the main one first. Their order in time is lost, but the commonest comes last."""
+    command = [_program(), "record", "--nonblocking", "--idle", "--threads", "--full-filenames", "--format=raw"]
+    command += [f"--duration={seconds}", f"--rate={rate}", f"--pid={pid}"]
+    with open(os.memfd_create("stacks"), "rb") as out:  # the sidecar's file system may be read-only
+        try:
+            done = subprocess.run(
+                [*command, f"--output=/proc/self/fd/{out.fileno()}"],
+                capture_output=True,
+                timeout=seconds + 2 * _DEADLINE_SECONDS,
+                check=False,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[out.fileno()],
+            )
+        except subprocess.TimeoutExpired:
+            raise SourceFailed("py-spy did not finish; the process may be in disk wait") from None
+        lines = out.read().decode(errors="replace").splitlines()
+    by_thread: dict[str, list[tuple[Frame, ...]]] = {}
+    for path, _, count in sorted((line.rpartition(" ") for line in lines), key=lambda each: int(each[2])):
+        frames = tuple(Frame(each[1], each[2], int(each[3])) for each in reversed(list(_RAW_FRAME.finditer(path))))
+        by_thread.setdefault(path.partition(";")[0], []).extend([frames] * int(count))
+    if not by_thread:
+        raise SourceFailed(f"py-spy failed: {_complaint(done.stderr)}")
+    main, *others = sorted(by_thread, key=lambda name: ("MainThread" not in name, f"({pid})" not in name))
+    return [
+        [stack, *(by_thread[name][max(position, -len(by_thread[name]))] for name in others)]
+        for position, stack in enumerate(by_thread[main], -len(by_thread[main]))
+    ]
+
+
+def _complaint(stderr: bytes) -> str:
+    complaint = stderr.decode(errors="replace").strip().partition("\n")[0][:200]
+    if "ermission" in complaint or "not permitted" in complaint:
+        raise SourceFailed("py-spy may not read the process; add SYS_PTRACE to the sidecar, or run this as root")
+    return complaint
 
 
 def _main(threads: list[_Thread]) -> tuple[Frame, ...]:

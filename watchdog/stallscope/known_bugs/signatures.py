@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from stallscope.model.finding import Divergence, Side
-from stallscope.model.snapshot import Config
+from stallscope.model.finding import UNNUMBERED, Divergence, Side
+from stallscope.model.snapshot import ENGINE_GROUP, Config
 from stallscope_probe import bugs
 
 Signature = Callable[[Divergence, Config], Sequence[str]]
@@ -18,6 +18,10 @@ def medusa_tp(divergence: Divergence, config: Config) -> Sequence[str]:
 
 def eagle_dp_dummy_run(divergence: Divergence, config: Config) -> Sequence[str]:
     """Some ranks are past their first draft pass; the others have left a dummy step after theirs."""
+    if divergence.number == UNNUMBERED:
+        # Stacks show only the later deadlock. Where the bug can strike it does so at the first request.
+        is_between_replicas = divergence.group in ("dp", ENGINE_GROUP)
+        return _names(divergence.sides) if is_between_replicas and bugs.EAGLE_DP_DUMMY_RUN.fits(config) else ()
     drafting = [side for side in divergence.sides if side.step_kind == "real" and side.draft_pass == 2]
     others = [side for side in divergence.sides if side not in drafting]
     left_early = all(

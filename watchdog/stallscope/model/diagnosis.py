@@ -104,6 +104,13 @@ class DeploymentReport:
     """Tells this start from the others, and is the same on every node."""
 
 
+@dataclass(frozen=True)
+class Quote:
+    source: str
+    line: int
+    text: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     schema: int = 1
@@ -115,6 +122,9 @@ class Diagnosis:
     deployments: tuple[DeploymentReport, ...] = ()
     stack_groups: tuple[StackGroup, ...] = ()
     taken: float | None = None
+    quotes: tuple[Quote, ...] = ()
+    """From `explain`: the lines that it relies on."""
+    next_steps: tuple[str, ...] = ()
 
     def only(self, name: str) -> "Diagnosis":
         deployments = tuple(each for each in self.deployments if each.name == name)

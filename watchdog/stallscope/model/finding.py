@@ -86,6 +86,10 @@ class Departure:
     step: int
 
 
+UNNUMBERED = 0
+"""In place of an operation's number, which a stack does not give."""
+
+
 @dataclass(frozen=True)
 class Divergence:
     group: str

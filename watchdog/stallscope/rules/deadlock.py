@@ -11,6 +11,8 @@ from stallscope.rules.scene import Cause, Scene
 
 # NCCL's Work.wait returns at once, so a wait that young may be a thread that merely lost its CPU.
 _LEAST_WAIT_SECONDS = 0.2
+# Who is at fault may lie in a history that another node has yet to send.
+_HISTORY_SECONDS = 1.2
 _MAX_TOLD = 6
 
 
@@ -25,8 +27,12 @@ def find(scene: Scene) -> Iterator[Cause]:
         cycle = error.args[1][:0:-1]
         # Each wait on another node must have been seen after the last of them all began.
         last = max(scene.graph.waits[name].since for name in cycle)
-        if all((scene.now.by_name[name].seen or last) >= last for name in cycle):
-            yield _deadlock(scene, cycle)
+        seen = [at for name in cycle if (at := scene.now.by_name[name].seen) is not None]
+        if all(at >= last for at in seen):
+            cause = _deadlock(scene, cycle)
+            is_settled = cause.finding.divergence is None or cause.finding.divergence.departure is not None
+            if is_settled or not seen or scene.age(last) >= _HISTORY_SECONDS:
+                yield cause
 
 
 def _is_held(scene: Scene, name: str) -> bool:

@@ -69,12 +69,12 @@ def kind(name: str) -> str:
 def operation(issued: Operation) -> str:
     call = issued.call
     details = (
-        call.dtype and (f"{issued.size} x {call.dtype}" if issued.size else call.dtype),
+        f"{issued.size} x {call.dtype or 'elements'}" if issued.size else call.dtype,
         call.reduce_op,
         call.root is not None and f"root {call.root}",
-        f"over {call.transport}",
+        call.transport and f"over {call.transport}",
     )
-    return f"{kind(call.kind)} ({', '.join(detail for detail in details if detail)})"
+    return f"{kind(call.kind)} ({', '.join(detail for detail in details if detail)})".removesuffix(" ()")
 
 
 def site(frames: Sequence[Frame]) -> str:

@@ -25,10 +25,13 @@ _PEERS_SECONDS = 8.0
 
 class Terminator:
     def __init__(self, folder: JournalFolder, ledger: Ledger) -> None:
-        self.has_acted = False
         self._folder, self._ledger = folder, ledger
         self._due: dict[str, float] = {}
         self._refused: set[str] = set()
+
+    @property
+    def saw_a_hang(self) -> bool:
+        return bool(self._due)
 
     def consider(self, assessment: Assessment, *, has_evidence: bool) -> None:
         deployment = assessment.scene.now
@@ -36,7 +39,8 @@ class Terminator:
         is_proved = bool(assessment.findings) and assessment.findings[0].confidence is Confidence.PROVED
         if incident is None or incident.terminated or incident.id in self._refused:
             return
-        if not (is_proved and assessment.status is Status.HUNG and has_evidence):
+        # Once it is due it stays so: another node may end its ranks first, and leave ours hung.
+        if not (incident.id in self._due or (is_proved and assessment.status is Status.HUNG)) or not has_evidence:
             return
         # The other nodes' sidecars want our ranks' stacks too.
         delay = _PEERS_SECONDS if any(process.origin for process in deployment.processes) else 0
@@ -62,7 +66,6 @@ class Terminator:
     def _end(self, deployment: Deployment, incident: str) -> None:
         """A hung rank ignores SIGTERM. The front end is given time to see its engine die, and to end its helpers."""
         self._ledger.store.flush()
-        self.has_acted = True
         log.error("%s", json.dumps({"event": "terminating", "incident": incident, "deployment": deployment.name}))
         files = {each.name: file for each in deployment.processes if (file := self._folder.journal(each))}
         _kill(files[process.name] for process in deployment.core if process.name in files)

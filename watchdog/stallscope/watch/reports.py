@@ -1,7 +1,7 @@
 """Puts readings, findings and evidence together as a Diagnosis."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from stallscope import rules
 from stallscope.evidence import stacks
@@ -30,6 +30,8 @@ class Assessment:
     findings: tuple[Finding, ...]
     status: Status
     evidence: Evidence
+    activities: Mapping[str, str] | None = None
+    """Only for a vLLM that has no probe, and so no counters."""
 
 
 def diagnosis(
@@ -61,7 +63,7 @@ def _urgency(assessment: Assessment) -> tuple[int, bool]:
 def _deployment(assessment: Assessment) -> DeploymentReport:
     deployment = assessment.scene.now
     phase = rules.phase_of(assessment.scene)
-    gaps = () if phase in ("stopping", "stopped") else coverage.gaps(deployment)
+    gaps = () if phase in ("stopping", "stopped") or assessment.activities is not None else coverage.gaps(deployment)
     spots = (*gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems)
     identity = deployment.identity
     return DeploymentReport(
@@ -94,7 +96,7 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
         for side in process.groups:
             collectives[side.name] = collectives.get(side.name, 0) + side.issued
             lag[side.name] = max(lag.get(side.name, 0), leaders.get(peers(process, side), side.issued) - side.issued)
-        yield ProcessReport(
+        report = ProcessReport(
             deployment=deployment.name,
             name=process.name,
             roles=process.identity.roles,
@@ -124,6 +126,11 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
             **vars(assessment.evidence.processes.get(process.name, ProcessEvidence())),
         )
+        if assessment.activities is not None:
+            activity = assessment.activities.get(process.name, "")
+            report = replace(report, steps={}, transfers={}, last_progress=None, activity=activity)
+            report = replace(report, requests=None, oldest_request_seconds=None)
+        yield report
 
 
 def _patch_states(deployment: Deployment) -> dict[str, dict[tuple[str, str], list[str]]]:

@@ -20,6 +20,7 @@ from stallscope.watch.peering import PeerDesk, remote_evidence
 from stallscope.watch.readings import Readings, is_troubled
 from stallscope.watch.recovery import Terminator
 from stallscope.watch.reports import Assessment
+from stallscope.watch.unprobed import ATTACH_PAUSE_SECONDS, Attacher
 
 log = logging.getLogger("stallscope")
 
@@ -32,7 +33,10 @@ _KEEP_CRASHED_SECONDS = 24 * 3600
 
 
 class Sidecar:
-    def __init__(self, readings: Readings, ledger: Ledger, *, terminates: bool = False) -> None:
+    def __init__(
+        self, readings: Readings, ledger: Ledger, *, terminates: bool = False, attacher: Attacher | None = None
+    ) -> None:
+        self._attacher = attacher
         self.incidents = ledger.store
         self.peers = PeerDesk(readings, self._local_evidence)
         self.terminator = Terminator(readings.folder, ledger) if terminates else None
@@ -54,6 +58,8 @@ class Sidecar:
         if self._readings.mesh.roster.is_configured:
             self._repeat(self._readings.mesh.roster.update, POLL_SECONDS)
             self._repeat(self._readings.compare_with_peers, COMPARE_SECONDS)
+        if self._attacher:
+            self._repeat(self._attach, ATTACH_PAUSE_SECONDS)
         self._repeat(self._sample_gpus, gpus.SAMPLE_SECONDS)
         self._repeat(self.incidents.flush, _VITALS_SECONDS)
 
@@ -72,7 +78,8 @@ class Sidecar:
         with self._poll_lock:
             scenes = self._readings.next()
             snapshot = self._readings.snapshot
-            self._ledger.close_restarted(snapshot.deployments)
+            attached = self._attacher.assessments if self._attacher else []
+            self._ledger.close_restarted([*snapshot.deployments, *(each.scene.now for each in attached)])
             assessments, problems = [], snapshot.problems
             for scene in scenes:
                 try:
@@ -82,9 +89,10 @@ class Sidecar:
                     if not self._has_failed:
                         log.exception("The rules hit an error in one deployment. Please report this.")
                     self._has_failed = True
-            self._state = replace(snapshot, problems=problems), assessments
+            unprobed = [self._file_unprobed(each, snapshot) for each in attached]
+            self._state = replace(snapshot, problems=problems), [*assessments, *unprobed]
             self._readings.alarmed = frozenset(each.scene.now.run for each in assessments if self._is_alarming(each))
-            self._forget(assessments)
+            self._forget([*assessments, *unprobed])
 
     @property
     def works(self) -> bool:
@@ -93,7 +101,10 @@ class Sidecar:
     def diagnosis(self, *, stacks: bool = False) -> Diagnosis:
         snapshot, assessments = self._state
         if stacks:
-            assessments = [_with_stacks(each, self._fresh_stacks(each.scene.now)) for each in assessments]
+            assessments = [
+                _with_stacks(each, self._fresh_stacks(each.scene.now)) if each.activities is None else each
+                for each in assessments
+            ]
         problems = snapshot.problems or (() if assessments else (self._readings.no_probe(),))
         if not self.works:
             problems = (*problems, "The sidecar's last reading is out of date. See its log, and restart it.")
@@ -131,12 +142,33 @@ class Sidecar:
         inquiry.follow(deployment, findings[0], status, self._readings.notes(deployment), self._readings.mesh.links)
         assessment = Assessment(scene, findings, status, inquiry.evidence)
         self._sources_up = {**self._sources_up, **assessment.evidence.sources_up}
-        gist = (status, assessment.evidence, [(f.incident, f.verdict, f.culprits, f.known_bug) for f in findings])
-        if self._recorded.get(run) != gist:
-            self._recorded[run] = gist
-            self._ledger.record(deployment, reports.diagnosis([assessment], (), snapshot.taken, snapshot.wall_offset))
+        self._record(assessment, snapshot)
         if self.terminator:
             self.terminator.consider(assessment, has_evidence=not inquiry.is_running)
+        return assessment
+
+    def _record(self, assessment: Assessment, snapshot: Snapshot) -> None:
+        deployment, findings = assessment.scene.now, assessment.findings
+        gist = (
+            assessment.status,
+            assessment.evidence,
+            [(f.incident, f.verdict, f.culprits, f.known_bug) for f in findings],
+        )
+        if self._recorded.get(deployment.run) != gist:
+            self._recorded[deployment.run] = gist
+            self._ledger.record(deployment, reports.diagnosis([assessment], (), snapshot.taken, snapshot.wall_offset))
+
+    def _attach(self) -> None:
+        if self._attacher:
+            self._attacher.sample({p.pid for each in self._state[0].deployments for p in each.local if p.pid})
+
+    def _file_unprobed(self, assessment: Assessment, snapshot: Snapshot) -> Assessment:
+        deployment = assessment.scene.now
+        assessment = replace(assessment, findings=tuple(self._ledger.settle(deployment, assessment.findings)))
+        if assessment.findings:
+            self._record(assessment, snapshot)
+        elif assessment.status is not Status.UNKNOWN:
+            self._ledger.close(deployment.run, "the suspicion cleared")
         return assessment
 
     def _is_alarming(self, assessment: Assessment) -> bool:

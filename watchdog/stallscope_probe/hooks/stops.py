@@ -65,6 +65,10 @@ def watch_teardowns(module: Any, paths: Iterable[str]) -> None:
             wrap(getattr(module, owner), name, hook)
 
 
+def watch_late_loop(module: Any, name: str, method: str) -> None:
+    wrap(getattr(module, name, None), method, before(STOPS, lambda recorder, *args, **kwargs: watch_process(recorder)))
+
+
 def watch_process(recorder: Recorder) -> None:
     """Never adds a Python handler where there was none: a process stuck in native code would then ignore SIGTERM."""
     atexit.unregister(_at_exit)

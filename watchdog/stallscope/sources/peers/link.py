@@ -65,7 +65,9 @@ class Link:
         if latest < self.offset or earliest > self.offset + _DRIFT_SECONDS:
             self.offset = latest
         seen, slack = sent - reading.age, max(0.0, self.offset - earliest)
-        runs = tuple(tuple(wire.as_remote(each, self.name, self.offset, slack, seen) for each in run) for run in reading.runs)
+        runs = tuple(
+            tuple(wire.as_remote(each, self.name, self.offset, slack, seen) for each in run) for run in reading.runs
+        )
         return View(reading.sidecar, seen, reading.alarmed, runs)
 
     def operations(self, wanted: wire.OperationsWanted) -> wire.Operations:

@@ -1,0 +1,146 @@
+"""`stallscope doctor`: run it where the sidecar runs, with the sidecar's settings."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import psutil
+
+from stallscope.cli.settings import Settings
+from stallscope.evidence import gather, py_spy
+from stallscope.evidence.errors import SourceFailed
+from stallscope.model.snapshot import Deployment, Process
+from stallscope.rules import coverage
+from stallscope.sources import process_trees
+from stallscope.sources.folder import JournalFolder
+from stallscope.sources.peers import roster
+from stallscope.sources.peers.link import Link
+from stallscope.watch import reports
+from stallscope.watch.readings import Readings
+from stallscope_exporters.report import plain
+from stallscope_probe.journal import layout
+
+
+class Check(NamedTuple):
+    result: Literal["ok", "skip", "FAIL"]
+    topic: str
+    words: str
+
+
+def run(settings: Settings) -> bool:
+    readings = Readings(JournalFolder(settings.dir), settings.limits)
+    readings.next()
+    living = [each for each in readings.snapshot.deployments if any(process.alive for process in each.processes)]
+    processes = [process for each in living for process in each.processes if process.alive]
+    passed = True
+    for checks in (
+        _folders(settings),
+        (Check("FAIL", "journals", problem) for problem in readings.snapshot.problems),
+        _probes(living, processes, readings, settings),
+        _ptrace(processes, settings),
+        _nvml(processes),
+        _peers(settings),
+    ):
+        for check in checks:
+            print(plain(f"{check.result:<5}{check.topic:<10}{check.words}"), flush=True)
+            passed &= check.result != "FAIL"
+    return passed
+
+
+def _folders(settings: Settings) -> Iterator[Check]:
+    nearest = next(each for each in (settings.dir, *settings.dir.parents) if each.exists()).resolve()
+    mounts = (each for each in reversed(psutil.disk_partitions(all=True)) if nearest.is_relative_to(each.mountpoint))
+    kind = max(mounts, key=lambda each: len(each.mountpoint)).fstype
+    if kind not in ("tmpfs", "ramfs"):
+        yield Check(
+            "FAIL", "tmpfs", f"{settings.dir} is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which device marks need."
+        )
+    elif kind == "tmpfs" and (free := shutil.disk_usage(nearest).free) < 12 * layout.SIZE:
+        yield Check("FAIL", "tmpfs", f"{settings.dir} has {free >> 20} MB free. Each process needs 4 MB; enlarge it.")
+    else:
+        yield Check("ok", "tmpfs", f"{settings.dir} is on a tmpfs with room.")
+    if os.access(next(each for each in (settings.state_dir, *settings.state_dir.parents) if each.exists()), os.W_OK):
+        yield Check("ok", "incidents", f"{settings.state_dir} is writable.")
+    else:
+        yield Check("FAIL", "incidents", f"{settings.state_dir} is not writable. Set STALLSCOPE_STATE_DIR.")
+
+
+def _probes(
+    living: Sequence[Deployment], processes: Sequence[Process], readings: Readings, settings: Settings
+) -> Iterator[Check]:
+    for deployment in living:
+        yield Check("ok", "probe", f"{deployment.name}: {', '.join(process.name for process in deployment.processes)}.")
+        gaps = (gap for gap in coverage.gaps(deployment) if not (settings.peers and "in sight" in gap))
+        yield from (Check("FAIL", "probe", f"{deployment.name}: {gap}") for gap in gaps)
+        for patch in reports.patches(deployment):
+            if patch.state in ("off", "refused"):
+                yield Check("FAIL", "patches", f"{deployment.name}: {patch.id} is {patch.state}: {patch.reason}.")
+    pids = {process.pid for process in processes}
+    unprobed = [root for root in process_trees.roots() if pids.isdisjoint(m.pid for m in process_trees.members(root))]
+    for root in unprobed:
+        yield Check(
+            "FAIL", "probe", f"The vLLM with PID {root.pid} has no journal here. {_why_no_probe(root, settings)}"
+        )
+    if not living and not unprobed:
+        yield Check("FAIL", "probe", readings.no_probe())
+
+
+def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
+    variables = process_trees.environment(root)
+    if "VLLM_PLUGINS" in variables and "stallscope" not in variables["VLLM_PLUGINS"].split(","):
+        return "Its VLLM_PLUGINS leaves out the probe: add `stallscope` to that list."
+    theirs = variables.get("STALLSCOPE_DIR") or layout.DEFAULT_FOLDER
+    if variables and theirs != str(settings.dir):
+        return f"Its STALLSCOPE_DIR is {theirs}, and ours {settings.dir}: they must be one folder."
+    if time.time() - root.create_time() < 60:
+        return "It has only just started; try again in a minute."
+    return "Start it with `stallscope run`, or put `stallscope install-probe`'s folder on its PYTHONPATH."
+
+
+def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]:
+    pids = [process.pid for process in processes if process.pid]
+    if not processes:
+        yield Check("skip", "ptrace", "There is no process to try it on.")
+    elif not pids:
+        yield Check("FAIL", "ptrace", "vLLM is in another PID namespace. Have the sidecar share it, for stacks.")
+    else:
+        try:
+            py_spy.main_stack(pids[0])
+            yield Check("ok", "ptrace", "py-spy reads vLLM's stacks.")
+        except SourceFailed as error:
+            yield Check("FAIL", "ptrace", f"{error}.")
+        try:
+            if settings.on_hang == "terminate":
+                os.kill(pids[0], 0)
+                yield Check("ok", "terminate", "The sidecar may end vLLM.")
+        except OSError:
+            yield Check(
+                "FAIL", "terminate", "The sidecar may not end vLLM. Give it vLLM's UID, or the capability KILL."
+            )
+
+
+def _nvml(processes: Sequence[Process]) -> Iterator[Check]:
+    found = gather.gpus(processes)
+    yield from (Check("FAIL", "NVML", problem) for problem in found.problems)
+    if not found.problems:
+        yield (
+            Check("ok", "NVML", "It reads each rank's GPU.")
+            if found.processes
+            else Check("skip", "NVML", "No rank in sight uses a GPU.")
+        )
+
+
+def _peers(settings: Settings) -> Iterator[Check]:
+    if not settings.peers:
+        yield Check("skip", "peers", "None is configured, which is right for one node.")
+    for name in roster.parse(settings.peers):
+        try:
+            addresses = sorted(roster.resolve(name))
+        except (OSError, UnicodeError):
+            yield Check("FAIL", "peers", f"{name.host} does not resolve. Check --peers.")
+            continue
+        for link in (Link(address, settings.token) for address in addresses):
+            link.refresh()
+            yield Check("FAIL" if link.failure else "ok", "peers", f"{link.name} {link.failure or 'answers'}.")

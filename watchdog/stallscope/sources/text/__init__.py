@@ -1,0 +1,1 @@
+"""Logs and dumps, as people have them, into a Testimony."""

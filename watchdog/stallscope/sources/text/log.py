@@ -1,0 +1,174 @@
+"""Reads a log. Nearly all of it says nothing of a hang, so only the lines around certain words are taken apart."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from stallscope.model.diagnosis import Quote
+from stallscope.model.testimony import Moment, Testimony, Throughput, Who
+from stallscope.sources.text import configs, endings, scheduler_dump, stack_dumps, wrappers
+from stallscope.sources.text.wrappers import Line
+
+_START = re.compile(r"Initializing an? (V1 |V0 )?LLM engine \(v([\w.+]{1,60})\)|API server version|non-default args")
+_READY = re.compile(r"Application startup complete|init engine \(profile|Maximum concurrency for|Added request")
+_STOP = re.compile(r"INFO: +Shutting down|Received SIG(?:TERM|INT)|KeyboardInterrupt|Received Signals\.SIG(?:TERM|INT)")
+_STATISTICS = re.compile(
+    r"(?:Engine (\d{1,4}): +)?Avg prompt throughput: +([\d.]+) tokens/s, +"
+    r"Avg generation throughput: +([\d.]+) tokens/s, +Running: +(\d{1,9}) reqs,(?: +Swapped: +\d+ reqs,)? +"
+    r"(?:Waiting|Pending): +(\d{1,9}) reqs(?:, +Deferred: +(\d{1,9}))?"
+)
+_STATISTICS_WORD = "Avg prompt throughput"
+_TRIGGERS = (
+    *("LLM engine (v", "API server version", "non-default args", "SpecDecodeWorker with", "startup complete"),
+    *("init engine (", "Maximum concurrency", "weights took", "No available ", "SchedulerOutput(", "across cluster"),
+    *("Shutting down", "Received S", "fall asleep", "to wake up"),
+    *endings.TRIGGERS,
+    *stack_dumps.TRIGGERS,
+)
+_LAST_STATISTICS = 128
+_LINES_BEFORE_A_STACK = 5
+_RECOVERED_SECONDS = 30
+_MAX_QUOTE = 300
+
+
+class LogReader:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._run = Testimony()
+        self._troubled: Testimony | None = None
+        self._restarts = 0
+        self._starters: set[tuple[str, Who]] = set()
+        self._has_served = False
+        self._seconds = 0.0
+        self._stacks, self._endings = stack_dumps.StackReader(name), endings.EndingReader()
+
+    def read(self, pieces: Iterable[str]) -> Testimony:
+        """Of the last start that shows trouble, or else of the last."""
+        number = 1
+        for piece in wrappers.rejoined(pieces):
+            position, starts = 0, _starts_of_interest(piece)
+            while position < len(piece):
+                if not (self._stacks.is_open or self._endings.is_open):
+                    start = next((each for each in starts if each >= position), len(piece))
+                    number, position = number + piece.count("\n", position, start), start
+                if position < len(piece):
+                    end = piece.index("\n", position)
+                    self._line(wrappers.unwrap(piece[position:end]), number)
+                    number, position = number + 1, end + 1
+        self._stacks.close()
+        if self._run.is_troubled or self._troubled is None:
+            return self._run
+        later = "once" if self._restarts == 1 else f"{self._restarts} times"
+        self._troubled.notes.append(
+            f"This is about an earlier start: in {self._name}, vLLM starts again {later} after it."
+        )
+        return self._troubled
+
+    def _line(self, line: Line, number: int) -> None:
+        self._seconds = line.seconds or self._seconds
+        text, at = line.text, Moment(self._seconds, number)
+        quote = Quote(self._name, number, text if len(text) <= _MAX_QUOTE else text[:_MAX_QUOTE] + "...")
+        if self._stacks.read(line, quote, self._run):
+            return
+        if found := _STATISTICS.search(text):
+            self._statistics(found, at, quote)
+        elif found := _START.search(text):
+            self._start(found, line)
+        elif "No available " in text and "block found" in text:
+            notices = self._run.of(line.who).notices
+            notices[1:] = [(at, quote)]
+        elif "SchedulerOutput(" in text:
+            self._run.of(line.who).scheduler_output = scheduler_dump.fields(text)
+        else:
+            self._endings.read(line, at, quote, self._run)
+            self._life(text, at, quote)
+        if line.who.pid and "Worker" in line.who.title:
+            self._run.of(line.who)
+        self._run.has_gaps |= "across cluster]" in text
+
+    def _start(self, found: re.Match[str], line: Line) -> None:
+        """Each engine and each externally launched rank announces a start, but none does so twice."""
+        starter = (found[0][:8], line.who._replace(pid=None))
+        has_ended = self._has_served or self._run.stopped or any(each.ending for each in self._run.sightings.values())
+        if has_ended or (starter in self._starters and line.who.title):
+            self._stacks.close()
+            self._restarts = 1 if self._run.is_troubled else self._restarts + 1
+            self._troubled = self._run if self._run.is_troubled else self._troubled
+            self._run, self._starters, self._has_served = Testimony(), set(), False
+            self._endings = endings.EndingReader()
+        run = self._run
+        self._starters.add(starter)
+        run.config.update(configs.fields(line.text))
+        if found[2]:
+            run.version, run.name, run.has_start = found[2], configs.model_name(line.text), True
+            if found[1] != "V1 ":
+                run.config["runner"] = "v0"
+
+    def _life(self, text: str, at: Moment, quote: Quote) -> None:
+        run = self._run
+        if _READY.search(text):
+            if "Added request" not in text:
+                self._forget_waits(None)
+            run.ready = quote
+            self._has_served |= "startup complete" in text
+        elif _STOP.search(text):
+            run.stopped = run.stopped or at
+        elif "fall asleep" in text or "to wake up" in text:
+            run.is_asleep = "fall asleep" in text
+        elif "SpecDecodeWorker with proposer" in text:
+            run.config.update(runner="v0", spec_method="medusa" if "Medusa" in text else "other")
+        elif found := re.search(r"LLM engine \(v([\w.+]{1,60})\) with config", text):  # vLLM repeats it as it fails
+            run.version, run.name = found[1], configs.model_name(text)
+            run.config.update(configs.fields(text))
+
+    def _statistics(self, found: re.Match[str], at: Moment, quote: Quote) -> None:
+        run, engine = self._run, int(found[1] or 0)
+        has_tokens = bool((found[2] + found[3]).strip("0."))
+        latest = Throughput(at, quote, has_tokens, int(found[4]), int(found[5]), int(found[6] or 0))
+        first = run.throughput.get(engine, (latest,))[0]
+        goes_on = (
+            not has_tokens and not first.tokens and first.running + first.waiting and latest.running + latest.waiting
+        )
+        run.throughput[engine] = (first if goes_on else latest, latest)
+        run.ready, self._has_served = run.ready or quote, True
+        if has_tokens:
+            self._forget_waits(engine)
+
+    def _forget_waits(self, engine: int | None) -> None:
+        """What came before the end of start-up, or before more tokens, was slow and not hung."""
+        for who, sighting in self._run.sightings.items():
+            replica = re.search(r"DP(\d+)", who.title) if sighting.notices or sighting.ending else None
+            if engine is None or replica is None or int(replica[1]) == engine:
+                sighting.notices = []
+                ending = sighting.ending
+                if ending and engine is not None and self._seconds - ending.at.seconds > _RECOVERED_SECONDS:
+                    sighting.ending = None
+
+
+def _starts_of_interest(piece: str) -> Iterator[int]:
+    starts = {start for word in _TRIGGERS for start in _lines_with(piece, word)}
+    statistics = list(_lines_with(piece, _STATISTICS_WORD))
+    if not starts and len(statistics) > _LAST_STATISTICS:
+        # Where nothing else happens, only the last tokens and what follows them can matter.
+        earlier = reversed(statistics[:-_LAST_STATISTICS])
+        busy = (
+            start for start in earlier if "generation throughput: 0.0 " not in piece[start : piece.index("\n", start)]
+        )
+        statistics = [next(busy, statistics[0]), *statistics[-_LAST_STATISTICS:]]
+    for frame in stack_dumps.FRAME_TRIGGER.finditer(piece):
+        start = piece.rfind("\n", 0, frame.start()) + 1
+        for _ in range(_LINES_BEFORE_A_STACK):
+            if start in starts:
+                break
+            starts.add(start)
+            start = piece.rfind("\n", 0, max(0, start - 1)) + 1
+    # With native frames, a dump's first Python frame may be far below its header.
+    for start in _lines_with(piece, "Python v3"):
+        starts.add(piece.rfind("\n", 0, max(0, start - 1)) + 1)
+    return iter(sorted({*starts, *statistics}))
+
+
+def _lines_with(piece: str, word: str) -> Iterator[int]:
+    position = piece.find(word)
+    while position >= 0:
+        yield piece.rfind("\n", 0, position) + 1
+        position = piece.find(word, piece.index("\n", position))
