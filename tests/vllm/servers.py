@@ -86,20 +86,30 @@ class Request:
 
 class Server(Client, Sidecar):
     def __init__(
-        self, folder, flags, model="llama", release=CURRENT, variables=None, faults=False, under=(), **settings
+        self,
+        folder,
+        flags,
+        model="llama",
+        release=CURRENT,
+        variables=None,
+        faults=False,
+        under=(),
+        waits=True,
+        **settings,
     ):
         env = {**environments.variables(release), **(variables or {}), **({"FAULT_FOLDER": folder} if faults else {})}
         Sidecar.__init__(self, folder, [*under, *self._command(model, flags)], env, **settings)
-        self._await_start()
+        if waits:
+            self._await_start()
 
 
 class BareServer(Client, Job):
     """Without stallscope."""
 
-    def __init__(self, folder, flags, model="llama", release=CURRENT, variables=None):
+    def __init__(self, folder, flags, model="llama", release=CURRENT, variables=None, port=None):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, env = folder, {**environments.variables(release), **(variables or {})}
-        Job.__init__(self, self._command(model, flags), folder / "log", env)
+        Job.__init__(self, self._command(model, flags, port), folder / "log", env)
         self._await_start()
 
 

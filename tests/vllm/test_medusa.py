@@ -18,7 +18,7 @@ def test_without_its_patch_the_bug_is_named(tmp_path, release):
     assert (finding["known_bug"], finding["culprits"]) == ("medusa-tp", ["rank0"])
     assert "patch for it is off" in finding["advice"]
     driver = by_name(diagnosis)["rank0"]
-    assert driver["roles"] == ["frontend", "worker", "engine"]
+    assert sorted(driver["roles"]) == ["engine", "frontend", "worker"]
     assert any(frame["file"].endswith("medusa.py") for frame in driver["stack"])
     assert len(driver["scheduler_output"]["num_scheduled_tokens"]) == 2
 

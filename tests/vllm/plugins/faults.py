@@ -1,29 +1,35 @@
 """Injects one fault into one rank of a running vLLM, when a test writes $FAULT_FOLDER/order.
 
 The order is JSON: the fault, the rank, and how many of the chances to commit it to let pass first. The time at
-which it strikes is written to $FAULT_FOLDER/struck.
+which it strikes is written to $FAULT_FOLDER/struck. A fault that lasts does so until the test removes that file.
 """
 
+import ctypes
+import fcntl
 import functools
 import json
 import os
 import signal
+import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
 import torch
 
 _passed = 0
+_lasting = set()
 
 
-def _is_due(*faults):
+def _is_due(*faults, rank=None):
     global _passed  # noqa: PLW0603
     path = Path(os.environ["FAULT_FOLDER"], "order")
     try:
         order = json.loads(path.read_text())
     except FileNotFoundError:
         return None
-    if order["fault"] not in faults or order["rank"] != torch.distributed.get_rank():
+    if order["fault"] not in faults or order["rank"] != (torch.distributed.get_rank() if rank is None else rank):
         return None
     _passed += 1
     if _passed <= order["after"]:
@@ -34,8 +40,31 @@ def _is_due(*faults):
     return order["fault"]
 
 
+def _lasts(fault, rank=None):
+    if _is_due(fault, rank=rank):
+        _lasting.add(fault)
+    elif fault in _lasting and not Path(os.environ["FAULT_FOLDER"], "struck").exists():
+        _lasting.remove(fault)
+    return fault in _lasting
+
+
+def _compile():
+    """Longer than it takes for a suspicion to count as hung."""
+    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 70: pass"], check=True)
+
+
 def _in_all_reduce(all_reduce, group, tensor):
-    match _is_due("skip_all_reduce", "wrong_size", "wrong_dtype", "raise", "sigkill", "sigstop", "break_probe"):
+    if _lasts("straggle"):
+        time.sleep(0.04)
+    sudden = ("skip_all_reduce", "wrong_size", "wrong_dtype", "raise", "sigkill", "sigstop", "break_probe")
+    match _is_due(*sudden, "file_lock", "hold_gil", "compile"):
+        case "file_lock":
+            with open(Path(os.environ["FAULT_FOLDER"], "lock")) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        case "hold_gil":
+            ctypes.PyDLL(None).sleep(20)
+        case "compile":
+            _compile()
         case "skip_all_reduce":
             return tensor
         case "wrong_size":
@@ -67,6 +96,31 @@ def _in_dummy_batch(execute, worker):
     return None if _is_due("skip_dummy_step") else execute(worker)
 
 
+def _in_init_device(init_device, worker):
+    if _is_due("no_rendezvous", rank=worker.rank):
+        time.sleep(3600)
+    if _is_due("slow_start", rank=worker.rank):
+        _compile()
+    if os.environ.get("TORCH_FR_BUFFER_SIZE"):
+        threading.Thread(target=_dump_flight_recorder, args=(worker.rank,), daemon=True).start()
+    return init_device(worker)
+
+
+def _dump_flight_recorder(rank):
+    folder = Path(os.environ["FAULT_FOLDER"])
+    while not (folder / "dump").exists():
+        time.sleep(0.2)
+    (folder / f"trace_{rank}.json").write_bytes(torch._C._distributed_c10d._dump_fr_trace_json())
+
+
+def _in_allocate_slots(allocate, *args, **kwargs):
+    return None if _lasts("admit_nothing", rank=0) else allocate(*args, **kwargs)
+
+
+def _in_enqueue_output(enqueue, worker, output):
+    return None if _is_due("lose_reply") else enqueue(worker, output)
+
+
 def _around(owner, name, fault):
     original = getattr(owner, name)
 
@@ -85,8 +139,14 @@ def install():
     if "FAULT_FOLDER" not in os.environ:
         return
     from vllm.distributed.parallel_state import GroupCoordinator
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.executor.multiproc_executor import WorkerProc
+    from vllm.v1.worker.cpu_worker import CPUWorker
     from vllm.v1.worker.gpu_worker import Worker
 
     _around(GroupCoordinator, "all_reduce", _in_all_reduce)
     _around(GroupCoordinator, "all_gather", _in_all_gather)
     _around(Worker, "execute_dummy_batch", _in_dummy_batch)
+    _around(CPUWorker, "init_device", _in_init_device)
+    _around(KVCacheManager, "allocate_slots", _in_allocate_slots)
+    _around(WorkerProc, "enqueue_output", _in_enqueue_output)

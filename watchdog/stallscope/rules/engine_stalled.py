@@ -29,6 +29,7 @@ def _starved_since(scene: Scene, engine: Process) -> float | None:
     if (
         since is None
         or not engine.alive
+        or engine.is_stopped
         or "scheduler" in engine.blind
         or scene.age(since) < scene.limits.stall_seconds
     ):

@@ -1,0 +1,136 @@
+"""Half an hour of healthy vLLM under all that might make a watchdog cry wolf."""
+
+import collections
+import contextlib
+import json
+import random
+import signal
+import sys
+import threading
+import time
+
+import httpx
+import psutil
+
+from stallscope.cli import probe_folder
+from tests.monitoring import Monitoring
+from tests.processes import Job, Sidecar, free_port, ranks
+from tests.vllm import environments
+from tests.vllm.servers import DP, PP, TP_ASYNC, BareServer
+
+LAYOUTS = {"TP": ("llama", TP_ASYNC), "PP": ("llama", PP), "DP": ("moe", DP)}
+LEAST_SECONDS, LEAST_STEPS = 1800, 50_000
+
+
+class Watch:
+    """Asks the sidecar five times a second, and adds up the time in each status."""
+
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.sidecar = Sidecar(folder, port=self.port)
+        self.seconds, self.findings, self.is_over = collections.Counter(), set(), False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self):
+        last = time.monotonic()
+        while not self.is_over:
+            status = "sidecar restarting"
+            with contextlib.suppress(httpx.TransportError):
+                diagnosis = self.sidecar.diagnose()
+                status = diagnosis["status"]
+                self.findings |= {(f["verdict"], f["confidence"], f["incident"]) for f in diagnosis["findings"]}
+            self.seconds[status] += time.monotonic() - last
+            last = time.monotonic()
+            time.sleep(0.2)
+
+    def restart_sidecar(self):
+        self.sidecar.kill()
+        self.sidecar = Sidecar(self.folder, port=self.port)
+
+    def steps(self):
+        return max(sum(rank["steps"].values()) for rank in ranks(self.sidecar.diagnose()))
+
+    def megabytes(self):
+        pids = self.sidecar.process.pid, ranks(self.sidecar.diagnose())[0]["pid"]
+        return [round(psutil.Process(pid).memory_info().rss / 1e6, 1) for pid in pids]
+
+
+def burst(server, chance, seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        requests = [
+            server.complete_in_background(tokens=chance.randint(1, 200)) for _ in range(chance.choice((1, 1, 12)))
+        ]
+        for request in requests:
+            request.text()
+
+
+def cancel(server, chance, seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        request = server.complete_in_background(tokens=900)
+        time.sleep(chance.uniform(0, 0.5))
+        request.connection.close()
+
+
+def starve(server, chance, seconds):
+    with contextlib.ExitStack() as stack:
+        for _ in range(3 * psutil.cpu_count()):
+            stack.enter_context(Job([sys.executable, "-c", "while True: pass"], server.folder / "hogs.log"))
+        burst(server, chance, seconds)
+
+
+def soak_layout(watch, name, chance, seconds):
+    folder, (model, flags), port, end = watch.folder, LAYOUTS[name], free_port(), time.monotonic() + seconds
+    path = f"{folder / 'probe'}:{environments.HERE / 'plugins'}"
+    variables = {"PYTHONPATH": path, "STALLSCOPE_DIR": folder / "journals", "FAULT_FOLDER": folder}
+    variables["STALLSCOPE_DEPLOYMENT"] = "soak"
+    if name == "PP":
+        (folder / "order").write_text(json.dumps({"fault": "slow_start", "rank": 1, "after": 0}))
+    with BareServer(folder, flags, model, variables=variables, port=port) as server:
+        burst(server, chance, 30)
+        if name == "TP":
+            server.order("compile", 1, after=7)
+            burst(server, chance, 1)
+        burst(server, chance, 10)
+        before = watch.megabytes()
+        while time.monotonic() < end - 110:
+            burst(server, chance, 40)
+            time.sleep(8)
+            cancel(server, chance, 10)
+            starve(server, chance, 12)
+        after = watch.megabytes()
+        server.complete_in_background(tokens=900)
+        watch.restart_sidecar()
+        burst(server, chance, 10)
+        steps = watch.steps()
+        server.stop(signal.SIGTERM)
+    with BareServer(folder, flags, model, variables=variables, port=port) as server:
+        burst(server, chance, max(10, end - time.monotonic()))
+        steps += watch.steps()
+        server.stop_group(signal.SIGINT)
+    print(f"| {name} | {steps} | {before[0]} to {after[0]} | {before[1]} to {after[1]} |", flush=True)
+    return steps
+
+
+def run(folder, seed):
+    chance, began = random.Random(seed), time.monotonic()
+    probe_folder.write(folder / "probe")
+    watch = Watch(folder)
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: watch.sidecar.kill())  # noqa: PLW0108
+        monitoring = Monitoring(stack, folder, watch.port)
+        print("| layout | steps | sidecar's MB | rank0's MB, vLLM included |\n|---|---|---|---|", flush=True)
+        steps = sum(soak_layout(watch, name, chance, LEAST_SECONDS / len(LAYOUTS)) for name in LAYOUTS)
+        time.sleep(10)
+        watch.is_over = True
+    stored = [each["diagnosis"]["findings"][0] for each in watch.sidecar.stored_incidents()]
+    proofs = {each for each in watch.findings if each[1] == "proved"} | {
+        f["incident"] for f in stored if f["confidence"] == "proved"
+    }
+    print(f"\n{time.monotonic() - began:.0f} s, {steps} steps, {len(proofs)} proofs, {len(monitoring.pages)} pages.")
+    print("Seconds in each status:", {status: round(seconds) for status, seconds in watch.seconds.items()})
+    print(*(f"Incident: {each['summary']}" for each in stored), sep="\n")
+    return steps >= LEAST_STEPS and not (
+        proofs or monitoring.pages or watch.seconds["hung"] or watch.seconds["crashed"]
+    )
