@@ -42,7 +42,7 @@ class SidecarOnNode(Sidecar):
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
         self._inside = ThreadPoolExecutor(1, initializer=join)
-        super().__init__(*args, under=node.enter, **kwargs)
+        super().__init__(*args, around=node.enter, **kwargs)
 
     def get(self, path, **kwargs):
         return self._inside.submit(super().get, path, **kwargs).result()

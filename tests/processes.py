@@ -90,7 +90,7 @@ class Job:
 class Sidecar(Job):
     """`stallscope serve`, or `stallscope run` if there is a command, with folders of its own."""
 
-    def __init__(self, folder, command=(), env=None, under=(), host="127.0.0.1", port=None, flags=(), **settings):
+    def __init__(self, folder, command=(), env=None, around=(), host="127.0.0.1", port=None, flags=(), **settings):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.port = folder, port or free_port()
         self._headers = {"Authorization": f"Bearer {settings['token']}"} if "token" in settings else {}
@@ -98,7 +98,7 @@ class Sidecar(Job):
         self.env = {**(env or os.environ), **{f"STALLSCOPE_{k.upper()}": str(v) for k, v in settings.items()}}
         flags = ["--host", host, "--port", self.port, *flags]
         arguments = ["run", *flags, "--", *command] if command else ["serve", *flags]
-        super().__init__([*under, STALLSCOPE, *arguments], folder / "log", self.env)
+        super().__init__([*around, STALLSCOPE, *arguments], folder / "log", self.env)
         self.url = f"http://{host}:{self.port}"
         self.until(self._answers)
 

@@ -4,6 +4,7 @@ Only the hooks, the clock's pace and the journals' locks are stood in for.
 """
 
 import functools
+import itertools
 import os
 import time
 from dataclasses import replace
@@ -37,7 +38,7 @@ class Process:
         self.job = job
         self.recorder = Recorder(Journal(str(job.folder)))
         self.journal, self.words = self.recorder.journal, self.recorder.words
-        self.groups, self.channels = {}, {}
+        self.groups, self.channels, self.peers = {}, {}, {}
         self.alive, self.vitals, self.tokens = True, None, 1
         started = {"started": time.monotonic_ns(), "wall_offset": time.time_ns() - time.monotonic_ns()}
         self.journal.add_fact(
@@ -51,6 +52,7 @@ class Process:
 
     def join(self, name, members, group_id):
         group = self.groups[name] = Group(self.journal, name, len(members), members.index(self), required=True)
+        self.peers[name] = members
         self.journal.add_fact("group_id", lane=group.lane, id=f"{self.job.launch}/{group_id}")
 
     def connect(self, name, key, *, writes):
@@ -64,6 +66,15 @@ class Process:
         with mock.patch.object(recorder_module, "locate", lambda: (_frame(site), _frame(site), 0, 0)):
             self._last = self.recorder.operation(self.groups[group], (kind, via, dtype, op, root), size)
         self.words[layout.WAIT] = 0
+        return self
+
+    def replays(self, operations):
+        """Captures a graph of these operations, and replays it."""
+        self.recorder.begin_capture(lambda: True)
+        for operation in operations:
+            self.issue(**operation)
+        for replay in self.recorder.end_capture():
+            self.recorder.replay(replay)
         return self
 
     def waits(self, word=None):
@@ -134,10 +145,10 @@ class Process:
 class Job:
     """A front end, and for each replica an engine with its workers."""
 
-    def __init__(self, folder, tp=1, dp=1, pp=1, name="tiny", version=None, **config):
+    def __init__(self, folder, tp=1, dp=1, pp=1, ep=False, has_groups=True, name="tiny", version=None, **config):
         self.folder, self.name, self.launch, self.processes = folder, name, os.urandom(4).hex(), []
         self.frontend = Process(self, ["frontend"], root=True)
-        self.engines, self.ranks = [], []
+        self.engines, self.ranks, self._has_groups = [], [], has_groups
         for replica in range(dp):
             shared = {"config": {"tp": tp, "dp": dp, "dp_rank": replica, **config}}
             shared["versions"] = {"vllm": version} if version else {}
@@ -154,12 +165,16 @@ class Job:
             self._group("tp", self.ranks[start : start + tp], f"tp{start}")
         for local in range(tp * pp):
             self._group("dp", self.ranks[local :: tp * pp], f"dp{local}")
+        for replica, local in itertools.product(range(dp), range(tp)):
+            self._group("pp", self.ranks[replica * tp * pp + local :: tp][:pp], f"pp{replica}.{local}")
+        for stage in range(pp if ep else 0):
+            self._group("ep", [rank for n, rank in enumerate(self.ranks) if n // tp % pp == stage], f"ep{stage}")
         self._group("dp_engines", self.engines, "engines")
         self.reader = JournalFolder(folder)
         self._before = None
 
     def _group(self, name, members, group_id):
-        for member in members if len(members) > 1 else ():
+        for member in members if len(members) > 1 and self._has_groups else ():
             member.join(name, members, group_id)
 
     def warm(self, steps=(5, 1, 1)):

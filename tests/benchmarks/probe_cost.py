@@ -50,8 +50,11 @@ def as_in_vllm(collective):
 
 
 class CudaCommunicator:
+    beneath = None
+
     def all_reduce(self, input_):
-        """The kernel's launch is left out: it is the same with and without the probe."""
+        if self.beneath:
+            self.beneath(input_)
 
 
 class CUDAGraph:
@@ -82,6 +85,8 @@ def main(measure, probed):
         communicator.all_reduce(tensor)
 
     calls = {"c10d": call_c10d, "communicator": call_communicator}
+    if measure.endswith("+gloo"):  # each call then switches threads, which leaves the probe's code cold
+        communicator.beneath, measure = lambda x: dist.all_reduce(x, group=group), "communicator"
     if measure in calls:
         return microseconds(as_in_vllm(in_file("/vllm/distributed/communicator.py", calls[measure])))
     kind, _, count = measure.partition("-")

@@ -15,7 +15,7 @@ from torch.distributed import all_reduce as imported_before_the_probe
 from stallscope.demo import parallel
 from stallscope.demo.worker import ModelRunner, Worker
 from stallscope_probe import register, roles
-from stallscope_probe.hooks import groups
+from stallscope_probe.hooks import communicators, groups
 
 
 def every_collective(rank, tp):
@@ -100,6 +100,65 @@ def compiles(rank, tp):
 
     double = operation(lambda *_: 1 / 0)(lambda x: x * 2)
     assert torch.compile(lambda x: double(x) + 1, backend="eager", fullgraph=True)(torch.ones(1)).item() == 3
+
+
+def gpu_paths(rank, tp):
+    """Stand-ins with the names of vLLM's, which `tests/vllm/test_hooked_names.py` holds against the wheels."""
+
+    class PyNcclCommunicator:
+        def __init__(self, group, disabled=False):
+            self.group, self.disabled = group, disabled
+
+        def all_reduce(self, in_tensor):
+            pass
+
+    class CudaCommunicator:
+        cpu_group, nccl = tp.cpu_group, PyNcclCommunicator(tp.cpu_group)
+
+        def all_reduce(self, input_):
+            self.nccl.all_reduce(input_)
+            return input_ + 1
+
+        def all_gather(self, input_, dim=-1):
+            pass
+
+        def all_gatherv(self, input_):
+            pass
+
+    class FusedMoEKernelModularImpl:
+        def __init__(self, is_dp_ep):
+            self.is_dp_ep = is_dp_ep
+
+        def _prepare(self):
+            CudaCommunicator().all_gatherv(torch.ones(1 + rank))
+
+    def module(name, **contents):
+        sys.modules[name] = SimpleNamespace(__name__=name, **contents)
+        return sys.modules[name]
+
+    module("vllm.distributed.parallel_state", _TP=tp, _EP=tp)
+    for name, kind in (("pynccl", PyNcclCommunicator), ("cuda_communicator", CudaCommunicator)):
+        communicators.watch(
+            module(f"vllm.distributed.device_communicators.{name}", **{kind.__name__: kind}), kind.__name__
+        )
+    communicators.watch_experts(module("kernel", FusedMoEKernelModularImpl=FusedMoEKernelModularImpl))
+    communicators.watch_fused_all_reduce(fused := module("comm", allreduce_fusion=lambda input: None))
+
+    x, cuda = torch.ones(4), CudaCommunicator()
+    (cuda.all_reduce if rank else cuda.nccl.all_reduce)(x)
+    fused.allreduce_fusion(input=x)
+    cuda.all_gather(input_=x)
+    FusedMoEKernelModularImpl(is_dp_ep=True)._prepare()
+    FusedMoEKernelModularImpl(is_dp_ep=False)._prepare()
+    if rank:  # none of these is an operation of the group
+        PyNcclCommunicator(tp.cpu_group, disabled=True).all_reduce(x)
+        PyNcclCommunicator(SimpleNamespace(world_size=2)).all_reduce(x)
+
+    # As in vLLM, a compiled model reaches its communicator through a custom op.
+    op = torch.library.custom_op("vllm::all_reduce", mutates_args=(), schema="(Tensor x) -> Tensor")(cuda.all_reduce)
+    op.register_fake(torch.empty_like)
+    model = (lambda x: op(x) * 2) if rank else torch.compile(lambda x: op(x) * 2, backend="aot_eager", fullgraph=True)
+    assert model(x).tolist() == [4] * 4
 
 
 def main(program, rank, store):

@@ -69,6 +69,22 @@ def test_every_collective_is_recorded_once_with_its_form(run):
     assert pair.diagnose().status == "healthy"
 
 
+def test_each_gpu_path_is_recorded_once_and_in_one_form(run):
+    pair = run("gpu_paths")
+
+    summed = ("all_reduce", "device", "float32", "SUM", None, 4)
+    assert pair.operations(0) == pair.operations(1)
+    assert pair.operations(0) == [
+        summed,
+        summed,
+        ("all_gather", "device", "float32", None, None, 8),
+        ("dispatch", "device", None, None, None, 0),
+        ("all_gatherv", "device", None, None, None, 0),
+        summed,
+    ]
+    assert pair.diagnose().blind_spots == ()
+
+
 @pytest.mark.parametrize(
     "program", ["background_thread", "two_groups_of_one_name", "nothing_is_kept_alive", "compiles"]
 )

@@ -187,7 +187,7 @@ def test_start_up_may_take_long_as_long_as_someone_works(a_job):
 
 
 def test_a_rank_that_never_reaches_the_rendezvous_is_named(a_job):
-    job = a_job(pp=3)
+    job = a_job(pp=3, has_groups=False)
     for process in job.processes:
         process.is_seen().recorder.enter_phase(Phase.LOADING)
     for rank in (0, 2):
@@ -208,3 +208,33 @@ def test_a_straggler_is_last_steadily_and_not_by_turns(a_job, late, expected):
     scene = job.scene(arrivals=tuple(arrivals))
 
     assert [(finding.verdict, finding.culprits) for finding in rules.findings_of(scene)] == expected
+
+
+def on_gpus(job):
+    """rank0 has issued the gather and blocks out of sight. rank1 has left it out."""
+    in_a_step(job.warm())
+    job.ranks[0].gathers().words[layout.BUSY] = 1
+    return job
+
+
+def test_on_a_gpu_a_rank_that_ends_its_rpc_without_an_operation_is_proved_out_of_step(a_job):
+    job = on_gpus(a_job(tp=2))
+    assert job.diagnose(after=2) == ("healthy", [])  # it may yet issue it
+
+    job.ranks[1].awaits("rpc")
+    status, [finding] = job.diagnose(after=2)
+
+    assert (status, finding.verdict, finding.confidence, finding.culprits) == (
+        "hung",
+        "step_skew",
+        "proved",
+        ("rank1",),
+    )
+    assert "rank1 skipped the all-gather" in finding.summary
+
+
+def test_on_a_gpu_a_rank_that_raises_is_a_failure_though_its_peer_had_run_ahead(a_job):
+    job = on_gpus(a_job(tp=2))
+    job.ranks[1].raises().awaits("rpc")
+
+    assert job.cause(after=2) == ("rank_failed", ["rank1"])

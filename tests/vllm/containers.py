@@ -19,7 +19,7 @@ def start_sidecar(stack, folder, **settings):
     pids = stack.enter_context(Namespace(folder / "pids.log", "--pid", "--mount", "--mount-proc"))
     pids.run(f"mount -t tmpfs -o mode=1777 none {folder / 'journals'}")
     assert stallscope("install-probe", folder / "probe").returncode == 0
-    return pids, stack.enter_context(Sidecar(folder, under=[*pids.enter, *SIDECAR_CAPABILITIES], **settings))
+    return pids, stack.enter_context(Sidecar(folder, around=[*pids.enter, *SIDECAR_CAPABILITIES], **settings))
 
 
 class Container(Client, Job):

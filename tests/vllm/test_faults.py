@@ -1,8 +1,10 @@
 """Faults injected into one rank of real vLLM are caught, and that rank alone is blamed."""
 
+import gzip
 import io
 import json
 import os
+import re
 import signal
 import tarfile
 
@@ -35,6 +37,14 @@ def gist(finding):
 
 def functions(frames):
     return [frame["function"].rpartition(".")[2] for frame in frames]
+
+
+def assert_nothing_of_the_prompt_is_told(server, incident):
+    routes = ("diagnose?stacks=true", "diagnose?format=markdown", "metrics", "incidents", "peer/snapshot")
+    told = [server.get(f"/{route}").content for route in routes]
+    told += [gzip.decompress(server.get(f"/incidents/{incident}/bundle").content), server.log.encode()]
+    told += [file.read_bytes() for file in server.folder.glob("[js]*/**/*") if file.is_file()]
+    assert not any(re.search(rb"SECRET|w251|251,\s*252", each) for each in told)
 
 
 def assert_crash_is_explained(server, finding):
@@ -86,6 +96,7 @@ def test_a_skipped_logits_gather(tmp_path, rank, flags, verdict):
             assert has_evidence(json.load(bundle.extractfile(f"{incident['id']}/incident.json"))["diagnosis"])
         server.diagnosis_when(lambda diagnosis: all(each["native_stack"] for each in ranks(diagnosis)))
         assert server.log.count("incident_opened") == 1
+        assert_nothing_of_the_prompt_is_told(server, incident["id"])
         # Stacks alone cannot say whether one rank skipped an operation or the other added one.
         suspects = [f"rank{rank}"] if verdict == "deadlock" else ["rank0", "rank1"]
         assert server.from_stacks() == (1, verdict, suspects, None)

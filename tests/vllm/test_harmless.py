@@ -1,10 +1,14 @@
 """When the probe cannot work, it says so once, and vLLM serves on."""
 
 import shutil
+import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+from tests.namespaces import NEEDS_ROOT
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, TP, Server
 
@@ -44,7 +48,7 @@ def test_an_unusable_journal_folder(tmp_path, mount, reason):
         assert "No probe is in sight" in diagnosis["blind_spots"][0]
 
 
-def test_a_deleted_folder_an_error_in_a_hook_and_a_killed_sidecar(tmp_path):
+def test_a_deleted_folder_an_error_in_a_hook_and_a_stopped_or_killed_sidecar(tmp_path):
     with Server(tmp_path, TP, faults=True) as server:
         expected = server.complete(tokens=20)
 
@@ -60,6 +64,30 @@ def test_a_deleted_folder_an_error_in_a_hook_and_a_killed_sidecar(tmp_path):
         [line] = probe_lines(server)
         assert "no longer recording operations" in line
 
+        server.process.send_signal(signal.SIGSTOP)
+        assert server.complete(tokens=20) == expected
         server.process.kill()
         server.process.wait()
         assert server.complete(tokens=20) == expected
+
+
+@NEEDS_ROOT
+def test_a_full_disk_and_a_failing_py_spy(tmp_path):
+    (tmp_path / "state").mkdir()
+    py_spy = Path(sys.executable).with_name("py-spy")
+    damage = f"mount -t tmpfs -o size=4k none state; cp {py_spy} state/filler; mount --bind /bin/false {py_spy}"
+    with Server(
+        tmp_path, TP, faults=True, around=["unshare", "--mount", "sh", "-c", f'{damage}; exec "$@"', "sh"]
+    ) as server:
+        expected = server.complete(tokens=20)
+        server.order("wrong_dtype", 1, after=7)
+        server.complete()
+
+        diagnosis = server.diagnosis_when(lambda each: any("py-spy failed" in spot for spot in each["blind_spots"]))
+        assert diagnosis["findings"][0]["culprits"] == ["rank1"]
+        server.until(lambda: server.metric("source_up", source="incidents") == [0])
+        assert (len(server.incidents()), server.log.count("No space left on device). They are kept in memory")) == (
+            1,
+            1,
+        )
+        assert len(server.complete(tokens=20).split()) == len(expected.split())

@@ -37,17 +37,17 @@ def explain(names: Sequence[str]) -> Diagnosis:
 
 
 def _read(name: str, progress: Progress) -> list[Testimony | Diagnosis]:
-    shown = "standard input" if name == "-" else name
+    shown = "standard input" if name == "-" else plain(name)
     path = os.path.join(name, "incident.json") if os.path.isfile(os.path.join(name, "incident.json")) else name
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(path, "rb") as file:
-            task = progress.add_task(plain(shown), total=os.fstat(file.fileno()).st_size or None)
+            task = progress.add_task(shown, total=None if name == "-" else os.path.getsize(path) or None)
             return inputs.read(file, shown, lambda size: progress.advance(task, size))
     except UnreadableInput as error:
-        raise UsageError(f"{plain(shown)} {error}.") from None
+        raise UsageError(f"{shown} {error}.") from None
     except OSError as error:
         advice = "Give the files in it" if isinstance(error, IsADirectoryError) else "Check its name and permissions"
-        raise UsageError(f"cannot read {plain(shown)} ({error.strerror}). {advice}.") from None
+        raise UsageError(f"cannot read {shown} ({error.strerror}). {advice}.") from None
 
 
 def of_process(pid: int, limits: Limits) -> Diagnosis:

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs, so that none waits for the others' libraries."""
 
+import io
+import json
 import signal
 import sys
 from pathlib import Path
@@ -52,6 +54,8 @@ def main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """A watchdog for vLLM that proves which rank left the others behind."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names come from anywhere, and the locale may be ASCII
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -233,7 +237,11 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
 
 
 def _show(diagnosis: Diagnosis, as_json: bool) -> None:
-    print(DIAGNOSIS.dump_json(diagnosis, indent=2).decode() if as_json else report.text(diagnosis).rstrip())
+    print(
+        json.dumps(DIAGNOSIS.dump_python(diagnosis, mode="json"), indent=2)
+        if as_json
+        else report.text(diagnosis).rstrip()
+    )
 
 
 def _conclude(diagnosis: Diagnosis, as_json: bool) -> None:

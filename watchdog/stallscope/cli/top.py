@@ -18,7 +18,7 @@ def show(read: Callable[[], Diagnosis]) -> None:
     console, diagnosis = Console(), read()
     if not console.is_terminal:
         time.sleep(_REFRESH_SECONDS / 2)
-        Console(width=200).print(render(read(), diagnosis))
+        Console(width=1000).print(render(read(), diagnosis))
         return
     with contextlib.suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
         earlier = None

@@ -105,6 +105,8 @@ def cast_of(testimony: Testimony) -> Cast:
     seen = _by_process(testimony)
     cast = Cast([], _config(testimony, seen), [])
     found = [(who, s, roles) for who, s in seen if (roles := _roles(who, s, cast.config.get("runner") == "v0"))]
+    if "tp" not in testimony.config and cast.config.keys() & {"tp", "pp", "dp"} == {"tp"}:  # only titles gave it
+        cast.config["tp"] = max(cast.size("tp"), sum("worker" in roles for _, _, roles in found))
     has_own_workers = any(roles == {"worker"} for _, _, roles in found)
     is_one_process = not has_own_workers and (
         any(len(roles) == 2 for _, _, roles in found) or ("tp" in cast.config and cast.replica_size == 1)

@@ -105,9 +105,7 @@ def _stalled_seconds(cast: Cast, testimony: Testimony) -> float:
         notices, ending = actor.sighting.notices, actor.sighting.ending
         if notices and (actor.is_engine or actor.place.kind == "broadcast_object"):
             waits.append(notices[-1][0].seconds - notices[0][0].seconds + _NOTICE_SECONDS)
-        if (ending and ending.kind == "timed_out") or any(
-            op.is_pending for g in actor.sighting.operations.values() for op in g.values()
-        ):
+        if ending and ending.kind == "timed_out":
             waits.append(_NOTICE_SECONDS)
     waits += (last.at.seconds - first.at.seconds for first, last in testimony.throughput.values())
     return max(waits)
@@ -171,10 +169,13 @@ def _is_borne_out(finding: Finding, cast: Cast, testimony: Testimony) -> bool:
     if finding.verdict is Verdict.STARTUP_STALLED:
         return has_two_dumps or any(a.sighting.ending and a.sighting.ending.error == "rendezvous" for a in involved)
     has_operations = any(actor.sighting.operations for actor in involved)
-    if finding.verdict is Verdict.DEVICE_STALLED and has_operations and len(culprits) < cast.size("tp"):
+    everyone = max(2, cast.size("tp"), sum(bool(actor.sighting.operations) for actor in cast.actors))
+    if finding.verdict is Verdict.DEVICE_STALLED and has_operations and len(culprits) < everyone:
         return False  # the ranks that are not in the log may be the cause
     if not has_operations and all(actor.place.doing == "unknown" or not actor.sighting.samples for actor in culprits):
         return False
+    if has_operations and finding.verdict is Verdict.RANK_STALLED:
+        return True
     # A healthy GPU server spends most of its time waiting for its GPUs and its queues.
     is_telling = any(actor.place.doing in ("busy", "collective") for actor in involved)
     return _stalled_seconds(cast, testimony) >= _NOTICE_SECONDS or (has_two_dumps and is_telling)

@@ -9,6 +9,8 @@ from stallscope.model.finding import Departure, in_order
 from stallscope.model.snapshot import Call, Member, Operation, Step, WaitKind
 from stallscope.rules.waits import is_idle
 
+_SPEAKERS, _CAMPS = 3, 8
+
 Trace = tuple[Call, ...]
 
 
@@ -36,7 +38,7 @@ def blame(
         camps.setdefault(choice, []).append(name)
     largest, *rest = sorted(camps.values(), key=len, reverse=True)
     minority = [name for camp in rest for name in camp]
-    departures = _departures([member for member in members if member.process.name in choices], number)
+    departures = _of_camps(members, list(camps.values()), number)
     if rest and 2 * len(largest) > members[0].side.size:
         culprits = minority
     elif 0 < len(departures) < len(choices):
@@ -45,6 +47,19 @@ def blame(
         culprits = minority if rest and len(largest) > len(rest[0]) else list(choices)
     departure = next((departures[name] for name in culprits if name in departures), None)
     return in_order(culprits), departure if len(culprits) < len(choices) else None
+
+
+def _of_camps(members: Sequence[Member], camps: Sequence[Sequence[str]], number: int) -> dict[str, Departure]:
+    """In a large group, a few of each camp speak for it: those of whom the most is known."""
+    by_name = {member.process.name: member for member in members}
+    speakers = [
+        sorted(camp, key=lambda name: -len(by_name[name].side.operations))[:_SPEAKERS] for camp in camps[:_CAMPS]
+    ]
+    found = _departures([by_name[name] for names in speakers for name in names], number)
+    for camp, names in zip(camps, speakers, strict=False):
+        if all(name in found for name in names):
+            found = {**dict.fromkeys(camp, found[names[0]]), **found}
+    return found
 
 
 def _departures(members: Sequence[Member], number: int) -> dict[str, Departure]:
@@ -139,7 +154,7 @@ def _odd_size(own: Sequence[_Run], earlier: Sequence[_Run], number: int) -> Depa
     fits = []
     for scale in _SCALES:
         if scale(step) and all(scale(sample) for _, sample in samples):
-            ratios = {Fraction(size, scale(sample)) for size, sample in samples}
+            ratios = {Fraction(*pair) for pair in {(size, scale(sample)) for size, sample in samples}}
             if len(ratios) == 1:
                 fits.append(Fraction(last.size, scale(step)) in ratios)
     return Departure("changed", last.call.kind, number, last.call.site, last.step) if fits and not any(fits) else None

@@ -38,6 +38,10 @@ class Graph:
     def edges(self) -> dict[str, tuple[Edge, ...]]:
         return {process.name: tuple(self._edges_of(process)) for process in self._deployment.core}
 
+    @cached_property
+    def _writers(self) -> dict[str, tuple[tuple[Process, Channel], ...]]:
+        return {key: tuple(end for end in ends if end[1].writes) for key, ends in self._deployment.channels.items()}
+
     def is_idle(self, process: Process) -> bool:
         """It waits to be given work."""
         return is_idle(process, self.waits.get(process.name))
@@ -113,6 +117,8 @@ class Graph:
             group, position = own.peer
             unused = Channel(own.id, writes=not own.writes, begun=0, passed=0, peer=own.peer)
             ends = tuple((m.process, unused) for m in self._deployment.groups[group] if m.side.position == position)
+        elif wait.kind is WaitKind.READ:
+            ends = self._writers.get(wait.target or "", ())
         for other, end in ends:
             if wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
                 firm = end.begun < wait.number and not end.background and _is_firm(process, wait, other)

@@ -59,6 +59,7 @@ def py_spy(text: str, name: str) -> Testimony:
 
 
 def flight_recorder(text: str, name: str) -> Testimony:
+    entries = _Trace.model_validate_json(text).entries
     rank = re.search(r"(\d{1,6})(?:\.json|\.txt)?(?:\.gz)?$", name)
     if rank is None:
         raise UnreadableInput(
@@ -66,7 +67,7 @@ def flight_recorder(text: str, name: str) -> Testimony:
         )
     testimony = Testimony()
     sighting = testimony.of(Who(rank=int(rank[1])))
-    for entry in _Trace.model_validate_json(text).entries:
+    for entry in entries:
         if not entry.is_p2p:
             size, dtype = sum(map(math.prod, entry.input_sizes)), next(iter(entry.input_dtypes), None)
             issued = endings.issued(entry.collective_seq_id, entry.profiling_name, size, dtype)._replace(

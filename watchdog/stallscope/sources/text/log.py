@@ -52,7 +52,8 @@ class LogReader:
                     number, position = number + piece.count("\n", position, start), start
                 if position < len(piece):
                     end = piece.index("\n", position)
-                    self._line(wrappers.unwrap(piece[position:end]), number)
+                    if (raw := piece[position:end]) != wrappers.JOINED:
+                        self._line(wrappers.unwrap(raw), number)
                     number, position = number + 1, end + 1
         self._stacks.close()
         if self._run.is_troubled or self._troubled is None:
@@ -88,9 +89,10 @@ class LogReader:
     def _start(self, found: re.Match[str], line: Line) -> None:
         """Each engine and each externally launched rank announces a start, but none does so twice."""
         starter = (found[0][:8], line.who._replace(pid=None))
-        has_ended = self._has_served or self._run.stopped or any(each.ending for each in self._run.sightings.values())
+        self._stacks.close()
+        is_over = any(each.ending or each.samples for each in self._run.sightings.values())
+        has_ended = self._has_served or self._run.stopped or is_over
         if has_ended or (starter in self._starters and line.who.title):
-            self._stacks.close()
             self._restarts = 1 if self._run.is_troubled else self._restarts + 1
             self._troubled = self._run if self._run.is_troubled else self._troubled
             self._run, self._starters, self._has_served = Testimony(), set(), False
@@ -162,8 +164,7 @@ def _starts_of_interest(piece: str) -> Iterator[int]:
             starts.add(start)
             start = piece.rfind("\n", 0, max(0, start - 1)) + 1
     # With native frames, a dump's first Python frame may be far below its header.
-    for start in _lines_with(piece, "Python v3"):
-        starts.add(piece.rfind("\n", 0, max(0, start - 1)) + 1)
+    starts.update(piece.rfind("\n", 0, header.start()) + 1 for header in stack_dumps.PROCESS_TRIGGER.finditer(piece))
     return iter(sorted({*starts, *statistics}))
 
 

@@ -9,6 +9,7 @@ from stallscope.sources.text import configs
 from stallscope.sources.text.wrappers import Line
 
 TRIGGERS = ("Call stack dump #", "most recent call first")
+PROCESS_TRIGGER = re.compile(r"Process \d+: ")
 FRAME_TRIGGER = re.compile(r"\.py:\d+(?![\d\]])")
 
 PYTHON_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})')

@@ -14,9 +14,13 @@ from stallscope.model.testimony import Who
 MAX_KEPT = 1 << 16
 """Characters of a line that are looked at."""
 
+JOINED = "\0"
+"""Stands where a line was joined to another, to keep the count."""
+
 _MAX_PASTE = 1 << 20
-_CRI_PART = re.compile(r" (stdout|stderr) P (.*)\n((?:(?!\S+ \1 ).*\n){0,64})\S+ \1 ([PF]) (.*)\n")
-_DOCKER_PART = re.compile(r'","stream":"(?<!\\n","stream":")\w+","time":"[^"\n]*"\}\n\{"log":"(.*\n)')
+_HAS_DOCKER_PART = re.compile(r'","stream":"(?<!\\n","stream":")')
+_CRI = re.compile(r"(\S+ (stdout|stderr) )([PF]) ?")
+_DOCKER = re.compile(r'(\{"log":")(.*)(","stream":"(\w+)".*)')
 # Pasted, the escape character becomes U+FFFD, a space or nothing.
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|(?:\ufffd|\^\[|#033|\\x1b|\\033|\\u001b)?\[[0-9][0-9;]{0,11}m")
 _PROCESS = re.compile(r"\(((?:[A-Za-z][\w:]{0,60}(?: +rank=\d{1,6})?)?) *pid=(\d{1,9})(?:, *ip=([\w.:]{1,50}))?\)")
@@ -33,21 +37,30 @@ class Line(NamedTuple):
 
 
 def rejoined(pieces: Iterable[str]) -> Iterator[str]:
-    """With the lines that a wrapper split made whole. An empty line stays for each part, to keep the count."""
-    held = ""
-    for position, each in enumerate(pieces):
-        piece, held = held + each, ""
-        while " P " in piece and (joined := _CRI_PART.subn(r" \1 \4 \2\5\n\3\n", piece))[1]:
-            piece = re.sub(r"( P .*\n)\n+", r"\1", joined[0])
-        while '{"log":"' in piece and (joined := _DOCKER_PART.subn(r"\1\n", piece))[1]:
-            piece = joined[0]
-        start = piece.rfind("\n", 0, -1) + 1
-        if len(piece) - start < 16 * MAX_KEPT and re.match(
-            r'\S+ std(out|err) P |\{"log":".*(?<!\\n)","stream"', piece[start:]
-        ):
-            piece, held = piece[:start], piece[start:]
-        yield _without_hard_wraps(piece) if position == 0 and len(piece) < _MAX_PASTE else piece
-    yield held
+    """With the lines that a wrapper split made whole."""
+    begun: dict[str, str] = {}
+    for position, piece in enumerate(pieces):
+        whole = piece
+        if begun or "out P " in piece or "err P " in piece or _HAS_DOCKER_PART.search(piece):
+            whole = "".join(f"{_joined(line, begun)}\n" for line in piece.split("\n")[:-1])
+        yield _without_hard_wraps(whole) if position == 0 and len(whole) < _MAX_PASTE else whole
+    yield "".join(f"{rest}\n" for rest in begun.values())
+
+
+def _joined(line: str, begun: dict[str, str]) -> str:
+    """`begun` holds each stream's unfinished line."""
+    if found := _CRI.match(line):
+        head, text, tail, stream, is_part = found[1] + "F ", line[found.end() :], "", found[2], found[3] == "P"
+    elif found := _DOCKER.match(line):
+        head, text, tail, stream, is_part = found[1], found[2], found[3], found[4], not found[2].endswith("\\n")
+    else:
+        return line
+    earlier = begun.pop(stream, "")
+    text = earlier + text if len(earlier) < MAX_KEPT else earlier
+    if is_part:
+        begun[stream] = text
+        return JOINED
+    return head + text + tail
 
 
 def _without_hard_wraps(paste: str) -> str:
@@ -65,7 +78,7 @@ def _without_hard_wraps(paste: str) -> str:
             not _RECORD_START.match(following) or (length == width and following[:1] == "[")
         )
         if not is_cut:
-            whole += ["".join(parts).rstrip(), *[""] * (len(parts) - 1)]
+            whole += ["".join(parts).rstrip(), *[JOINED] * (len(parts) - 1)]
             parts = []
     return "\n".join(whole)
 
@@ -76,6 +89,7 @@ def unwrap(raw: str) -> Line:
         with contextlib.suppress(ValueError, RecursionError):
             record = json.loads(raw)
             text = next((each for key in ("log", "message", "MESSAGE") if type(each := record.get(key)) is str), raw)
+            text = text.encode(errors="replace").decode()  # JSON can spell half a character
     text = _COLOUR.sub("", text[:MAX_KEPT]).replace("\xa0", " ").replace("\0", "")
     head = text[:_PREFIX_REACH]
     # Prefixes nest, and the innermost is the process.

@@ -1,0 +1,34 @@
+"""`scripts/benchmark [NAME...]` prints a table. Run it on a quiet machine."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks import of_probe, of_sidecar, of_speed
+from tests.vllm import environments
+
+BENCHMARKS = {
+    "collective": of_probe.collective,
+    "graph": of_probe.graph,
+    "step": of_probe.step,
+    "tokens": of_probe.tokens,
+    "sidecar": of_sidecar.sidecar,
+    "peers": of_sidecar.peers,
+    "rules": of_sidecar.the_rules,
+    "hang": of_speed.hang,
+    "bugs": of_speed.bugs,
+    "nodes": of_speed.nodes,
+    "pid": of_speed.by_pid,
+    "explain": of_speed.explain,
+}
+
+names = sys.argv[1:] or list(BENCHMARKS)
+if not BENCHMARKS.keys() >= set(names):
+    sys.exit(f"Choose among: {' '.join(BENCHMARKS)}")
+if {"tokens", "hang", "pid"} & set(names):
+    environments.build(environments.CURRENT)
+print("| figure | measured | target | met |\n|---|---|---|---|")
+for name in names:
+    with tempfile.TemporaryDirectory() as folder:
+        for row in BENCHMARKS[name](Path(folder)):
+            print(row, flush=True)
