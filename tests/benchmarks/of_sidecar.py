@@ -1,6 +1,7 @@
 """What the sidecar costs, on simulated ranks that write real journals."""
 
 import contextlib
+import os
 import resource
 import statistics
 import tempfile
@@ -29,6 +30,8 @@ SECONDS = 20
 def _job(**layout):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, contextlib.closing(Job(Path(folder), **layout)) as job:
+        for process in job.processes:  # making one journal drops this process's locks on the others
+            os.lockf(process.journal._fd, os.F_TLOCK, 0)
         yield job
 
 
@@ -58,7 +61,7 @@ def _serve(job, sidecar, rate):
     seconds = run(SECONDS)
     cost = (sum(process.cpu_times()[:2]) - before) / seconds, process.memory_info().rss / 1e6
     diagnosis = sidecar.diagnose()
-    assert diagnosis["status"] == "healthy", diagnosis["blind_spots"]
+    assert diagnosis["status"] == "healthy", (diagnosis["status"], diagnosis["findings"], diagnosis["blind_spots"])
     return cost
 
 
