@@ -37,8 +37,6 @@ services:
   demo:
     <<: *watched
     profiles: [demo]
-    image: stallscope-demo
-    pull_policy: build
     build: {context: .., dockerfile: docker/Dockerfile, target: demo}
     cap_drop: [ALL]
     volumes: ["stallscope-journals:/run/stallscope"]

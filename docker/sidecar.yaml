@@ -1,7 +1,5 @@
 # stallscope's own services, which compose.yaml and overlay.yaml include.
 x-image: &image
-  image: stallscope
-  pull_policy: build
   build: {context: .., dockerfile: docker/Dockerfile, target: sidecar}
   read_only: true
   cap_drop: [ALL]

@@ -57,7 +57,7 @@ def test_a_difference_long_past_is_traced_to_its_first_operation_on_every_node(a
 
 
 def test_a_deadlock_across_nodes_needs_a_reading_from_after_it_began(a_job):
-    job = a_job(tp=2).warm()
+    job = a_job(tp=2, runner="v0").warm()
     nodes = spread(job, [job.ranks[0]], [job.ranks[1]])
     job.ranks[1].awaits("rpc")
     time.sleep(0.25)
@@ -147,7 +147,7 @@ def act_at_random(schedule, nodes):
     actions = [(action, node) for node in nodes for action in (Node.read, Node.read, Node.pull, Node.compare)]
     with (
         mock.patch("stallscope.rules.deadlock._LEAST_WAIT_SECONDS", 0),
-        mock.patch("stallscope.rules.left_out._LEAST_AGE_SECONDS", 0),
+        mock.patch("stallscope.rules.left_out.HISTORY_SECONDS", 0),
         mock.patch.object(mesh, "_GRACE_SECONDS", 60),
     ):
         while schedule.advance(schedule.chance.choice((0, 1, 3, 20))):

@@ -8,6 +8,9 @@ from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, WaitKind
 from stallscope_probe.lanes import wait_word
 
+# V0's ranks do not mark their steps alike, so there the waits are all that there is to go by.
+WAITS_ALONE = {"runner": "v0"}
+
 
 def in_a_step(job):
     job.engines[0].writes("rpc").awaits("reply0")
@@ -24,7 +27,7 @@ def skipped_gather(job):
 
 
 def test_a_rank_that_left_its_step_without_the_gather_closes_a_cycle(a_job):
-    status, [finding] = skipped_gather(a_job(tp=2)).diagnose(after=1.5)
+    status, [finding] = skipped_gather(a_job(tp=2, **WAITS_ALONE)).diagnose(after=1.5)
 
     assert (status, finding.verdict, finding.confidence) == ("hung", "deadlock", "proved")
     assert (finding.culprits, finding.waiting) == (("rank1",), ("rank0", "engine0"))
@@ -32,7 +35,7 @@ def test_a_rank_that_left_its_step_without_the_gather_closes_a_cycle(a_job):
 
 
 def test_a_rank_that_waits_in_a_gather_of_its_own_is_the_culprit(a_job):
-    job = in_a_step(a_job(tp=2).warm())
+    job = in_a_step(a_job(tp=2, **WAITS_ALONE).warm())
     job.ranks[0].gathers().issue("all_gather", site="extra").waits()
     job.ranks[1].gathers().awaits("rpc")
 
@@ -40,18 +43,18 @@ def test_a_rank_that_waits_in_a_gather_of_its_own_is_the_culprit(a_job):
 
 
 def test_one_reading_proves_no_deadlock(a_job):
-    assert rules.findings_of(skipped_gather(a_job(tp=2)).scene(after=1)) == []
+    assert rules.findings_of(skipped_gather(a_job(tp=2, **WAITS_ALONE)).scene(after=1)) == []
 
 
 def test_a_message_that_has_been_begun_breaks_the_cycle(a_job):
-    job = skipped_gather(a_job(tp=2))
+    job = skipped_gather(a_job(tp=2, **WAITS_ALONE))
     job.engines[0].writes("rpc").awaits("reply0")
 
     assert job.diagnose()[1] == []
 
 
 def test_an_engine_that_only_polls_is_not_blocked(a_job):
-    job = skipped_gather(a_job(tp=2))
+    job = skipped_gather(a_job(tp=2, **WAITS_ALONE))
     job.engines[0].words[layout.WAIT] |= layout.WAIT_MAY_RETURN
 
     assert job.diagnose()[1] == []
@@ -76,7 +79,7 @@ def test_a_lost_reply_blames_the_worker_that_owed_it(a_job):
 
 
 def test_a_deadlock_is_still_explained_after_the_timeout_has_ended_everything(a_job):
-    job = skipped_gather(a_job(tp=2))
+    job = skipped_gather(a_job(tp=2, **WAITS_ALONE))
     time.sleep(0.25)
     job.engines[0].raises("TimeoutError").marks("teardown")
     job.ranks[1].recorder.break_wait()
@@ -134,7 +137,7 @@ def test_a_rank_frozen_inside_an_operation_that_all_began_is_the_one_named(a_job
 
 
 def test_a_rank_that_is_missing_and_idle_is_suspected_rather_than_its_idle_engine(a_job):
-    job = in_a_step(a_job(tp=2).warm())
+    job = in_a_step(a_job(tp=2, **WAITS_ALONE).warm())
     job.ranks[1].gathers().waits()
     job.ranks[0].writes("reply").awaits("rpc")
     job.engines[0].reads("reply0")
@@ -226,7 +229,7 @@ def test_on_a_gpu_a_rank_that_ends_its_rpc_without_an_operation_is_proved_out_of
 
     assert (status, finding.verdict, finding.confidence, finding.culprits) == (
         "hung",
-        "step_skew",
+        "collective_mismatch",
         "proved",
         ("rank1",),
     )
@@ -238,3 +241,14 @@ def test_on_a_gpu_a_rank_that_raises_is_a_failure_though_its_peer_had_run_ahead(
     job.ranks[1].raises().awaits("rpc")
 
     assert job.cause(after=2) == ("rank_failed", ["rank1"])
+
+
+def test_an_operation_left_out_heads_the_deadlock_and_needs_no_waiting_engine(a_job):
+    job = skipped_gather(a_job(tp=2))
+    assert [(each.verdict, each.culprits) for each in job.diagnose()[1]] == [
+        ("collective_mismatch", ("rank1",)),
+        ("deadlock", ("rank1",)),
+    ]
+
+    job.engines[0].runs()  # as while vLLM 0.35 spins
+    assert job.cause() == ("collective_mismatch", ["rank1"])

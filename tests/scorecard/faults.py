@@ -29,7 +29,7 @@ class Fault(NamedTuple):
 
 MISMATCH, STALLED = ("collective_mismatch",), ("rank_stalled",)
 FAULTS = {
-    "skip_gather": Fault("skipped logits gather", ("deadlock", *MISMATCH)),
+    "skip_gather": Fault("skipped logits gather", MISMATCH),
     "skip_all_reduce": Fault("skipped all-reduce", MISMATCH),
     "wrong_size": Fault("wrong size", MISMATCH),
     "wrong_dtype": Fault("wrong dtype", MISMATCH),

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from tests.processes import by_name
+from tests.vllm.environments import V2_RUNNER
 from tests.vllm.known_bugs import (
     EXTERNAL_PROMPTS,
     EXTERNAL_TOKENS,
@@ -77,3 +78,32 @@ def test_a_patch_that_one_rank_lacks_goes_on_no_rank(tmp_path, release, on_one_r
     assert "refused on rank0 (only 1 of 2 ranks" in patch["reason"]
     assert "off on rank1" in patch["reason"]
     assert any("ranks differ" in spot for spot in diagnosis["blind_spots"])
+
+
+def on_the_v2_runner(folder, **settings):
+    """Only MoE replicas run in lockstep there."""
+    llm = {"data_parallel_size": 2, "distributed_executor_backend": "external_launcher", "load_format": "dummy"}
+    llm |= {"max_model_len": 32, "max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 64 << 20}
+    options = {"model": "moe", "llm": {**llm, "async_scheduling": True}, "prompts": EXTERNAL_PROMPTS}
+    return Program(folder, "generate.py", {**options, "max_tokens": EXTERNAL_TOKENS}, V2_RUNNER, ranks=2, **settings)
+
+
+@pytest.mark.release(V2_RUNNER)
+def test_the_v2_runner_has_the_bug_too(tmp_path):
+    with on_the_v2_runner(tmp_path, patches="off") as job:
+        diagnosis = diagnosis_of_hang(job)
+
+    assert diagnosis["deployments"][0]["runner"] == "vllm.v1.worker.cpu.model_runner.CPUModelRunner"
+    assert diagnosis["deployments"][0]["config"]["runner"] == "v2"
+    assert (diagnosis["findings"][0]["known_bug"], diagnosis["findings"][0]["culprits"]) == (BUG, ["rank0"])
+
+
+@pytest.mark.release(V2_RUNNER)
+def test_patched_the_v2_runner_completes(tmp_path):
+    with on_the_v2_runner(tmp_path) as job:
+        assert [len(job.result(rank)["tokens"][0]) for rank in range(2)] == [32 - 23, 20]
+        diagnosis = assert_no_incident(job)
+
+    assert diagnosis["deployments"][0]["config"]["runner"] == "v2"
+    assert by_name(diagnosis)["rank0"]["steps"]["empty"] > 0
+    assert patch_states(diagnosis) == {BUG: "applied"}

@@ -88,5 +88,5 @@ def test_tp_over_two_nodes(tmp_path, ending):
             assert node.wait() != 0
             [incident] = node.stored_incidents()
             finding = incident["diagnosis"]["findings"][0]
-            assert (finding["verdict"], finding["culprits"]) == ("deadlock", ["rank1"])
+            assert (finding["verdict"], finding["culprits"]) == ("collective_mismatch", ["rank1"])
             assert [each["stack_source"] for each in ranks(incident["diagnosis"])] == ["py-spy"] * 2

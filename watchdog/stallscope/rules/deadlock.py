@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from stallscope.model.finding import Divergence, Verdict
 from stallscope.model.snapshot import Operation, WaitKind
 from stallscope.rules import partings, reporting, wording
-from stallscope.rules.scene import Cause, Scene
+from stallscope.rules.scene import HISTORY_SECONDS, Cause, Scene
 
 # NCCL's Work.wait returns at once, so a wait that young may be a thread that merely lost its CPU.
 _LEAST_WAIT_SECONDS = 0.2
-# Who is at fault may lie in a history that another node has yet to send.
-_HISTORY_SECONDS = 1.2
 _MAX_TOLD = 6
 
 
@@ -31,7 +29,7 @@ def find(scene: Scene) -> Iterator[Cause]:
         if all(at >= last for at in seen):
             cause = _deadlock(scene, cycle)
             is_settled = cause.finding.divergence is None or cause.finding.divergence.departure is not None
-            if is_settled or not seen or scene.age(last) >= _HISTORY_SECONDS:
+            if is_settled or not seen or scene.age(last) >= HISTORY_SECONDS:
                 yield cause
 
 

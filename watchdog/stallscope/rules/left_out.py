@@ -1,7 +1,7 @@
 """A rank has left a step without an operation that a peer issued in it.
 
-On a GPU the peer's host has long returned from that call and blocks where no hook sees it, so there is no cycle of
-waits to find; and the rank may never issue another operation to compare.
+The rank may never issue another operation to compare. Nor need there be a cycle of waits to find: on a GPU the peer's
+host blocks where no hook sees it, and vLLM 0.35's engine spins for a second before it waits for a reply.
 """
 
 from collections.abc import Iterator
@@ -9,12 +9,9 @@ from collections.abc import Iterator
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Member, Operation, Process, WaitKind
 from stallscope.rules import partings, reporting, wording
-from stallscope.rules.scene import Cause, Scene
+from stallscope.rules.scene import HISTORY_SECONDS, Cause, Scene
 from stallscope.rules.waits import NEED_EVERYONE
 from stallscope_probe.releases import LOCKSTEP_GROUPS
-
-# On gloo the peer enters a blocking wait within this time, and the deadlock then tells more.
-_LEAST_AGE_SECONDS = 0.2
 
 
 def find(scene: Scene) -> Iterator[Cause]:
@@ -33,25 +30,30 @@ def _in_group(scene: Scene, members: tuple[Member, ...]) -> Cause | None:
         return None
     leader = max(members, key=lambda member: member.side.issued)
     number = min(member.side.issued for member in members) + 1
-    issued, wait = leader.side.at(number), scene.graph.waits.get(leader.process.name)
+    issued = leader.side.at(number)
     if issued is None or not issued.step or issued.call.kind not in NEED_EVERYONE or not _is_exact(leader.process):
         return None
-    is_blocked_in_it = wait is not None and wait.blocking and wait.target == leader.side.id
-    if is_blocked_in_it or scene.age(issued.entered) < _LEAST_AGE_SECONDS:
-        return None
-    behind = (member.process for member in members if member.side.issued < number and _is_exact(member.process))
-    left = {process.name: when for process in behind if (when := _left_at(process, leader.process, issued))}
+    behind = [member.process for member in members if member.side.issued < number and _is_exact(member.process)]
+    ended = {each.name: when for each in behind if (when := _ended_rpc_at(scene, each, leader.process))}
+    left = ended or {each.name: when for each in behind if (when := _left_step_at(each, leader.process, issued))}
     if not left or (at := max(issued.entered, *left.values())) >= min(scene.stopped_at, scene.graph.ended_at):
         return None
     operations = {p.name: side.at(number) for p, side in members if side.issued >= number or p.name in left}
     blamed, divergence = reporting.divergence_of(members, number, operations)
+    if divergence.departure is None and len(blamed) == len(operations) and scene.age(at) < HISTORY_SECONDS:
+        return None
     summary = (
         f"{leader.process.name} issued {wording.kind(issued.call.kind)} {number} of group {divergence.group}, "
-        f"and {wording.names(left)} left that step without it."
+        f"and {wording.names(left)} {'went back to the engine' if ended else 'began the next step'} without it."
     )
-    summary += wording.departure(blamed, divergence.departure)
     return reporting.cause(
-        scene, Verdict.STEP_SKEW, at=at, summary=summary, blamed=blamed, waiting=operations, divergence=divergence
+        scene,
+        Verdict.COLLECTIVE_MISMATCH if ended else Verdict.STEP_SKEW,
+        at=at,
+        summary=summary + wording.departure(blamed, divergence.departure),
+        blamed=blamed,
+        waiting=operations,
+        divergence=divergence,
     )
 
 
@@ -60,13 +62,17 @@ def _is_exact(process: Process) -> bool:
     return process.steady and not unseen and process.identity.config.get("runner") != "v0"
 
 
-def _left_at(process: Process, peer: Process, issued: Operation) -> float | None:
-    """When the process left the step in which its peer issued the operation, if it has."""
-    if (wait := process.wait) and wait.kind is WaitKind.READ:
-        inboxes = (end for end in peer.channels if end.id == wait.target and end.is_queue and not end.writes)
-        if any(inbox.passed < wait.number for inbox in inboxes):  # it has done every RPC that the peer has begun
-            return wait.since
-    # Steps are paired by an operation that both issued, in any group.
+def _ended_rpc_at(scene: Scene, process: Process, peer: Process) -> float | None:
+    """When the process went back to its queue, if it has done every RPC that its peer has begun."""
+    wait = scene.graph.waits.get(process.name)
+    if wait is None or wait.kind is not WaitKind.READ:
+        return None
+    inboxes = (end for end in peer.channels if end.id == wait.target and end.is_queue and not end.writes)
+    return wait.since if any(inbox.passed < wait.number for inbox in inboxes) else None
+
+
+def _left_step_at(process: Process, peer: Process, issued: Operation) -> float | None:
+    """When it left the step in which its peer issued the operation. Steps are paired by one that both issued."""
     own = {side.id: side for side in process.groups if side.id and _is_lockstep(side.name)}
     for side in (side for side in peer.groups if side.id in own):
         number = min(side.issued, own[side.id or ""].issued)

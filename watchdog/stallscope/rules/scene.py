@@ -9,6 +9,9 @@ from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import partings, stops, waits
 
+HISTORY_SECONDS = 0.9
+"""How long a proof that blames everyone waits for the earlier steps, which are read only once ranks stand still."""
+
 
 @dataclass(frozen=True)
 class Limits:
