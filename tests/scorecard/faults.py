@@ -89,11 +89,6 @@ def judge(server, name, rank, struck):
 
 def others(server, name, struck):
     """What vLLM's /health, its watchdog, the Flight Recorder and `diagnose --pid` make of the same fault."""
-    by_pid = "-"
-    if server.process.poll() is None and name not in ("wrong_size", "sigkill"):
-        with contextlib.suppress(httpx.TransportError, AssertionError, ValueError):
-            _, verdict, culprits, _ = server.from_stacks()
-            by_pid = f"{verdict}: {', '.join(culprits)}" if verdict else "nothing"
     health = "not up yet" if name == "no_rendezvous" else "200 throughout"
     while time.time() < struck + WATCHED_SECONDS and name != "no_rendezvous" and health.startswith("200"):
         try:
@@ -107,6 +102,11 @@ def others(server, name, struck):
     first = min((file.stat().st_mtime - struck for file in dumps), default=None)
     watchdog = f"{len(dumps)} stacks by {first:.0f} s, no culprit" if dumps else "nothing"
 
+    by_pid = "-"
+    if server.process.poll() is None and name not in ("wrong_size", "sigkill"):
+        with contextlib.suppress(httpx.TransportError, AssertionError, ValueError):
+            _, verdict, culprits, _ = server.from_stacks()
+            by_pid = f"{verdict}: {', '.join(culprits)}" if verdict else "nothing"
     (server.folder / "dump").touch()
     time.sleep(1)
     traces = sorted(server.folder.glob("trace_*.json"))

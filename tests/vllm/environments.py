@@ -37,6 +37,7 @@ RECIPES = {
     COMPILING: Recipe(("nogpu.cpu_platform:install",), cpu_torch=True),
     V2_RUNNER: Recipe(
         ("nogpu.cpu_platform:install",),
+        platform="nogpu.interpreter:platform",
         cpu_torch=True,
         variables={**_EAGER, "TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"},
     ),

@@ -102,15 +102,17 @@ def _in_init_device(init_device, worker):
     if _is_due("slow_start", rank=worker.rank):
         _compile()
     if os.environ.get("TORCH_FR_BUFFER_SIZE"):
-        threading.Thread(target=_dump_flight_recorder, args=(worker.rank,), daemon=True).start()
+        threading.Thread(target=_dump_flight_recorder, daemon=True).start()
     return init_device(worker)
 
 
-def _dump_flight_recorder(rank):
+def _dump_flight_recorder():
     folder = Path(os.environ["FAULT_FOLDER"])
     while not (folder / "dump").exists():
         time.sleep(0.2)
-    (folder / f"trace_{rank}.json").write_bytes(torch._C._distributed_c10d._dump_fr_trace_json())
+    if torch.distributed.is_initialized():
+        trace = torch._C._distributed_c10d._dump_fr_trace_json()
+        (folder / f"trace_{torch.distributed.get_rank()}.json").write_bytes(trace)
 
 
 def _in_allocate_slots(allocate, *args, **kwargs):

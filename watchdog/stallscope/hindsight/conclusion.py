@@ -188,9 +188,8 @@ def _with_gloos_word(scene: rules.Scene, findings: list[Finding], cast: Cast) ->
     ]
     if not aborted or (findings and findings[0].verdict in (Verdict.COLLECTIVE_MISMATCH, Verdict.RANK_FAILED)):
         return findings
-    summary = (
-        f"gloo ended {wording.names(aborted)} because a peer's operation had another size. Either may be at fault."
-    )
+    who = wording.names(name for name in aborted if not name.startswith("process")) or "a process"
+    summary = f"gloo ended {who} because a peer's operation had another size. Either may be at fault."
     return [reporting.cause(scene, Verdict.COLLECTIVE_MISMATCH, at=0, summary=summary, blamed=()).finding]
 
 
