@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from tests.benchmarks import of_probe, of_sidecar, of_speed
@@ -28,7 +29,13 @@ if not BENCHMARKS.keys() >= set(names):
 if {"tokens", "hang", "pid"} & set(names):
     environments.build(environments.CURRENT)
 print("| figure | measured | target | met |\n|---|---|---|---|")
+broken = []
 for name in names:
-    with tempfile.TemporaryDirectory() as folder:
-        for row in BENCHMARKS[name](Path(folder)):
-            print(row, flush=True)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in BENCHMARKS[name](Path(folder)):
+                print(row, flush=True)
+    except Exception:
+        traceback.print_exc()
+        broken.append(name)
+sys.exit(f"These did not finish: {' '.join(broken)}" if broken else 0)

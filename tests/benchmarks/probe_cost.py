@@ -1,6 +1,7 @@
 """What the probe adds on the host, in a process of its own: `python probe_cost.py MEASURE on|off`. Prints JSON."""
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -104,4 +105,5 @@ def main(measure, probed):
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], sys.argv[2] == "on")))
+    print(json.dumps(main(sys.argv[1], sys.argv[2] == "on")), flush=True)
+    os._exit(0)  # gloo's threads may abort an ordinary exit

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from tests.processes import ranks
 from tests.vllm.known_bugs import (
     NEAR_THE_LIMIT,
     SERVE_SMALL,
@@ -55,7 +56,8 @@ def test_without_its_patch_the_short_dummy_run_is_named_at_the_first_bad_step(tm
     with drafting_server(tmp_path, release, eagle(3), patches="off") as server:
         server.complete_in_background(*SHORT)
         diagnosis = diagnosis_of_hang(server)
-        server.status_becomes("hung")
+        # Its stacks are taken again once it hangs, many steps after the proof.
+        server.diagnosis_when(lambda hung: all("all_reduce" in str(rank["stack"]) for rank in ranks(hung)))
         assert server.from_stacks() == (1, "deadlock", ["rank0", "rank1"], DUMMY_RUN)
 
     finding = diagnosis["findings"][0]

@@ -32,6 +32,10 @@ class Evidence:
     sources_up: Mapping[str, bool] = field(default_factory=dict)
     nccl_ras: str | None = None
 
+    def without_scheduler_outputs(self) -> "Evidence":
+        """An incident keeps those of the step at fault."""
+        return replace(self, processes={n: replace(each, scheduler_output=None) for n, each in self.processes.items()})
+
     def over(self, earlier: "Evidence") -> "Evidence":
         """This evidence, with its gaps filled from the earlier: a process may have died since."""
         merged = dict(earlier.processes)

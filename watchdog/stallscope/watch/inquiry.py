@@ -23,6 +23,7 @@ class Inquiry:
         self._subject = _subject(resumed.diagnosis.findings[0]) if resumed and has_stacks else None
         self._has_native_stacks = False
         self._peers_asked: set[str] = set()
+        self._steps_then: list[int] | None = None
 
     @property
     def is_running(self) -> bool:
@@ -44,10 +45,21 @@ class Inquiry:
         if self._subject != _subject(head):
             self._subject = _subject(head)
             self._peers_asked.clear()
+            self._steps_then = _steps(deployment)
             self._start(lambda: gather(deployment, steps_at_fault(head), notes))
         elif unasked:
             self._peers_asked.update(unasked)
             self._start(lambda: remote_evidence(deployment, head, unasked))
+        elif status is Status.HUNG and self._steps_then not in (None, _steps(deployment)):
+            # A skew may be proved many steps before it hangs, and stacks from those steps show nothing.
+            self._steps_then = None
+            self._start(
+                lambda: (
+                    remote_evidence(deployment, None, links)
+                    .over(gather(deployment, None, notes))
+                    .without_scheduler_outputs()
+                )
+            )
         elif status is Status.HUNG and not self._has_native_stacks:
             self._has_native_stacks = True
             self._start(lambda: native_stacks(deployment))
@@ -62,6 +74,10 @@ class Inquiry:
 
         self._thread = threading.Thread(target=run, name="evidence", daemon=True)
         self._thread.start()
+
+
+def _steps(deployment: Deployment) -> list[int]:
+    return [process.real_steps + process.dummy_steps for process in deployment.local]
 
 
 def _subject(head: Finding) -> tuple[object, ...]:

@@ -219,11 +219,8 @@ class Sidecar:
 
 
 def _with_stacks(assessment: Assessment, fresh: Evidence) -> Assessment:
-    """An incident keeps the scheduler output of the step at fault."""
     if assessment.findings:
-        fresh = replace(
-            fresh, processes={n: replace(each, scheduler_output=None) for n, each in fresh.processes.items()}
-        )
+        fresh = fresh.without_scheduler_outputs()
     return replace(assessment, evidence=fresh.over(assessment.evidence))
 
 
