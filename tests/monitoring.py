@@ -45,7 +45,7 @@ class Monitoring:
         class Pager(BaseHTTPRequestHandler):
             def do_POST(self):
                 pages.append({"at": time.time(), **json.loads(self.rfile.read(int(self.headers["Content-Length"])))})
-                self.send_response(200)
+                self.send_response_only(200)
                 self.end_headers()
 
         server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Pager))

@@ -27,7 +27,7 @@ class Node(SteppedSidecar):
         for process in processes:
             (job.folder / f"{process.journal.name}.journal").rename(folder / f"{process.journal.name}.journal")
         super().__init__(job, folder=folder)
-        self.links, self.periods = [], {}
+        self.links, self.periods, self._readings.has_peers = [], {}, True
 
     def meet(self, nodes):
         self.links = [DirectLink(number, other) for number, other in enumerate(nodes)]

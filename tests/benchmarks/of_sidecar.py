@@ -1,7 +1,6 @@
 """What the sidecar costs, on simulated ranks that write real journals."""
 
 import contextlib
-import os
 import resource
 import statistics
 import tempfile
@@ -10,6 +9,7 @@ import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -29,9 +29,11 @@ SECONDS = 20
 @contextlib.contextmanager
 def _job(**layout):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, contextlib.closing(Job(Path(folder), **layout)) as job:
-        for process in job.processes:  # making one journal drops this process's locks on the others
-            os.lockf(process.journal._fd, os.F_TLOCK, 0)
+    with (
+        mock.patch("stallscope_probe.journal.folder._sweep"),  # to one process, all of its own journals look dead
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        contextlib.closing(Job(Path(folder), **layout)) as job,
+    ):
         yield job
 
 

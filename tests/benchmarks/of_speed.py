@@ -2,16 +2,16 @@
 
 import contextlib
 import json
-import os
+import re
 import statistics
-import subprocess
 import time
+from pathlib import Path
 
 from tests.benchmarks.rows import Row
 from tests.hindsight.explaining import SAMPLES
 from tests.monitoring import Monitoring
 from tests.peers import two_nodes
-from tests.processes import STALLSCOPE, has_evidence, ranks, stallscope
+from tests.processes import STALLSCOPE, Job, has_evidence, ranks, stallscope
 from tests.vllm import environments, known_bugs
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, TP, Server
 
@@ -90,10 +90,13 @@ def explain(folder):
     for megabytes in (250, 1000):
         with open(folder / "log", "wb") as log:
             log.writelines([case.read_bytes(), *[usual] * (megabytes * 10**6 // len(usual)), ending])
-        began = time.monotonic()
-        with subprocess.Popen([STALLSCOPE, "explain", folder / "log"], stdout=subprocess.PIPE) as reader:
-            assert b"rank3 died" in reader.stdout.read()
-            peak = os.wait4(reader.pid, 0)[2].ru_maxrss / 1e3
+        began, peak = time.monotonic(), 0
+        with Job([STALLSCOPE, "explain", folder / "log"], folder / f"{megabytes}.out") as reader:
+            while reader.process.poll() is None:
+                status = Path(f"/proc/{reader.process.pid}/status").read_text()
+                peak = int(found[1]) / 1e3 if (found := re.search(r"VmHWM:\s*(\d+)", status)) else peak
+                time.sleep(0.1)
+            assert "rank3 died" in reader.log
         seconds = time.monotonic() - began
         yield Row(
             f"`explain` on a log of {megabytes} MB",

@@ -105,5 +105,6 @@ def main(measure, probed):
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # on two cores, gloo's hand-offs swamp the figure
     print(json.dumps(main(sys.argv[1], sys.argv[2] == "on")), flush=True)
     os._exit(0)  # gloo's threads may abort an ordinary exit

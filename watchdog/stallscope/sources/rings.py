@@ -5,7 +5,6 @@ import functools
 import operator
 import os
 import struct
-from collections import deque
 from collections.abc import Hashable
 from io import FileIO
 
@@ -19,15 +18,14 @@ _INVERSE_FACTOR = pow(layout.DIGEST_FACTOR, -1, layout.DIGEST_MODULUS)
 Record = tuple[int, ...]
 
 
-def _read(fd: int, shape: struct.Struct, ring: int, capacity: int, first: int, last: int) -> list[Record]:
-    """The records in the slots of `first` to `last` that pass their check. They may be from another lap."""
+def _unchecked(fd: int, shape: struct.Struct, ring: int, capacity: int, first: int, last: int) -> list[Record]:
+    """The records in the slots of `first` to `last`. They may be torn, or from another lap."""
     records: list[Record] = []
     while first <= last:
         slot = first % capacity
         count = min(last - first + 1, capacity - slot)
         data = os.pread(fd, count * shape.size, ring + slot * shape.size)
-        whole = data[: len(data) - len(data) % shape.size]
-        records += (r for r in shape.iter_unpack(whole) if functools.reduce(operator.xor, r) == layout.CHECK_SALT)
+        records += shape.iter_unpack(data[: len(data) - len(data) % shape.size])
         first += count
     return records
 
@@ -35,23 +33,25 @@ def _read(fd: int, shape: struct.Struct, ring: int, capacity: int, first: int, l
 class StepRing:
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
+        self._steps: tuple[Step, ...] = ()
 
     def latest(self, serial: int) -> tuple[Step, ...]:
         # The newest step is rewritten as its passes are counted.
         first = max(self._steps[-1].serial if self._steps else 1, serial - _KEPT_STEPS + 1)
-        for step in self.between(first, serial):
-            if self._steps and self._steps[-1].serial == step.serial:
-                self._steps.pop()
-            self._steps.append(step)
-        return tuple(self._steps)
+        if new := self._between(first, serial):
+            is_rewritten = bool(self._steps) and self._steps[-1].serial == new[0].serial
+            self._steps = (*(self._steps[:-1] if is_rewritten else self._steps), *new)[-_KEPT_STEPS:]
+        return self._steps
 
-    def between(self, first: int, last: int) -> list[Step]:
-        first = max(first, last - layout.STEP_CAPACITY + 1)
+    def _between(self, first: int, last: int) -> list[Step]:
+        """Spelt out, since this is half of what a busy deployment costs the sidecar."""
+        records = _unchecked(self._fd, layout.STEP, layout.STEPS_OFFSET, layout.STEP_CAPACITY, first, last)
+        make, real, salt = tuple.__new__, int(layout.StepKind.REAL), layout.CHECK_SALT
         return [
-            Step(r[0], "real" if r[1] == layout.StepKind.REAL else "dummy", r[2], r[3], r[4], r[5] / 1e9, *r[6:10])
-            for r in _read(self._fd, layout.STEP, layout.STEPS_OFFSET, layout.STEP_CAPACITY, first, last)
-            if first <= r[0] <= last
+            make(Step, (serial, "real" if kind == real else "dummy", tokens, requests, rpc, opened / 1e9, a, b, c, d))
+            for serial, kind, tokens, requests, rpc, opened, a, b, c, d, check in records
+            if first <= serial <= last
+            and kind ^ a ^ b ^ c ^ d ^ tokens ^ requests ^ serial ^ rpc ^ opened ^ check == salt
         ]
 
 
@@ -102,7 +102,8 @@ class OperationRing:
         return found[0][0] if found and found[0][0] <= self.issued else 0
 
     def _records(self, first: int, last: int) -> list[Record]:
-        return _read(self._file.fileno(), layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+        found = _unchecked(self._file.fileno(), layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+        return [record for record in found if functools.reduce(operator.xor, record) == layout.CHECK_SALT]
 
     def _expand(self, record: Record, first: int, last: int) -> list[Operation]:
         end, digest, openings, flags, size, entered, step, engine_round, sent, _ = record

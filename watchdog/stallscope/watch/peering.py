@@ -22,7 +22,7 @@ class PeerDesk:
         self._brief: tuple[Snapshot, bytes] | None = None
 
     def snapshot(self) -> bytes:
-        snapshot = self._readings.local
+        snapshot, self._readings.has_peers = self._readings.local, True
         if self._brief is None or self._brief[0] is not snapshot:
             reading = wire.Reading.model_construct(
                 sidecar=self._readings.mesh.id,

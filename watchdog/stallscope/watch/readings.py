@@ -23,6 +23,8 @@ class Readings:
         self.folder = folder
         self.mesh = Mesh(roster or Roster((), None))
         self.snapshot = self.local = Snapshot((), 0.0, 0.0)
+        self.has_peers = self.mesh.roster.is_configured
+        """Also once another sidecar has asked."""
         self.rings: Rings = {}
         self.alarmed: frozenset[str] = frozenset()
         """The runs for which every peer is to be read often."""
@@ -35,7 +37,7 @@ class Readings:
     def next(self) -> list[Scene]:
         before = {deployment.run: deployment for deployment in self.snapshot.deployments}
         snapshot = self.folder.read()
-        self.rings = self.folder.rings()
+        self.rings = self.folder.rings() if self.has_peers else {}
         self.local = local = replace(snapshot, deployments=tuple(map(self._with_vitals, snapshot.deployments)))
         whole = tuple(map(self._with_peers, local.deployments))
         self.snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
