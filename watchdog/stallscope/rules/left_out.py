@@ -30,7 +30,7 @@ def _in_group(scene: Scene, members: tuple[Member, ...]) -> Cause | None:
         return None
     leader = max(members, key=lambda member: member.side.issued)
     number = min(member.side.issued for member in members) + 1
-    issued = leader.side.at(number)
+    issued = leader.side.at(number) if leader.side.issued >= number else None
     if issued is None or not issued.step or issued.call.kind not in NEED_EVERYONE or not _is_exact(leader.process):
         return None
     behind = [member.process for member in members if member.side.issued < number and _is_exact(member.process)]

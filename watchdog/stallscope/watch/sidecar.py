@@ -173,6 +173,8 @@ class Sidecar:
 
     def _is_alarming(self, assessment: Assessment) -> bool:
         """An old proof needs no more readings."""
+        if not self._readings.has_peers:
+            return False
         if assessment.findings and assessment.findings[0].confidence is Confidence.PROVED:
             incident = self._ledger.open_incident(assessment.scene.now.run)
             return incident is not None and time.time() - incident.opened < _SETTLED_SECONDS
