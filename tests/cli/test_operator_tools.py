@@ -14,7 +14,7 @@ import pytest
 
 from stallscope.evidence.gather import Evidence
 from tests import miniature
-from tests.processes import STALLSCOPE, Sidecar, free_port, stallscope
+from tests.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
 from tests.sidecars import SteppedSidecar
 
 
@@ -38,14 +38,22 @@ def test_top_prints_once_into_a_pipe(hung):
 
 def test_top_redraws_in_a_terminal_until_ctrl_c(hung):
     terminal, other_end = pty.openpty()
-    with subprocess.Popen([STALLSCOPE, "top"], stdout=other_end, env={**hung.env, "TERM": "xterm"}) as top:
-        shown = b""
-        while shown.count(b"steps/s") < 2:
-            shown += os.read(terminal, 1 << 16)
-        threading.Thread(target=os.read, args=(terminal, 1 << 16), daemon=True).start()
-        top.send_signal(signal.SIGINT)
+    shown = bytearray()
 
-    assert top.returncode == 0
+    def watch():
+        while True:
+            shown.extend(os.read(terminal, 1 << 16))
+
+    threading.Thread(target=watch, daemon=True).start()
+    # A shell's background jobs ignore SIGINT, and their children inherit that.
+    command = ["env", "--default-signal=INT", "TERM=xterm", STALLSCOPE, "top"]
+    top = subprocess.Popen(command, stdout=other_end, env=hung.env)
+    try:
+        until(lambda: shown.count(b"steps/s") > 1, 60)
+        top.send_signal(signal.SIGINT)
+        assert top.wait(30) == 0
+    finally:
+        top.kill()
 
 
 def checks(sidecar, **variables):
