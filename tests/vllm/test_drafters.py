@@ -91,6 +91,7 @@ def test_patched_eagle_completes(tmp_path, release, tokens, without_speculation)
 
 
 @on("0.11.0")
+@pytest.mark.thorough
 def test_patched_mtp_completes(tmp_path, release, without_speculation):
     expected = without_speculation(release)
     with drafting_server(tmp_path, release, {"method": "mtp", "num_speculative_tokens": 3}, "mimo") as server:
@@ -98,6 +99,7 @@ def test_patched_mtp_completes(tmp_path, release, without_speculation):
 
 
 @on("0.11.0")
+@pytest.mark.thorough
 def test_patched_tree_drafting_completes(tmp_path, release, without_speculation):
     expected = without_speculation(release)
     six_tokens_on_two_levels = eagle(6, speculative_token_tree="[(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1)]")

@@ -64,6 +64,7 @@ def test_by_default_the_run_completes(tmp_path, release, mode, on_one_rank):
 
 
 @on("0.11.0")
+@pytest.mark.thorough
 def test_a_patch_that_one_rank_lacks_goes_on_no_rank(tmp_path, release, on_one_rank):
     """Both ranks have their empty step at once, which works unpatched, and would hang with one rank patched."""
     expected = on_one_rank(release)[0]
