@@ -15,6 +15,7 @@ from stallscope_probe.wrapping import after, on_assignment, wrap
 
 @functools.cache
 def install() -> None:
+    process.claim_launch()
     os.register_at_fork(after_in_child=_after_fork)  # vLLM does not call plugins again in a forked child
     _watch(OPERATIONS, "torch.distributed", c10d.watch)
     _watch(OPERATIONS, "vllm.distributed.parallel_state", groups.watch_coordinator)

@@ -19,6 +19,13 @@ _WARNED = "STALLSCOPE_WARNED_OF_FOLDER"
 class _Process:
     recorder: Recorder | None = None
     tried = False
+    launcher: int | None = None
+
+
+def claim_launch() -> None:
+    """As soon as the plugin loads, since vLLM 0.6 spawns its engine before its front end has a role."""
+    if _LAUNCH not in os.environ:
+        os.environ[_LAUNCH], _Process.launcher = uuid.uuid4().hex, os.getpid()
 
 
 def current() -> Recorder | None:
@@ -49,8 +56,8 @@ def forget_parent() -> None:
 
 def _open() -> Recorder | None:
     directory = folder.configured()
-    root = _LAUNCH not in os.environ
-    launch = os.environ.setdefault(_LAUNCH, uuid.uuid4().hex)
+    claim_launch()
+    launch, root = os.environ[_LAUNCH], _Process.launcher == os.getpid()
     try:
         journal = Journal(directory)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import SimpleNamespace
 
 import torch
 
@@ -56,6 +57,12 @@ def init_device(worker):
 
 @functools.cache
 def install():
+    async def no_grammar(*args):
+        return None
+
+    # The server imports outlines for every request, and its dependencies no longer import together.
+    outlines = SimpleNamespace(get_outlines_guided_decoding_logits_processor=no_grammar)
+    sys.modules["vllm.model_executor.guided_decoding.outlines_decoding"] = outlines
     prepare_torch()
     _put_model_on_cpu()
     _put_groups_on_gloo()
