@@ -18,7 +18,7 @@ class Group:
 
     def __init__(self, journal: Journal, name: str, size: int, index: int, *, required: bool) -> None:
         """A `required` group has vLLM processes alone as members, so each of them should have a probe."""
-        self.lockstep = name.partition(":")[0] in releases.LOCKSTEP_GROUPS
+        self.lockstep = releases.is_lockstep(name)
         self.ring, self.capacity = journal.new_ring(layout.LARGE_RING if self.lockstep else layout.SMALL_RING)
         self.lane = journal.new_lane()
         self.word = layout.lane_word(self.lane)

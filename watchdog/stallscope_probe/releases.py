@@ -55,6 +55,11 @@ DRAFTERS: Final = ("drafter", "speculator")  # the V1 and the V2 model runner
 # Groups whose members run the same steps. Pipeline stages do not: they post a step's receive in a later step.
 LOCKSTEP_GROUPS: Final = frozenset({"tp", "dp", "ep", "dcp", "pcp", "etp"})
 
+
+def is_lockstep(group: str) -> bool:
+    return group.partition(":")[0] in LOCKSTEP_GROUPS
+
+
 # ProcessGroup method: kind, the argument that sizes it (None where sizes may differ), the position of its options.
 C10D_COLLECTIVES: Final[dict[str, tuple[str, int | None, int]]] = {
     "allreduce": ("all_reduce", 0, 1),

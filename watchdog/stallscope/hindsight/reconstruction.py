@@ -161,7 +161,7 @@ class Reconstruction:
 
 
 def _is_stopped(actor: Actor) -> bool:
-    return actor.sighting.vitals is not None and actor.sighting.vitals.state in ("stopped", "tracing-stop")
+    return actor.sighting.vitals is not None and actor.sighting.vitals.is_stopped
 
 
 def _is_held(actor: Actor) -> bool:

@@ -36,7 +36,7 @@ USE_PROBE = "Start vLLM under `stallscope run`, which proves the next hang and n
 def activity(actor: Actor) -> str:
     """To follow "is" or "are"."""
     place, vitals, ending = actor.place, actor.sighting.vitals, actor.sighting.ending
-    if vitals and vitals.state in ("stopped", "tracing-stop"):
+    if vitals and vitals.is_stopped:
         return "stopped by a signal"
     where = f", at {wording.site(place.site)}" if place.site else ""
     if place.doing == "collective":

@@ -151,6 +151,10 @@ class Vitals(NamedTuple):
     last_work: float
     """The last sign of work in its stack, I/O, memory or children; at the earliest, when sampling began."""
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.state in ("stopped", "tracing-stop")
+
 
 @dataclass(frozen=True)
 class PatchState:
@@ -240,7 +244,7 @@ class Process(NamedTuple):
 
     @property
     def is_stopped(self) -> bool:
-        return self.vitals is not None and self.vitals.state in ("stopped", "tracing-stop")
+        return self.vitals is not None and self.vitals.is_stopped
 
     def step(self, serial: int) -> Step | None:
         return next((step for step in reversed(self.steps) if step.serial == serial), None)

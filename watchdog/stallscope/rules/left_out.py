@@ -11,18 +11,14 @@ from stallscope.model.snapshot import Member, Operation, Process, WaitKind
 from stallscope.rules import partings, reporting, wording
 from stallscope.rules.scene import HISTORY_SECONDS, Cause, Scene
 from stallscope.rules.waits import NEED_EVERYONE
-from stallscope_probe.releases import LOCKSTEP_GROUPS
+from stallscope_probe.releases import is_lockstep
 
 
 def find(scene: Scene) -> Iterator[Cause]:
     for key, members in scene.now.groups.items():
-        agrees_so_far = _is_lockstep(members[0].side.name) and key not in scene.partings
+        agrees_so_far = is_lockstep(members[0].side.name) and key not in scene.partings
         if agrees_so_far and (cause := _in_group(scene, partings.comparable(members))):
             yield cause
-
-
-def _is_lockstep(group: str) -> bool:
-    return group.partition(":")[0] in LOCKSTEP_GROUPS
 
 
 def _in_group(scene: Scene, members: tuple[Member, ...]) -> Cause | None:
@@ -73,7 +69,7 @@ def _ended_rpc_at(scene: Scene, process: Process, peer: Process) -> float | None
 
 def _left_step_at(process: Process, peer: Process, issued: Operation) -> float | None:
     """When it left the step in which its peer issued the operation. Steps are paired by one that both issued."""
-    own = {side.id: side for side in process.groups if side.id and _is_lockstep(side.name)}
+    own = {side.id: side for side in process.groups if side.id and is_lockstep(side.name)}
     for side in (side for side in peer.groups if side.id in own):
         number = min(side.issued, own[side.id or ""].issued)
         theirs, ours = side.at(number), own[side.id or ""].at(number)
