@@ -1,9 +1,14 @@
+import contextlib
 import signal
+import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
+from stallscope.evidence import py_spy
+from stallscope.hindsight import live
 from stallscope.model.snapshot import Frame, Identity, Process
 from stallscope.sources.vitals import VitalsSampler
 from tests.processes import Job, until
@@ -47,3 +52,62 @@ def test_a_stopped_process_is_seen_as_such(tmp_path):
         process, sampler = Process("rank0", Identity("key"), pid=job.process.pid), VitalsSampler(lambda _: None)
 
         assert until(lambda: process._replace(vitals=sampler.sample([process], ())["key"]).is_stopped)
+
+
+@contextlib.contextmanager
+def traced(tmp_path, tracer):
+    """A sleeping process, which a tracer of that name holds, and lets run for a moment at each line of its input."""
+    program = f"""
+import ctypes, os, subprocess, sys
+libc, child = ctypes.CDLL(None), subprocess.Popen(["sleep", "600"]).pid
+libc.prctl(15, b"{tracer}")
+while True:
+    assert libc.ptrace(16, child, 0, 0) == 0
+    os.waitpid(child, 0)
+    print(child)
+    input()
+    libc.ptrace(17, child, 0, 0)
+"""
+    with Job([sys.executable, "-uc", program], tmp_path / "log", stdin=subprocess.PIPE) as job:
+
+        def let_run():
+            before = job.log
+            job.process.stdin.write(b"\n")
+            job.process.stdin.flush()
+            until(lambda: len(job.log.split()) > len(before.split()))
+
+        yield Process("rank0", Identity("key"), pid=int(until(lambda: job.log))), let_run
+
+
+@pytest.mark.parametrize(
+    ("tracer", "lets_run", "state"),
+    [("gdb", False, "tracing-stop"), ("strace", True, "paused"), ("py-spy", False, "paused")],
+)
+def test_only_a_tracer_that_keeps_hold_has_stopped_a_process(tmp_path, tracer, lets_run, state):
+    with traced(tmp_path, tracer) as (process, let_run):
+        sampler = VitalsSampler(lambda _: None)
+        first = sampler.sample([process], ())["key"]
+        if lets_run:
+            let_run()
+        second = sampler.sample([process], ())["key"]
+
+    assert (first.state, first.is_stopped) == ("paused", False)
+    assert (second.state, second.is_stopped) == (state, tracer == "gdb")
+
+
+@pytest.mark.parametrize(("at_first", "state"), [(True, "stopped"), (False, "paused")])
+def test_without_the_probe_a_stop_counts_only_if_it_spans_the_samples(tmp_path, monkeypatch, at_first, state):
+    with Job([sys.executable, "-uc", "import time; print('up'); time.sleep(600)"], tmp_path / "log") as job:
+        until(lambda: job.log)
+        process, samples = psutil.Process(job.process.pid), py_spy.samples
+
+        def stop():
+            process.suspend()
+            until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+        if at_first:
+            stop()
+        monkeypatch.setattr(py_spy, "samples", lambda *arguments: (samples(*arguments), stop())[0])
+        [sighting] = live.observe(process, 1, 10).sightings.values()
+
+    assert sighting.vitals.state == state

@@ -24,7 +24,7 @@ def observe(root: psutil.Process, seconds: int, rate: int) -> Testimony:
     testimony = Testimony(config=configs.fields(command), name=_name(command), sampled_seconds=seconds)
     sampler, pids = VitalsSampler(lambda _: None), [member.pid for member in members]
     watched = [Process(str(pid), Identity(str(pid)), pid=pid) for pid in pids]
-    sampler.sample(watched, pids)
+    first = sampler.sample(watched, pids)
     began = time.monotonic()
 
     def sample(member: psutil.Process) -> list[list[Stack]] | SourceFailed:
@@ -46,6 +46,8 @@ def observe(root: psutil.Process, seconds: int, rate: int) -> Testimony:
         sighting = testimony.of(who._replace(rank=int(rank)) if rank.isdecimal() and not who.title else who)
         sighting.samples = [[stacks.without_probe(stack) for stack in threads] for threads in result]
         state, last_work = vitals[str(member.pid)]
+        if state == psutil.STATUS_STOPPED and not first[str(member.pid)].is_stopped:
+            state = "paused"  # a finding would say that it had been stopped all along
         sighting.vitals = Vitals(state, NOW if last_work > began else 0)
         testimony.version = testimony.version or _version(member.pid, result[-1][0])
     return testimony

@@ -1,9 +1,11 @@
 """Samples quiet processes for signs of work. A spinning wait burns CPU, so a process's own CPU time is no sign."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
@@ -23,6 +25,8 @@ class _History:
     sampled: float
     readings: tuple[float, float, float] | None = None
     device_finished: int = 0
+    held_at: int | None = None
+    """Its count of context switches, if a tracer held it."""
     stacks: set[int] = field(default_factory=set)
 
 
@@ -42,7 +46,7 @@ class VitalsSampler:
         if process.pid:
             with contextlib.suppress(psutil.Error):
                 live = psutil.Process(process.pid)
-                state = str(live.status())
+                state = _state(live, history)
                 readings = (_io_bytes(live), live.memory_info().rss, _children_cpu(live, probed))
         if readings and history.readings:
             io, memory, cpu = (new - old for new, old in zip(readings, history.readings, strict=True))
@@ -59,6 +63,22 @@ class VitalsSampler:
                     history.stacks.add(path)
         history.readings, history.sampled = readings, now
         return Vitals(state, history.last_work)
+
+
+def _state(process: psutil.Process, history: _History) -> str:
+    """A tracer's stop is a mere pause unless it lasts from one sample to the next. py-spy always lets go."""
+    state, held_before = str(process.status()), history.held_at
+    history.held_at = sum(process.num_ctx_switches()) if state == psutil.STATUS_TRACING_STOP else None
+    if history.held_at is not None and (history.held_at != held_before or _tracer(process) == "py-spy"):
+        return "paused"
+    return state
+
+
+def _tracer(process: psutil.Process) -> str | None:
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"^TracerPid:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_bytes(), re.MULTILINE):
+            return Path(f"/proc/{int(found[1])}/comm").read_text(errors="replace").strip()
+    return None
 
 
 def _io_bytes(process: psutil.Process) -> int:
