@@ -109,7 +109,6 @@ class WaitKind(enum.Enum):
     READ = "read"
     WRITE = "write"
     RENDEZVOUS = "rendezvous"
-    DEVICE = "device"
 
 
 class Wait(NamedTuple):

@@ -17,9 +17,10 @@ class Stall(NamedTuple):
 
 def find(scene: Scene) -> Stall | None:
     limit = scene.limits.stall_seconds
-    starts = {p.name: since for p in scene.now.core if (since := _stuck_since(scene, p)) and scene.age(since) >= limit}
     starts = {
-        name: since for name, since in starts.items() if (scene.now.by_name[name].seen or math.inf) >= since + limit
+        process.name: since
+        for process in scene.now.core
+        if (since := _stuck_since(scene, process)) and min(scene.now.taken, process.seen or math.inf) - since >= limit
     }
     if not starts:
         return None

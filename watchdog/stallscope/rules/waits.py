@@ -69,7 +69,7 @@ class Graph:
 
     def _edges_of(self, process: Process) -> Iterator[Edge]:
         wait = self.waits.get(process.name)
-        if wait is None or wait.kind is WaitKind.DEVICE or (self.is_idle(process) and owes_reply(process)):
+        if wait is None or (self.is_idle(process) and owes_reply(process)):
             if process.busy or process.device_is_behind or wait is not None:
                 yield from self.laggards(process)
         elif wait.kind is WaitKind.COLLECTIVE:

@@ -131,8 +131,8 @@ def waiting_place(process: Process, wait: Wait) -> str:
         issued = side and side.at(wait.number)
         place = f"in {kind(issued.call.kind) if issued else 'operation'} {wait.number}"
         return f"{place} of group {side.name}" if side else place
-    if wait.kind in (WaitKind.RENDEZVOUS, WaitKind.DEVICE):
-        return "at the rendezvous" if wait.kind is WaitKind.RENDEZVOUS else "on its GPU"
+    if wait.kind is WaitKind.RENDEZVOUS:
+        return "at the rendezvous"
     if any(channel.id == wait.target and channel.is_queue for channel in process.channels):
         reading = "on its RPC queue" if process.is_worker else "on a reply queue"
         return reading if wait.kind is WaitKind.READ else "on a full queue"

@@ -153,7 +153,7 @@ class JournalFile:
             return None
         lane = word >> layout.WAIT_LANE_SHIFT & layout.WAIT_LANE_MASK
         target = self.facts.group_ids.get(lane) if kind is WaitKind.COLLECTIVE else self.facts.channel_id(lane)
-        if kind in (WaitKind.RENDEZVOUS, WaitKind.DEVICE):
+        if kind is WaitKind.RENDEZVOUS:
             target = None
         return Wait(kind, target, word & layout.WAIT_NUMBER_MASK, since / 1e9, not word & layout.WAIT_MAY_RETURN)
 

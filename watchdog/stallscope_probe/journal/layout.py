@@ -117,7 +117,6 @@ class WaitKind(enum.IntEnum):
     READ = 2
     WRITE = 3
     RENDEZVOUS = 4
-    DEVICE = 5
 
 
 class Blind(enum.IntFlag):
