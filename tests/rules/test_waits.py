@@ -5,7 +5,7 @@ import pytest
 from stallscope import rules
 from stallscope.rules import straggler
 from stallscope_probe.journal import layout
-from stallscope_probe.journal.layout import Phase, WaitKind
+from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
 from stallscope_probe.lanes import wait_word
 
 # V0's ranks do not mark their steps alike, so there the waits are all that there is to go by.
@@ -176,6 +176,22 @@ def test_requests_that_get_no_token_stall_the_engine(a_job, remote_kv):
     assert ("5 of them wait for remote KV" in finding.summary) == bool(remote_kv)
     job.ranks[0].recorder.enter_phase(Phase.SLEEPING)
     assert job.diagnose(after=6) == ("healthy", [])
+
+
+@pytest.mark.parametrize("following", ["empty", "dummy"])
+def test_starvation_counts_from_the_end_of_a_long_step(a_job, following):
+    job = a_job()
+    engine, worker = job.engines[0].is_seen(), job.ranks[0].opens()
+    engine.words[layout.REQUESTS], engine.words[layout.STARVED_SINCE] = 1, max(1, time.monotonic_ns() - 70 * 10**9)
+    go_on = worker.recorder.empty_step if following == "empty" else lambda: worker.opens(StepKind.DUMMY)
+    go_on()
+    left = worker.words[layout.LEFT_REAL_STEP]
+    go_on()
+
+    assert worker.words[layout.LEFT_REAL_STEP] == left
+    assert job.diagnose(after=1) == ("healthy", [])
+    assert job.cause(after=6) == ("engine_stalled", ["engine0"])
+    assert [job.diagnose(after=seconds)[0] for seconds in (6, 61)] == ["degraded", "hung"]
 
 
 def test_start_up_may_take_long_as_long_as_someone_works(a_job):

@@ -162,6 +162,8 @@ class Recorder:
         self.touch()
 
     def open_step(self, kind: StepKind, tokens: int, requests: int) -> None:
+        if kind != StepKind.REAL:
+            self._leave_real_step()
         self.step += 1
         self._draft_flags = 0
         self.words[PROGRESS] = now = monotonic_ns()
@@ -179,8 +181,13 @@ class Recorder:
     def empty_step(self) -> None:
         self.words[layout.EMPTY_STEPS] += 1
         if self.step:
+            self._leave_real_step()
             self._step[8] += 1
             self._write_step()
+
+    def _leave_real_step(self) -> None:
+        if self._step[1] == StepKind.REAL and not self._step[8]:
+            self.words[layout.LEFT_REAL_STEP] = monotonic_ns()
 
     @property
     def is_undrafted(self) -> bool:

@@ -217,6 +217,8 @@ class Process(NamedTuple):
     real_steps: int = 0
     dummy_steps: int = 0
     empty_steps: int = 0
+    left_real_step: float = 0.0
+    """When an empty or a dummy step last followed a real one."""
     backlog: Backlog = Backlog()
     marks: tuple[Mark, ...] = ()
     vitals: Vitals | None = None

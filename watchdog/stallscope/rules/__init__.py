@@ -95,7 +95,10 @@ def _shows_no_work(scene: Scene, finding: Finding) -> bool:
     suspects = [p for p in scene.now.core if p.alive and (p.name in finding.culprits or not finding.culprits)]
     starving = finding.verdict is Verdict.ENGINE_STALLED  # its loop may turn all the while
     signs = [
-        max(process.vitals.last_work, (process.backlog.starved_since or 0) if starving else process.progress)
+        max(
+            process.vitals.last_work,
+            (engine_stalled.starved_since(scene, process) or 0) if starving else process.progress,
+        )
         if process.vitals
         else scene.now.taken
         for process in suspects

@@ -9,7 +9,7 @@ from stallscope.rules.scene import Cause, Scene
 
 
 def find(scene: Scene) -> Iterator[Cause]:
-    starved = [(since, engine) for engine in scene.now.core if (since := _starved_since(scene, engine))]
+    starved = [(since, engine) for engine in scene.now.core if (since := starved_since(scene, engine))]
     if not starved:
         return
     since, engine = min(starved, key=lambda each: each[0])
@@ -24,19 +24,17 @@ def find(scene: Scene) -> Iterator[Cause]:
     yield reporting.cause(scene, Verdict.ENGINE_STALLED, at=since, summary=summary, blamed=blamed)
 
 
-def _starved_since(scene: Scene, engine: Process) -> float | None:
+def starved_since(scene: Scene, engine: Process) -> float | None:
     since = engine.backlog.starved_since
-    if (
-        since is None
-        or not engine.alive
-        or engine.is_stopped
-        or "scheduler" in engine.blind
-        or scene.age(since) < scene.limits.stall_seconds
-    ):
+    if since is None or not engine.alive or engine.is_stopped or "scheduler" in engine.blind:
         return None
     workers = [p for p in scene.now.core if p.is_worker and p.identity.replica == engine.identity.replica]
     # A long step is not starvation, and neither is sleep.
     if any(worker.phase != "serving" or _is_in_real_step(scene, worker) for worker in workers):
+        return None
+    # The engine counts from when that step was scheduled, and its backlog may date from before the step's end.
+    since = max([since, *(worker.left_real_step for worker in workers)])
+    if scene.age(since) < scene.limits.stall_seconds:
         return None
     # A script may leave requests in its engine for as long as it likes without stepping it.
     earlier = scene.before.by_name.get(engine.name) if scene.before else None

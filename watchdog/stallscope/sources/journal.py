@@ -79,6 +79,7 @@ class JournalFile:
             real_steps=words[layout.REAL_STEPS],
             dummy_steps=words[layout.DUMMY_STEPS],
             empty_steps=words[layout.EMPTY_STEPS],
+            left_real_step=second[layout.LEFT_REAL_STEP] / 1e9,
             backlog=_backlog(words),
             marks=self._read_marks(second[layout.NOTE_SERIAL], dead=holder is None),
             device_issued=words[layout.MARKS_ISSUED],

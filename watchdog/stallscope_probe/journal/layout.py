@@ -41,6 +41,7 @@ OLDEST_REQUEST_MS: Final = 20
 MARKS_ISSUED: Final = 21
 MARKS_FINISHED: Final = 22
 NOTE_SERIAL: Final = 23
+LEFT_REAL_STEP: Final = 24  # when an empty or a dummy step last followed a real one
 
 # Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
 FIRST_LANE_WORD: Final = 64

@@ -77,6 +77,7 @@ def as_remote(process: Process, origin: str, offset: float, slack: float, seen: 
         remote_pid=process.pid,
         heartbeat=process.heartbeat + offset,
         progress=process.progress + offset,
+        left_real_step=process.left_real_step and process.left_real_step + offset,
         wait=moved(process.wait),
         broken_wait=moved(process.broken_wait),
         groups=tuple(side._replace(operations=moved_operations(side.operations, offset)) for side in process.groups),
