@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -26,6 +27,22 @@ def test_run_passes_on_signals(tmp_path):
         run.until(lambda: "up" in run.log)
 
         assert run.stop(signal.SIGTERM) == 42
+
+
+def test_run_that_was_stopped_for_a_while_goes_on_and_sends_no_signal_of_its_own(tmp_path):
+    script = "trap 'echo got' USR1; trap 'exit 42' TERM; echo up; while :; do sleep 0.1; done"
+    with Sidecar(tmp_path, ["sh", "-c", script]) as run:
+        run.until(lambda: "up" in run.log)
+        run.process.send_signal(signal.SIGUSR1)
+        run.until(lambda: "got" in run.log)
+
+        run.process.send_signal(signal.SIGSTOP)
+        time.sleep(1.5)
+        run.process.send_signal(signal.SIGCONT)
+        run.until(lambda: run.get("/health").is_success)
+        time.sleep(0.3)
+
+        assert (run.stop(signal.SIGTERM), run.log.count("got")) == (42, 1)
 
 
 def test_ctrl_c_reaches_the_command_once(env):

@@ -22,7 +22,7 @@ _SI_KERNEL = 0x80
 def run(command: list[str], settings: Settings, host: str, port: int) -> int:
     supervisor = uuid.uuid4().hex
     # Blocked before any thread starts, so that only sigwaitinfo below gets them.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     with tempfile.TemporaryDirectory(prefix="stallscope-probe-") as folder:
         Path(folder).chmod(0o755)
         probe_folder.write(Path(folder))
@@ -71,12 +71,17 @@ def _start_sidecar(settings: Settings, supervisor: str, host: str, port: int) ->
 
 
 def _wait(child: int) -> int:
+    """The child is never reaped, so a late signal cannot reach another process under its PID."""
+    threading.Thread(target=_pass_on_signals, args=(child,), name="signals", daemon=True).start()
+    ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    assert ended is not None
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+
+def _pass_on_signals(child: int) -> None:
     while True:
-        pid, status = os.waitpid(child, os.WNOHANG)
-        if pid:
-            return os.waitstatus_to_exitcode(status)
-        received = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, 1)
+        # Not sigtimedwait: after a SIGSTOP that outlasts its timeout, CPython returns a signal that nobody sent.
+        received = signal.sigwaitinfo(_PASSED_ON)
         # A terminal sends Ctrl-C to the child as well, and a second one would cut its shutdown short.
-        from_terminal = received is not None and received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
-        if received is not None and received.si_signo != signal.SIGCHLD and not from_terminal:
+        if received.si_code != _SI_KERNEL or received.si_signo == signal.SIGHUP:
             os.kill(child, received.si_signo)
