@@ -1,7 +1,9 @@
 """What the probe costs vLLM."""
 
-import json
+import contextlib
+import math
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -13,45 +15,61 @@ import torch
 
 from stallscope_probe.journal.writer import Journal
 from tests.benchmarks.rows import Row
-from tests.vllm.servers import TP, BareServer, Server
+from tests.processes import ranks
+from tests.vllm.plugins import switching
+from tests.vllm.servers import SPAWN, TP, Server
 
-REPEATS = 3
+STARTS, TURNS = 3, 100
+TOKENS, ROUNDS = 20, 300
+PROBE, FLIGHT_RECORDER, READING, NEITHER = ("on", 0), ("off", 2000), ("reads", 0), ("off", 0)
 
 
-def _measure(program, *arguments, flight_recorder=0):
+@contextlib.contextmanager
+def _program(name, argument, flight_recorder=0):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as journals:
         env = {**os.environ, "STALLSCOPE_DIR": journals, "GLOO_SOCKET_IFNAME": "lo"}
         env["TORCH_FR_BUFFER_SIZE"] = str(flight_recorder)
-        command = [sys.executable, Path(__file__).with_name(program), *arguments]
-        return json.loads(subprocess.check_output(command, env=env).splitlines()[-1])
+        command = [sys.executable, Path(__file__).with_name(name), argument]
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
+            yield program
 
 
-def _added(measure, probed="on", flight_recorder=0):
-    """The best of a few processes with it, less the best of a few without."""
-    pairs = [
-        (
-            _measure("probe_cost.py", measure, probed, flight_recorder=flight_recorder),
-            _measure("probe_cost.py", measure, "off"),
-        )
-        for _ in range(REPEATS)
-    ]
-    return min(each[0] for each in pairs) - min(each[1] for each in pairs)
+def _block(program, action):
+    print(action, file=program.stdin, flush=True)
+    return float(next(line for line in program.stdout if line.startswith("took")).split()[1])
+
+
+def _added(*wanted):
+    """Microseconds for each (set-up, action). The machine's speed drifts, so processes take turns of a few ms."""
+    added = {each: [] for each in wanted}
+    for _ in range(STARTS):
+        with contextlib.ExitStack() as stack:
+            kinds = {NEITHER, *(kind for kind, _ in wanted)}
+            programs = {kind: stack.enter_context(_program("probe_cost.py", *kind)) for kind in kinds}
+            for kind, action in wanted * TURNS:
+                added[kind, action].append(_block(programs[kind], action) - _block(programs[NEITHER], action))
+    return [statistics.median(each) for each in added.values()]
 
 
 def collective(folder):
-    peer = _added("c10d", "off", flight_recorder=2000)
+    titles = {
+        "communicator": "a GPU communicator's all-reduce, with a torch operation in place of its kernel",
+        "communicator+gloo": "the same with a gloo all-reduce beneath it",
+        "c10d": "a gloo all-reduce through c10d, with its wait",
+    }
+    peer, floor, *figures = _added(
+        (FLIGHT_RECORDER, "c10d"), (READING, "c10d"), *((PROBE, action) for action in titles)
+    )
     yield Row("time that the Flight Recorder adds to a gloo all-reduce", f"{peer:.1f} µs")
-    for measure, title in (
-        ("communicator", "a GPU communicator's all-reduce (nothing beneath it)"),
-        ("communicator+gloo", "the same with a gloo all-reduce beneath it"),
-        ("c10d", "a gloo all-reduce through c10d, with its wait"),
-    ):
-        added = _added(measure)
+    yield Row(
+        "the same for a Python hook that reads its arguments and call site, and records nothing", f"{floor:.1f} µs"
+    )
+    for title, added in zip(titles.values(), figures, strict=True):
         yield Row(f"time that the probe adds to {title}", f"{added:.1f} µs", f"{peer / 2:.1f} µs", added <= peer / 2)
 
 
 def graph(folder):
-    few, many = _added("replay-1"), _added("replay-160")
+    few, many = _added((PROBE, "replay-1"), (PROBE, "replay-160"))
     yield Row(
         "host time added to a replay of 1 and of 160 collectives",
         f"{few:.1f} and {many:.1f} µs",
@@ -62,12 +80,13 @@ def graph(folder):
         yield Row("a 3.5 ms graph step with 160 collectives", "not run: no GPU", "+0.5 %")
         return
     for count in (1, 160):
-        added = _measure("graph_step.py", str(count))
+        with _program("graph_step.py", str(count)) as program:
+            added = float(program.stdout.read().split()[-1])
         yield Row(f"a 3.5 ms graph step with {count} collectives", f"{added:+.2%}", "+0.5 %", added <= 0.005)
 
 
 def step(folder):
-    few, many = _added("step-1"), _added("step-1024")
+    few, many = _added((PROBE, "step-1"), (PROBE, "step-1024"))
     yield Row(
         "host time added to a step of 1 and of 1,024 requests",
         f"{few:.1f} and {many:.1f} µs",
@@ -78,25 +97,34 @@ def step(folder):
     yield Row("journal", f"{size:.1f} MB, fixed", "8 MB", size <= 8)
 
 
-def _rate(server):
+def _seconds_for_tokens(server, *, watched):
+    switching.turn(server.folder, watched)
+    server.process.send_signal(signal.SIGCONT if watched else signal.SIGSTOP)
     began = time.perf_counter()
-    server.complete(tokens=200)
-    return 200 / (time.perf_counter() - began)
+    server.complete(tokens=TOKENS)
+    return time.perf_counter() - began
 
 
 def tokens(folder):
-    """Starts differ more than the probe costs, so several of each take turns."""
-    rates = {BareServer: [], Server: []}
-    for number, kind in enumerate([BareServer, Server, Server, BareServer] * 2):
-        with tempfile.TemporaryDirectory(dir="/dev/shm") as journals:
-            settings = {"dir": journals} if kind is Server else {}
-            with kind(folder / str(number), TP, **settings) as server:
-                rates[kind].append(statistics.median([_rate(server) for _ in range(9)][1:]))
-    bare, watched = (statistics.median(each) for each in rates.values())
-    spread = "; ".join(f"{min(each):.0f} to {max(each):.0f}" for each in rates.values())
+    """Two starts differ by more than the probe costs. So one server runs with its hooks and without them by turns."""
+    variables = {"SWITCH_FOLDER": folder, **SPAWN}
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as journals,
+        Server(folder, TP, variables=variables, dir=journals) as server,
+    ):
+        server.complete(tokens=TOKENS)
+        rounds = [
+            [_seconds_for_tokens(server, watched=each) for each in (True, False, False, True)] for _ in range(ROUNDS)
+        ]
+        diagnosis = server.diagnosis_when(lambda d: ranks(d)[0]["steps"]["real"] >= TOKENS * (2 * ROUNDS + 1))
+        assert [each["steps"]["real"] for each in ranks(diagnosis)] == [TOKENS * (2 * ROUNDS + 1)] * 2, "hooks stayed"
+        assert (diagnosis["status"], server.incidents()) == ("healthy", [])
+    logs = [math.log((b + c) / (a + d)) for a, b, c, d in rounds]
+    ratio, margin = math.exp(statistics.mean(logs)), 2 * statistics.stdev(logs) / math.sqrt(ROUNDS)
+    bare = 2 * TOKENS * ROUNDS / sum(b + c for _, b, c, _ in rounds)
     yield Row(
         "token rate under `stallscope run`, of that without",
-        f"{watched / bare:.3f} (without; with: {spread})",
+        f"{ratio:.3f} ± {margin:.3f} of {bare:.0f} tokens/s",
         "0.97",
-        watched / bare >= 0.97,
+        ratio >= 0.97,
     )

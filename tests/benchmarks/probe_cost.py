@@ -1,8 +1,6 @@
-"""What the probe adds on the host, in a process of its own: `python probe_cost.py MEASURE on|off`. Prints JSON."""
+"""`python probe_cost.py on|off|reads` times one block of calls for each name of an action on its standard input."""
 
-import json
 import os
-import statistics
 import sys
 import time
 from types import ModuleType, SimpleNamespace
@@ -14,22 +12,22 @@ from stallscope.demo.worker import ModelRunner, SchedulerOutput, Worker
 from stallscope_probe import process, register, roles
 from stallscope_probe.hooks import graphs, membership
 from stallscope_probe.lanes import Group
+from stallscope_probe.state import SWITCHES
 
 DEPTH = 30  # frames above a collective in vLLM's Llama
+CALLS = 200
 
 
-def microseconds(action, calls=200, blocks=40):
-    """The calling thread's own CPU time in the quickest quarter of the blocks, which other processes disturb least."""
-
-    def block(depth):
-        if depth:
-            return block(depth - 1)
-        start = time.thread_time_ns()
-        for _ in range(calls):
-            action()
-        return (time.thread_time_ns() - start) / calls / 1000
-
-    return statistics.mean(sorted(block(DEPTH) for _ in range(blocks))[: blocks // 4])
+def microseconds(action, depth=DEPTH):
+    """The calling thread's own CPU time for one call, over one block of them."""
+    if depth:
+        return microseconds(action, depth - 1)
+    for _ in range(CALLS // 10):  # another process has had the core
+        action()
+    start = time.thread_time_ns()
+    for _ in range(CALLS):
+        action()
+    return (time.thread_time_ns() - start) / CALLS / 1000
 
 
 def in_file(file, function):
@@ -51,20 +49,34 @@ def as_in_vllm(collective):
 
 
 class CudaCommunicator:
-    beneath = None
+    cpu_group = None
+
+    def __init__(self, beneath):
+        self.beneath = beneath
 
     def all_reduce(self, input_):
-        if self.beneath:
-            self.beneath(input_)
+        self.beneath(input_)
 
 
 class CUDAGraph:
     capture_begin = capture_end = replay = lambda self: None
 
 
-def main(measure, probed):
-    communicator, tensor = CudaCommunicator(), torch.ones(1)
-    worker = Worker(SimpleNamespace(), 0)
+def only_read():
+    """The least that any hook in Python must do: look at the tensor, the reduce op and two frames."""
+    allreduce, wait, usual = dist.ProcessGroup.allreduce, dist.Work.wait, dist.ReduceOp.SUM
+
+    def hooked(group, tensors, options):
+        site, caller = sys._getframe(8), sys._getframe(11)
+        _ = tensors[0].dtype, tensors[0].numel(), options.reduceOp == usual
+        _ = site.f_code, site.f_lasti, caller.f_code, caller.f_lasti
+        return allreduce(group, tensors, options)
+
+    dist.ProcessGroup.allreduce, dist.Work.wait = hooked, lambda work: wait(work)  # noqa: PLW0108
+
+
+def actions(probed):
+    tensor, worker = torch.ones(1), Worker(SimpleNamespace(), 0)
     if probed:
         module = ModuleType("vllm.distributed.device_communicators.cuda_communicator")
         module.CudaCommunicator, sys.modules[module.__name__] = CudaCommunicator, module
@@ -73,38 +85,47 @@ def main(measure, probed):
         roles.adopt_worker(worker)
     # A group of one takes no time to talk, and the probe is made to record it.
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    group = communicator.cpu_group = dist.group.WORLD
+    group = CudaCommunicator.cpu_group = dist.group.WORLD
     if probed:
         membership.members[id(group)] = Group(process.current().journal, "tp", 2, 0, required=True), "device"
     worker.model_runner = ModelRunner(None, None, None)
     worker.compile_or_warm_up_model()
+    worker.model_runner.execute_model = lambda tokens: None
 
-    def call_c10d():
+    def on_gloo(tensor):
         dist.all_reduce(tensor, group=group)
 
-    def call_communicator():
-        communicator.all_reduce(tensor)
+    def collective(all_reduce):
+        return as_in_vllm(in_file("/vllm/distributed/communicator.py", lambda: all_reduce(tensor)))
 
-    calls = {"c10d": call_c10d, "communicator": call_communicator}
-    if measure.endswith("+gloo"):  # each call then switches threads, which leaves the probe's code cold
-        communicator.beneath, measure = lambda x: dist.all_reduce(x, group=group), "communicator"
-    if measure in calls:
-        return microseconds(as_in_vllm(in_file("/vllm/distributed/communicator.py", calls[measure])))
-    kind, _, count = measure.partition("-")
-    if kind == "replay":
+    def replay(collectives):
         graph = CUDAGraph()
         graph.capture_begin()
-        for _ in range(int(count)):
-            call_communicator()
+        for _ in range(collectives):
+            CudaCommunicator(id).all_reduce(tensor)
         graph.capture_end()
-        return microseconds(graph.replay)
-    scheduled = {f"request-{i}": 1 for i in range(int(count))}
-    output = SchedulerOutput(len(scheduled), scheduled)
-    worker.model_runner.execute_model = lambda tokens: None
-    return microseconds(lambda: worker.execute_model(output))
+        return graph.replay
+
+    def step(requests):
+        output = SchedulerOutput(requests, {f"request-{i}": 1 for i in range(requests)})
+        return lambda: worker.execute_model(output)
+
+    return {
+        "communicator": collective(CudaCommunicator(lambda x: x.add_(x)).all_reduce),
+        "communicator+gloo": collective(CudaCommunicator(on_gloo).all_reduce),
+        "c10d": collective(in_file("/vllm/distributed/communicator.py", on_gloo)),
+        **{f"replay-{count}": replay(count) for count in (1, 160)},
+        **{f"step-{count}": step(count) for count in (1, 1024)},
+    }
 
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # on two cores, gloo's hand-offs swamp the figure
-    print(json.dumps(main(sys.argv[1], sys.argv[2] == "on")), flush=True)
+    if sys.argv[1] == "reads":
+        only_read()
+    known = actions(sys.argv[1] == "on")
+    for name in sys.stdin:
+        took = microseconds(known[name.strip()])
+        assert not any(switch.failure for switch in SWITCHES), "a hook that is off costs nothing"
+        print("took", took, flush=True)
     os._exit(0)  # gloo's threads may abort an ordinary exit
