@@ -1,5 +1,7 @@
 """Builds a sidecar and serves it over HTTP."""
 
+import asyncio
+import gc
 import ipaddress
 import logging
 import socket
@@ -17,6 +19,8 @@ from stallscope.watch.unprobed import Attacher
 from stallscope_exporters.api import create_app
 
 log = logging.getLogger("stallscope")
+
+_TICK_SECONDS = 0.5
 
 
 def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: bool = False) -> Sidecar:
@@ -48,4 +52,12 @@ def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None
         log.warning("Listening beyond loopback with no STALLSCOPE_TOKEN: anyone who reaches the port can read stacks.")
     log.info("Watching %s; see http://%s:%d/diagnose", settings.dir, f"[{host}]" if ":" in host else host, port)
     config = uvicorn.Config(create_app(sidecar, settings.token), log_level="warning", timeout_graceful_shutdown=2)
-    uvicorn.Server(config).run([listener])
+    gc.freeze()  # each full collection would walk all that has been imported
+    _Server(config).run([listener])
+
+
+class _Server(uvicorn.Server):
+    async def main_loop(self) -> None:
+        """uvicorn's own looks for a stop signal ten times a second, which is a tenth of what a sidecar costs."""
+        while not await self.on_tick(0):
+            await asyncio.sleep(_TICK_SECONDS)

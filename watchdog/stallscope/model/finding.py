@@ -1,6 +1,7 @@
 """What the rules conclude."""
 
 import enum
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,11 +48,12 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:
     """Without repeats, ranks first, and rank2 before rank10."""
+    return tuple(sorted(set(names), key=_place_in_order))
 
-    def key(name: str) -> tuple[bool, str]:
-        return not name.startswith("rank"), re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
-    return tuple(sorted(set(names), key=key))
+@functools.lru_cache(4096)
+def _place_in_order(name: str) -> tuple[bool, str]:
+    return not name.startswith("rank"), re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from stallscope.sources.facts import Facts, GroupFact
 from stallscope_probe.journal import layout
 
 _KEPT_STEPS = 256
+_KEPT_LOOKUPS = 512
 _INVERSE_FACTOR = pow(layout.DIGEST_FACTOR, -1, layout.DIGEST_MODULUS)
 
 Record = tuple[int, ...]
@@ -44,7 +45,7 @@ class StepRing:
         return self._steps
 
     def _between(self, first: int, last: int) -> list[Step]:
-        """Spelt out, since this is half of what a busy deployment costs the sidecar."""
+        """Spelt out, since it runs for every step of every rank."""
         records = _unchecked(self._fd, layout.STEP, layout.STEPS_OFFSET, layout.STEP_CAPACITY, first, last)
         make, real, salt = tuple.__new__, int(layout.StepKind.REAL), layout.CHECK_SALT
         return [
@@ -63,6 +64,8 @@ class OperationRing:
         self.key: Hashable = (facts.identity.key, group.lane)
         self.issued = self.records = 0
         self._newest: Operation | None = None
+        # A calm peer is read every few seconds, and held against the same operation until then.
+        self._looked_up: dict[int, Operation] = {}
 
     def advance(self, records: int, issued: int) -> None:
         """Moves to the newest record. Its own number counts, since two bare counters may be of different moments."""
@@ -76,13 +79,18 @@ class OperationRing:
         last = min(last, self.issued)
         if first > last:
             return []
-        records = self._records(self._find(first), self._find(last))
+        records = self._records(start := self._find(first), start if first == last else self._find(last))
         return [operation for record in records for operation in self._expand(record, first, last)]
 
     def at(self, number: int) -> Operation | None:
         if number == self.issued and self._newest is not None:
             return self._newest
-        return next(iter(self.between(number, number)), None)
+        if number <= self.issued and (known := self._looked_up.get(number)):
+            return known
+        if len(self._looked_up) > _KEPT_LOOKUPS:
+            self._looked_up.clear()
+        found = self.between(number, number)
+        return self._looked_up.setdefault(number, found[0]) if found else None
 
     @property
     def oldest(self) -> int:
