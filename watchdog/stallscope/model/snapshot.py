@@ -1,7 +1,7 @@
 """One reading of every watched process. Times are seconds on the reader's monotonic clock."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -212,7 +212,7 @@ class Process(NamedTuple):
     broken_wait: Wait | None = None
     groups: tuple[Membership, ...] = ()
     channels: tuple[Channel, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: Sequence[Step] = ()
     """The latest, ascending."""
     real_steps: int = 0
     dummy_steps: int = 0

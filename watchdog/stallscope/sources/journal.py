@@ -12,7 +12,8 @@ from pydantic import TypeAdapter
 
 from stallscope.model.snapshot import Backlog, Channel, Frame, Mark, Membership, Phase, Process, Wait, WaitKind
 from stallscope.sources.facts import DamagedJournal, Facts, MarkNote, StackNote, frames, unframe
-from stallscope.sources.rings import OperationRing, StepRing
+from stallscope.sources.rings import OperationRing
+from stallscope.sources.steps import StepRing
 from stallscope_probe.journal import layout
 
 _FLOCK = struct.Struct("hhqqi4x")

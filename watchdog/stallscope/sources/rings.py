@@ -1,4 +1,4 @@
-"""Reads the rings of a journal: steps, and each group's operations."""
+"""Reads a journal's rings of operations, one for each group."""
 
 import bisect
 import functools
@@ -8,52 +8,26 @@ import struct
 from collections.abc import Hashable
 from io import FileIO
 
-from stallscope.model.snapshot import Operation, Step
+from stallscope.model.snapshot import Operation
 from stallscope.sources.facts import Facts, GroupFact
 from stallscope_probe.journal import layout
 
-_KEPT_STEPS = 256
 _KEPT_LOOKUPS = 512
 _INVERSE_FACTOR = pow(layout.DIGEST_FACTOR, -1, layout.DIGEST_MODULUS)
 
 Record = tuple[int, ...]
 
 
-def _unchecked(fd: int, shape: struct.Struct, ring: int, capacity: int, first: int, last: int) -> list[Record]:
+def slots(fd: int, shape: struct.Struct, ring: int, capacity: int, first: int, last: int) -> bytes:
     """The records in the slots of `first` to `last`. They may be torn, or from another lap."""
-    records: list[Record] = []
+    found = b""
     while first <= last:
         slot = first % capacity
         count = min(last - first + 1, capacity - slot)
         data = os.pread(fd, count * shape.size, ring + slot * shape.size)
-        records += shape.iter_unpack(data[: len(data) - len(data) % shape.size])
+        found += data[: len(data) - len(data) % shape.size]
         first += count
-    return records
-
-
-class StepRing:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._steps: tuple[Step, ...] = ()
-
-    def latest(self, serial: int) -> tuple[Step, ...]:
-        # The newest step is rewritten as its passes are counted.
-        first = max(self._steps[-1].serial if self._steps else 1, serial - _KEPT_STEPS + 1)
-        if new := self._between(first, serial):
-            is_rewritten = bool(self._steps) and self._steps[-1].serial == new[0].serial
-            self._steps = (*(self._steps[:-1] if is_rewritten else self._steps), *new)[-_KEPT_STEPS:]
-        return self._steps
-
-    def _between(self, first: int, last: int) -> list[Step]:
-        """Spelt out, since it runs for every step of every rank."""
-        records = _unchecked(self._fd, layout.STEP, layout.STEPS_OFFSET, layout.STEP_CAPACITY, first, last)
-        make, real, salt = tuple.__new__, int(layout.StepKind.REAL), layout.CHECK_SALT
-        return [
-            make(Step, (serial, "real" if kind == real else "dummy", tokens, requests, rpc, opened / 1e9, a, b, c, d))
-            for serial, kind, tokens, requests, rpc, opened, a, b, c, d, check in records
-            if first <= serial <= last
-            and kind ^ a ^ b ^ c ^ d ^ tokens ^ requests ^ serial ^ rpc ^ opened ^ check == salt
-        ]
+    return found
 
 
 class OperationRing:
@@ -110,7 +84,8 @@ class OperationRing:
         return found[0][0] if found and found[0][0] <= self.issued else 0
 
     def _records(self, first: int, last: int) -> list[Record]:
-        found = _unchecked(self._file.fileno(), layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+        data = slots(self._file.fileno(), layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+        found = layout.OPERATION.iter_unpack(data)
         return [record for record in found if functools.reduce(operator.xor, record) == layout.CHECK_SALT]
 
     def _expand(self, record: Record, first: int, last: int) -> list[Operation]:
