@@ -15,6 +15,7 @@ import torch
 
 from stallscope_probe.journal.writer import Journal
 from tests.benchmarks.rows import Row
+from tests.gpu.devices import build_stand_ins
 from tests.processes import ranks
 from tests.vllm.plugins import switching
 from tests.vllm.servers import SPAWN, TP, Server
@@ -25,9 +26,9 @@ PROBE, FLIGHT_RECORDER, READING, NEITHER = ("on", 0), ("off", 2000), ("reads", 0
 
 
 @contextlib.contextmanager
-def _program(name, argument, flight_recorder=0):
+def _program(name, argument, flight_recorder=0, **variables):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as journals:
-        env = {**os.environ, "STALLSCOPE_DIR": journals, "GLOO_SOCKET_IFNAME": "lo"}
+        env = {**os.environ, "STALLSCOPE_DIR": journals, "GLOO_SOCKET_IFNAME": "lo", **variables}
         env["TORCH_FR_BUFFER_SIZE"] = str(flight_recorder)
         command = [sys.executable, Path(__file__).with_name(name), argument]
         with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
@@ -76,13 +77,19 @@ def graph(folder):
         "flat",
         many < 1.25 * few,
     )
-    if not torch.cuda.is_available():
+    has_gpu = torch.cuda.is_available()
+    driver = {} if has_gpu else {"LD_LIBRARY_PATH": str(build_stand_ins(folder))}
+    for count in (1, 160) if has_gpu else (160,):
+        with _program("graph_step.py", str(count), **driver) as program:
+            bare, watched = map(float, program.stdout.read().split()[-2:])
+        if has_gpu:
+            title, added = f"a {1000 * bare:.1f} ms graph step with {count} collectives", watched / bare - 1
+            yield Row(title, f"{added:+.2%}", "+0.5 %", added <= 0.005)
+        else:
+            title = f"host time added to a graph step with {count} collectives, on a stand-in driver"
+            yield Row(title, f"{1e6 * (watched - bare):.1f} µs")
+    if not has_gpu:
         yield Row("a 3.5 ms graph step with 160 collectives", "not run: no GPU", "+0.5 %")
-        return
-    for count in (1, 160):
-        with _program("graph_step.py", str(count)) as program:
-            added = float(program.stdout.read().split()[-1])
-        yield Row(f"a 3.5 ms graph step with {count} collectives", f"{added:+.2%}", "+0.5 %", added <= 0.005)
 
 
 def step(folder):

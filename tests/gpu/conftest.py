@@ -2,7 +2,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.gpu.devices import build_stand_ins
 from tests.processes import Job, Sidecar, free_port
 
 HERE = Path(__file__).parent
@@ -23,10 +23,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def stand_ins(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stand-ins")
-    for source in HERE.glob("stand_ins/*.c"):
-        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / f"{source.stem}.so.1"], check=True)
-    return folder
+    return build_stand_ins(tmp_path_factory.mktemp("stand-ins"))
 
 
 @pytest.fixture

@@ -2,12 +2,21 @@
 
 import ctypes
 import queue
+import subprocess
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+
+
+def build_stand_ins(folder):
+    """For LD_LIBRARY_PATH."""
+    for source in Path(__file__).parent.glob("stand_ins/*.c"):
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / f"{source.stem}.so.1"], check=True)
+    return folder
 
 
 class Cuda:

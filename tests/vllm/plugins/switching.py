@@ -33,8 +33,8 @@ def _without_hooks(function):
 
 
 @functools.cache
-def _hooks():
-    modules = [each for name, each in list(sys.modules.items()) if name.startswith(("vllm", "torch"))]
+def _hooks(packages):
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith(packages)]
     classes = {value for module in modules for value in list(vars(module).values()) if issubclass(type(value), type)}
     found = []
     for owner in (*modules, *classes):
@@ -45,12 +45,16 @@ def _hooks():
     return found
 
 
+def set_hooks(on, packages):
+    for owner, name, functions in _hooks(packages):
+        setattr(owner, name, functions[on])
+
+
 def _obey(listener):
     while True:
         with listener.accept()[0] as connection:
             [on] = connection.recv(1)
-            for owner, name, functions in _hooks():
-                setattr(owner, name, functions[on])
+            set_hooks(on, ("vllm", "torch"))
             connection.sendall(b".")
 
 
