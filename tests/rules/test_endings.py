@@ -1,5 +1,9 @@
 """vLLM shuts down after a stop and after a crash alike. Only the order tells them apart."""
 
+import itertools
+
+import pytest
+
 from stallscope_probe.journal import layout
 
 
@@ -75,7 +79,45 @@ def test_a_signal_to_one_worker_alone_is_a_failure(a_job):
     job = a_job(tp=2).warm()
     job.ranks[1].marks("signal").dies()
 
-    assert shut_down(job).cause(after=2) == ("rank_failed", ["rank1"])
+    assert job.diagnose()[1] == [], "the others may yet mark the same signal"
+    assert shut_down(job).cause() == ("rank_failed", ["rank1"]), "`stallscope run` takes one last look, at once"
+
+
+def test_a_forked_worker_wakes_the_front_end_with_its_own_signal(a_job):
+    """It inherits the event loop's wake-up pipe, so the front end stops as if asked, though no handler ran there."""
+    job = a_job(tp=2).warm()
+    job.ranks[1].marks("signal")
+    job.frontend.marks("teardown", marks_signals=True)
+    job.engines[0].marks("signal").marks("teardown")
+    for process in job.processes:
+        process.dies()
+
+    assert job.cause() == ("rank_failed", ["rank1"])
+
+
+ORDERS = [
+    order
+    for events in (
+        ["rank signal", "front signal", "front teardown", "engine signal", "engine teardown"],
+        ["rank signal", "front signal", "front teardown"],
+        ["rank signal", "front teardown", "engine signal"],
+        ["rank signal", "front teardown"],
+    )
+    for order in itertools.permutations(events)
+    if order[0] == "rank signal"
+]
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=", ".join)
+def test_a_signal_to_the_whole_group_is_a_stop_in_whatever_order_it_is_handled(a_job, order):
+    job = a_job(tp=2).warm()
+    processes = {"rank": job.ranks[1], "front": job.frontend, "engine": job.engines[0]}
+    for who, cause in map(str.split, order):
+        processes[who].marks(cause, marks_signals="front signal" in order)
+    for process in job.processes:
+        process.dies()
+
+    assert job.diagnose() == job.diagnose(after=100) == ("healthy", [])
 
 
 def test_a_mismatch_heads_the_abort_that_it_causes(a_job):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from stallscope.sources.folder import JournalFolder
 from tests.processes import ranks
 from tests.vllm.environments import COMPILING, CURRENT
 from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, SPAWN, TP, TP_ASYNC, BareServer, Program, Server
@@ -69,6 +70,9 @@ def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, 
         else:
             server.stop_group(signal.SIGINT if stop == "ctrl-c" else signal.SIGTERM)
         assert_ended_without_incident(server)
+        [ended] = JournalFolder(tmp_path / "journals").read().deployments
+        [front_end] = (process for process in ended.processes if process.identity.root)
+        assert min(front_end.marks, key=lambda mark: mark.at).cause == "signal"
 
 
 @pytest.mark.release(CURRENT)

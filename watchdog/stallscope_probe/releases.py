@@ -28,7 +28,10 @@ TEARDOWNS: Final = {
 }
 
 # Loops that begin after their process has set its signal handlers anew.
-LATE_LOOPS: Final = {"vllm.engine.multiprocessing.engine": ("MQLLMEngine", "start")}
+LATE_LOOPS: Final = {
+    "vllm.engine.multiprocessing.engine": ("MQLLMEngine", "start"),
+    "uvicorn.server": ("Server", "startup"),
+}
 
 # The worker method after which start-up is over.
 READY_V1: Final = "compile_or_warm_up_model"

@@ -131,6 +131,8 @@ class Mark:
     error: str | None = None
     site: tuple[Frame, ...] = ()
     in_wait: bool = False
+    marks_signals: bool = False
+    """Of a teardown: a stop signal would have left a mark, since the probe's handler was still in place."""
 
 
 class Backlog(NamedTuple):

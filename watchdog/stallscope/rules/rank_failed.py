@@ -60,7 +60,8 @@ def _own_failure(scene: Scene, process: Process) -> Mark | None:
     if first.cause == "raise":
         return first
     # The same signal may yet turn out to have reached the others.
-    return first if not process.alive and scene.age(first.at) > stops.SAME_SIGNAL_SECONDS else None
+    is_settled = scene.age(first.at) > stops.SAME_SIGNAL_SECONDS or not any(p.alive for p in scene.now.processes)
+    return first if is_settled and not process.alive else None
 
 
 def _death(scene: Scene, vanished: list[Process]) -> Cause:

@@ -35,7 +35,15 @@ def _is_in_charge(process: Process) -> bool:
 
 
 def _reached_everyone(deployment: Deployment, signal: Mark) -> bool:
-    """A signal to a worker alone makes its engine tear down before any signal reaches it."""
-    marks = [mark for process in deployment.processes if _is_in_charge(process) for mark in process.marks]
-    first = min(marks, key=lambda mark: mark.at, default=None)
-    return first is not None and first.cause == "signal" and first.at <= signal.at + SAME_SIGNAL_SECONDS
+    """A signal to a worker alone makes vLLM tear down, and only then send signals of its own, never to its root."""
+    marks = [(mark, process) for process in deployment.processes if _is_in_charge(process) for mark in process.marks]
+    soon = sorted((each for each in marks if each[0].at <= signal.at + SAME_SIGNAL_SECONDS), key=lambda e: e[0].at)
+    if any(mark.cause == "signal" and process.identity.root for mark, process in soon):
+        return True
+    return bool(soon) and _may_be_a_signal(*soon[0])
+
+
+def _may_be_a_signal(mark: Mark, process: Process) -> bool:
+    """A front end with handlers of its own shows a signal only by tearing down before its engines do."""
+    is_front_end = not process.is_engine and not process.is_worker
+    return mark.cause == "signal" or (mark.cause == "teardown" and is_front_end and not mark.marks_signals)

@@ -67,6 +67,7 @@ class MarkNote(BaseModel):
     error: str | None = None
     site: Site = []
     in_wait: bool = False
+    marks_signals: bool = False
 
 
 class StackNote(BaseModel):

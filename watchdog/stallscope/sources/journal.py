@@ -172,7 +172,9 @@ class JournalFile:
                 if cause not in self._marks and (content := self._note(cause)):
                     note = MarkNote.model_validate(content)
                     alive = None if note.alive is None else frozenset(note.alive)
-                    self._marks[cause] = Mark(cause, note.at / 1e9, alive, note.error, frames(note.site), note.in_wait)
+                    self._marks[cause] = Mark(
+                        cause, note.at / 1e9, alive, note.error, frames(note.site), note.in_wait, note.marks_signals
+                    )
         if dead and "signal" not in self._marks and (at := self._fatal_signal()) is not None:
             self._marks["signal"] = Mark("signal", at)
         return tuple(self._marks.values())

@@ -56,13 +56,17 @@ def failures(original: Function) -> Function:
 
 
 def watch_teardowns(module: Any, paths: Iterable[str]) -> None:
-    hook = before(STOPS, lambda recorder, *args, **kwargs: mark(recorder, "teardown"))
+    hook = before(STOPS, _mark_teardown)
     for path in paths:
         owner, _, name = path.rpartition(".")
         if not owner:
             wrap_everywhere(module, name, hook)
         elif hasattr(module, owner):
             wrap(getattr(module, owner), name, hook)
+
+
+def _mark_teardown(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
+    mark(recorder, "teardown", marks_signals=isinstance(signal.getsignal(signal.SIGTERM), _Marking))
 
 
 def watch_late_loop(module: Any, name: str, method: str) -> None:
