@@ -11,7 +11,7 @@ from tests.processes import Job, until
 from tests.sidecars import SteppedSidecar, with_wrong_dtype
 
 REWRITE_FOR_EVER = """
-import dataclasses, itertools, pathlib, sys
+import dataclasses, itertools, os, pathlib, sys
 from stallscope.incidents.store import IncidentStore
 store = IncidentStore(pathlib.Path(sys.argv[1]), max_incidents=10**6)
 first = store.get(store.summaries()[0].id)
@@ -19,7 +19,7 @@ for number in itertools.count():
     for name in (first.id, f"{sys.argv[2]}-{number}"):
         store.put(dataclasses.replace(first, id=name))
         store.flush()
-        print(name, flush=True)
+        os.write(1, name.encode() + b" ")  # in one piece: a kill can fall between the two writes of a print
 """
 
 
