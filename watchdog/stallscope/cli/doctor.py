@@ -32,7 +32,7 @@ class Check(NamedTuple):
 def run(settings: Settings) -> bool:
     readings = Readings(JournalFolder(settings.dir), settings.limits)
     readings.next()
-    living = [each for each in readings.snapshot.deployments if any(process.alive for process in each.processes)]
+    living = [each for each in readings.snapshot.deployments if each.is_alive]
     processes = [process for each in living for process in each.processes if process.alive]
     passed = True
     for checks in (

@@ -12,7 +12,7 @@ from stallscope_probe.bugs import BUGS
 
 def render(settings: Settings, *, as_json: bool) -> str:
     deployments = JournalFolder(settings.dir).read().deployments
-    living = [each for each in deployments if any(process.alive for process in each.processes)]
+    living = [each for each in deployments if each.is_alive]
     states = [patch for deployment in living for patch in reports.patches(deployment)]
     entries, lines = [], []
     for bug in BUGS:

@@ -315,6 +315,11 @@ class Deployment:
         return {key: tuple(ends) for key, ends in found.items()}
 
     @cached_property
+    def is_alive(self) -> bool:
+        """Some process of it lives, on any node."""
+        return any(process.alive for process in self.processes)
+
+    @cached_property
     def is_starting(self) -> bool:
         unready = any(process.phase not in ("serving", "sleeping") for process in self.core)
         return unready or not self.core

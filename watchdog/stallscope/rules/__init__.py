@@ -66,7 +66,7 @@ def status_of(scene: Scene, findings: Sequence[Finding]) -> Status:
     if not findings:
         if scene.stopped_at < math.inf:
             return Status.HEALTHY
-        if next(coverage.gaps(deployment), None) or not any(process.alive for process in deployment.processes):
+        if next(coverage.gaps(deployment), None) or not deployment.is_alive:
             return Status.UNKNOWN
         return Status.STARTING if deployment.is_starting else Status.HEALTHY
     failed = any(finding.verdict is Verdict.RANK_FAILED for finding in findings)

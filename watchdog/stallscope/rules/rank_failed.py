@@ -60,7 +60,7 @@ def _own_failure(scene: Scene, process: Process) -> Mark | None:
     if first.cause == "raise":
         return first
     # The same signal may yet turn out to have reached the others.
-    is_settled = scene.age(first.at) > stops.SAME_SIGNAL_SECONDS or not any(p.alive for p in scene.now.processes)
+    is_settled = scene.age(first.at) > stops.SAME_SIGNAL_SECONDS or not scene.now.is_alive
     return first if is_settled and not process.alive else None
 
 

@@ -36,11 +36,13 @@ def _is_in_charge(process: Process) -> bool:
 
 def _reached_everyone(deployment: Deployment, signal: Mark) -> bool:
     """A signal to a worker alone makes vLLM tear down, and only then send signals of its own, never to its root."""
-    marks = [(mark, process) for process in deployment.processes if _is_in_charge(process) for mark in process.marks]
-    soon = sorted((each for each in marks if each[0].at <= signal.at + SAME_SIGNAL_SECONDS), key=lambda e: e[0].at)
+    in_charge = filter(_is_in_charge, deployment.processes)
+    deadline = signal.at + SAME_SIGNAL_SECONDS
+    soon = [(mark, process) for process in in_charge for mark in process.marks if mark.at <= deadline]
     if any(mark.cause == "signal" and process.identity.root for mark, process in soon):
         return True
-    return bool(soon) and _may_be_a_signal(*soon[0])
+    first = min(soon, key=lambda each: each[0].at, default=None)
+    return first is not None and _may_be_a_signal(*first)
 
 
 def _may_be_a_signal(mark: Mark, process: Process) -> bool:
