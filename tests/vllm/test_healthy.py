@@ -77,17 +77,19 @@ def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, 
 
 @pytest.mark.release(CURRENT)
 def test_outputs_are_those_of_a_server_without_the_probe(tmp_path):
-    with BareServer(tmp_path / "bare", TP) as bare:
+    # Spawned, for the exit status. Forked workers inherit the listening socket, so at a stop vLLM looks up who still
+    # holds its port, and exits with 1 if that worker dies during the lookup.
+    with BareServer(tmp_path / "bare", TP, variables=SPAWN) as bare:
         expected = [bare.complete(prompt, 24) for prompt in PROMPTS]
     assert all(len(set(text.split())) > 4 for text in expected)
 
-    with Server(tmp_path, TP) as server:
+    with Server(tmp_path, TP, variables=SPAWN) as server:
         assert [server.complete(prompt, 24) for prompt in PROMPTS] == expected
         traffic(server)
         assert not assert_in_step(server, "tp")["deployments"][0]["config"]["async_scheduling"]
         stacks = ranks(server.get("/diagnose?stacks=true").json())
         assert all("worker_busy_loop" in str(rank["stack"]) for rank in stacks)
-        assert server.stop() == 0
+        assert server.stop() == 0, server.log[-8000:]
         assert_ended_without_incident(server)
 
 
