@@ -22,6 +22,23 @@ def test_run_passes_on_the_exit_status(env, script, status):
     assert stallscope("run", "--port", 0, "--", "sh", "-c", script, env=env).returncode == status
 
 
+def test_the_exit_status_survives_a_probe_folder_that_cannot_be_removed(env, tmp_path):
+    env = {**env, "TMPDIR": str(tmp_path), "PYTHONPATH": ""}
+    script = 'mv "$PYTHONPATH" "$TMPDIR/moved" && touch "$PYTHONPATH" && exit 7'
+
+    assert stallscope("run", "--port", 0, "--", "sh", "-c", script, env=env).returncode == 7
+
+
+def test_the_exit_status_survives_an_error_in_the_sidecars_last_look(env):
+    broken = "from stallscope.watch.sidecar import Sidecar; Sidecar.stop = lambda self: 1 / 0"
+    program = f"{broken}; import runpy; runpy.run_path({str(STALLSCOPE)!r}, run_name='__main__')"
+    command = [sys.executable, "-c", program, "run", "--port", "0", "--", "sh", "-c", "exit 7"]
+
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+    assert (done.returncode, "ZeroDivisionError" in done.stderr) == (7, True)
+
+
 def test_run_passes_on_signals(tmp_path):
     with Sidecar(tmp_path, ["sh", "-c", "trap 'exit 42' TERM; echo up; while :; do sleep 0.1; done"]) as run:
         run.until(lambda: "up" in run.log)

@@ -23,7 +23,7 @@ def run(command: list[str], settings: Settings, host: str, port: int) -> int:
     supervisor = uuid.uuid4().hex
     # Blocked before any thread starts, so that only sigwaitinfo below gets them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
-    with tempfile.TemporaryDirectory(prefix="stallscope-probe-") as folder:
+    with tempfile.TemporaryDirectory(prefix="stallscope-probe-", ignore_cleanup_errors=True) as folder:
         Path(folder).chmod(0o755)
         probe_folder.write(Path(folder))
         environment = _environment(folder, settings, supervisor)
@@ -36,7 +36,7 @@ def run(command: list[str], settings: Settings, host: str, port: int) -> int:
         sidecar = _start_sidecar(settings, supervisor, host, port)
         status = _wait(child)
         if sidecar:
-            sidecar.stop()
+            _stop_sidecar(sidecar)
             if sidecar.terminator and sidecar.terminator.saw_a_hang:
                 status = status or 1  # vLLM exits with 0 when its engine dies, and a supervisor would leave it down
     return 128 - status if status < 0 else status
@@ -68,6 +68,14 @@ def _start_sidecar(settings: Settings, supervisor: str, host: str, port: int) ->
     except Exception:
         log.exception("The sidecar did not start; vLLM runs on. Please report this.")
     return sidecar
+
+
+def _stop_sidecar(sidecar: Sidecar) -> None:
+    """Nothing that goes wrong here may replace vLLM's exit status."""
+    try:
+        sidecar.stop()
+    except Exception:
+        log.exception("The sidecar's last look failed, so the newest incident may be missing. Please report this.")
 
 
 def _wait(child: int) -> int:
