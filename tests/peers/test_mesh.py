@@ -3,7 +3,7 @@ import time
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from stallscope.sources.peers import mesh, roster
@@ -78,6 +78,25 @@ def test_a_deadlock_across_nodes_needs_a_reading_from_after_it_began(a_job):
     assert [gist(each) for each in settle(nodes)] == [[("deadlock", ["rank1"])]] * 2
 
 
+def test_steps_that_a_peer_ran_after_its_last_reading_prove_nothing(a_job):
+    job = a_job(tp=2).warm()
+    nodes = spread(job, [job.ranks[0]], [job.ranks[1]])
+    for rank in job.ranks:
+        rank.opens().forward()
+    job.ranks[0].gathers()
+    settle(nodes)
+    job.ranks[1].gathers().opens()
+    nodes[1].read()
+
+    # Node 0 fetches a history from now, while its reading of rank1 is from before the gather.
+    with mock.patch("stallscope.watch.sidecar.is_troubled", lambda _: True):
+        nodes[0].read()
+        nodes[0].compare()
+
+    assert "operations" in nodes[0].links[1].requests
+    assert nodes[0].step()["findings"] == []
+
+
 def test_a_stop_on_another_node_is_no_failure(a_job):
     job = a_job(tp=2).warm()
     nodes = spread(job, [job.ranks[0]], [job.ranks[1]])
@@ -143,17 +162,24 @@ def test_no_snapshot_from_a_peer_hides_the_other_deployments(a_job):
 
 
 def act_at_random(schedule, nodes):
-    """Each sidecar reads, pulls and compares whenever it likes. Every wait counts as old."""
+    """Each sidecar reads, pulls and compares whenever it likes. Every wait counts as old.
+
+    Chance, and not this machine's speed, decides when a sidecar is alarmed and when a reading is out of date.
+    """
+    chance, alarm_rate = schedule.chance, schedule.chance.choice((0, 0.5, 1))
     actions = [(action, node) for node in nodes for action in (Node.read, Node.read, Node.pull, Node.compare)]
     with (
         mock.patch("stallscope.rules.deadlock._LEAST_WAIT_SECONDS", 0),
         mock.patch("stallscope.rules.left_out.HISTORY_SECONDS", 0),
-        mock.patch.object(mesh, "_GRACE_SECONDS", 60),
+        mock.patch("stallscope.watch.sidecar.is_troubled", lambda _: chance.random() < alarm_rate),
+        mock.patch.object(mesh, "_is_in_touch", lambda link, _: link.view is not None),
     ):
-        while schedule.advance(schedule.chance.choice((0, 1, 3, 20))):
-            action, node = schedule.chance.choice(actions)
-            action(node)
-        return settle(nodes)
+        while schedule.advance(chance.choice((0, 1, 3, 20))):
+            action, node = chance.choice(actions)
+            with mock.patch.object(mesh, "_FRESH_SECONDS", chance.choice((-1, 60, 60, 60))):
+                action(node)
+        with mock.patch.object(mesh, "_FRESH_SECONDS", 60):
+            return settle(nodes)
 
 
 def halves(job):
@@ -162,6 +188,7 @@ def halves(job):
 
 @settings(max_examples=15)
 @given(layouts, st.integers(0, 1 << 32), st.booleans())
+@example({"tp": 1, "dp": 3, "pp": 1, "ep": True}, 171899776, True)  # a history is newer than its reading
 def test_a_healthy_schedule_on_two_nodes_never_gives_a_proof(layout, seed, is_async):
     with running(layout, seed, is_async) as schedule:
         nodes = halves(schedule.job)

@@ -104,9 +104,8 @@ class Mesh:
         processes = []
         for process in (*deployment.processes, *abroad.processes):
             whole = process._replace(groups=tuple(completed(process, side) for side in process.groups))
-            if earlier := abroad.steps.get(process.identity.key):
-                steps = {step.serial: step for step in (*earlier, *process.steps)}
-                whole = whole._replace(steps=tuple(sorted(steps.values())))
+            if fetched := abroad.steps.get(process.identity.key):
+                whole = _with_earlier_steps(whole, fetched)
             processes.append(_without_the_present(whole) if _is_stale(whole, deployment.taken) else whole)
         return replace(deployment, processes=deployments.with_names(processes))
 
@@ -114,6 +113,12 @@ class Mesh:
 def _is_in_touch(link: Link, now: float) -> bool:
     patience = _GRACE_SECONDS if link.failure else 2 * CALM_SECONDS
     return link.view is not None and now - link.view.seen < patience
+
+
+def _with_earlier_steps(process: Process, fetched: Iterable[Step]) -> Process:
+    """A history is fetched after the reading. A later step beside that reading's counters would look like a skip."""
+    first = process.steps[0].serial if process.steps else 0
+    return process._replace(steps=(*sorted(step for step in fetched if step.serial < first), *process.steps))
 
 
 def _is_stale(process: Process, now: float) -> bool:
