@@ -125,7 +125,7 @@ def _widened(scene, ranks):
     *_, first, last = workers = [each for each in scene.now.processes if each.is_worker]
     clones = [
         each._replace(name=f"rank{n}", groups=tuple(side._replace(position=n, size=ranks) for side in each.groups))
-        for n, each in enumerate([workers[0]] + [first] * 6 + [wire.in_brief(first)] * (ranks - 8) + [last])
+        for n, each in enumerate([workers[0]] + [first] * 6 + [wire.in_brief(first, {})] * (ranks - 8) + [last])
     ]
     whole = replace(scene.now, processes=(*clones, *(each for each in scene.now.processes if each not in workers)))
     return rules.Scene(whole, replace(whole))

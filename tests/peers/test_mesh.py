@@ -11,6 +11,7 @@ from stallscope.sources.peers.link import Address
 from stallscope_probe.journal.layout import StepKind
 from tests.nodes import Node, settle, spread
 from tests.rules.test_schedules import ROUNDS, layouts, running
+from tests.simulation import STEP
 
 
 def gist(diagnosis):
@@ -54,6 +55,20 @@ def test_a_difference_long_past_is_traced_to_its_first_operation_on_every_node(a
 
     assert [gist(each) for each in diagnoses] == [[("collective_mismatch", ["rank2"])]] * 3
     assert {each["findings"][0]["divergence"]["number"] for each in diagnoses} == {3 * 6 + 1}
+
+
+@pytest.mark.parametrize("placement", [[[0, 1], [2, 3]], [[0, 1], [2], [3]]], ids=["on one other", "on two others"])
+def test_a_node_without_a_member_of_the_group_names_the_same_first_operation(a_job, placement):
+    job = a_job(tp=2, pp=2).warm()
+    nodes = spread(job, *([job.ranks[rank] for rank in ranks] for ranks in placement))
+    job.ranks[2].opens().forward().gathers()
+    job.ranks[3].opens().issue(site="embedding", dtype="float16").forward(STEP[1:-1])
+
+    diagnoses = settle(nodes, rounds=4)
+
+    found = [[each["divergence"] and each["divergence"]["number"] for each in one["findings"]] for one in diagnoses]
+    assert found == [[3 * 6 + 1]] * len(nodes)
+    assert all("rank3" in each["findings"][0]["culprits"] for each in diagnoses)
 
 
 def test_a_deadlock_across_nodes_needs_a_reading_from_after_it_began(a_job):

@@ -1,12 +1,14 @@
 """What a sidecar tells its peers, and the evidence that it asks of them."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from stallscope.evidence.gather import Evidence, steps_at_fault
 from stallscope.model.finding import Finding
-from stallscope.model.snapshot import Deployment, Snapshot
+from stallscope.model.snapshot import Deployment, Process, Snapshot
+from stallscope.rules import partings
 from stallscope.sources.peers import wire
 from stallscope.sources.peers.link import Link, PeerFailed
 from stallscope.watch.readings import Readings
@@ -22,13 +24,13 @@ class PeerDesk:
         self._brief: tuple[Snapshot, bytes] | None = None
 
     def snapshot(self) -> bytes:
-        snapshot, self._readings.has_peers = self._readings.local, True
+        snapshot, self._readings.has_peers = self._readings.snapshot, True
         if self._brief is None or self._brief[0] is not snapshot:
             reading = wire.Reading.model_construct(
                 sidecar=self._readings.mesh.id,
                 taken=snapshot.taken,
                 alarmed=bool(self._readings.alarmed),
-                runs=[[wire.in_brief(process) for process in each.processes] for each in snapshot.deployments],
+                runs=[_in_brief(each) for each in snapshot.deployments],
             )
             self._brief = snapshot, reading.model_dump_json().encode()
         return b'{"age":%f,%b' % (time.monotonic() - snapshot.taken, self._brief[1][1:])
@@ -59,6 +61,13 @@ class PeerDesk:
                 answer.processes.update({keys[name]: each for name, each in found.processes.items() if name in keys})
                 answer.problems += found.problems
         return answer.model_dump_json().encode()
+
+
+def _in_brief(deployment: Deployment) -> list[Process]:
+    own = {side.id for process in deployment.local for side in process.groups}
+    found = {key: partings.first(members, math.inf) for key, members in deployment.groups.items() if key in own}
+    parted_at = {key: parting.number for key, parting in found.items() if parting}
+    return [wire.in_brief(process, parted_at) for process in deployment.local]
 
 
 def remote_evidence(deployment: Deployment, finding: Finding | None, links: Mapping[str, Link]) -> Evidence:

@@ -89,15 +89,22 @@ class Mesh:
         if (abroad := self._abroad.get(deployment.run)) is None:
             return deployment
         digests: dict[tuple[str | None, int], tuple[int, int]] = {}
+        origins: dict[str | None, set[str | None]] = {}
+        for process in (*deployment.processes, *abroad.processes):
+            for side in process.groups:
+                origins.setdefault(side.id, set()).add(process.origin)
 
         def completed(process: Process, side: Membership) -> Membership:
+            """A difference is held back until it has been traced to its first operation, here or by its nodes."""
             operations = merged(abroad.operations.get((process.identity.key, side.id or ""), ()), side.operations)
-            kept = []
+            is_traced = not (process.origin and side.id) or side.id in abroad.parted or len(origins[side.id]) == 1
+            kept, agreed_up_to = [], 0
             for each in operations:
-                # A difference is held back until it has been traced to its first operation.
-                mark = each.digest, each.openings
-                agrees = digests.setdefault((side.id, each.number), mark) == mark
-                if agrees or not process.origin or side.id in abroad.parted or side.id not in deployment.groups:
+                place, mark = (side.id, each.number), (each.digest, each.openings)
+                if digests.get(place) == mark:
+                    agreed_up_to = each.number
+                is_first = side.id not in deployment.groups and each.number == agreed_up_to + 1
+                if digests.setdefault(place, mark) == mark or is_traced or is_first:
                     kept.append(each)
             return side._replace(operations=tuple(kept))
 

@@ -1,13 +1,13 @@
 """What sidecars send each other. Tuples travel by position, so any change to the model needs a new FORMAT."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Annotated, Final
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from stallscope.model.diagnosis import ProcessEvidence
-from stallscope.model.snapshot import Operation, Process, Step, Wait
+from stallscope.model.snapshot import Membership, Operation, Process, Step, Wait
 
 FORMAT: Final = 1
 MAX_OPERATIONS: Final = 2048
@@ -54,9 +54,15 @@ class Evidence(_Message):
     problems: list[str]
 
 
-def in_brief(process: Process) -> Process:
-    groups = tuple(side._replace(operations=side.operations[-2:]) for side in process.groups)
-    return process._replace(groups=groups, steps=process.steps[-_RECENT_STEPS:])
+def in_brief(process: Process, parted_at: Mapping[str, int]) -> Process:
+    """With its newest operations, and those at which its groups parted: a node with no member there fetches none."""
+
+    def briefly(side: Membership) -> Membership:
+        number = parted_at.get(side.id or "", 0)
+        around = (each for each in side.operations[:-2] if each.number in (number - 1, number))
+        return side._replace(operations=(*around, *side.operations[-2:]))
+
+    return process._replace(groups=tuple(map(briefly, process.groups)), steps=process.steps[-_RECENT_STEPS:])
 
 
 def as_remote(process: Process, origin: str, offset: float, slack: float, seen: float) -> Process:
