@@ -83,7 +83,7 @@ def test_without_its_patch_the_skipped_drafter_is_named(tmp_path, release):
 
 
 @on("0.10.2", "0.11.0", "0.11.1", "0.12.0")
-@pytest.mark.parametrize("tokens", [2, 8])
+@pytest.mark.parametrize("tokens", [pytest.param(2, marks=pytest.mark.thorough), 8])
 def test_patched_eagle_completes(tmp_path, release, tokens, without_speculation):
     expected = without_speculation(release)
     with drafting_server(tmp_path, release, eagle(tokens)) as server:

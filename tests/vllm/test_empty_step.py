@@ -37,7 +37,7 @@ def on_one_rank(tmp_path_factory):
 
 
 @on("0.11.0")
-@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.thorough)])
 def test_without_its_patch_the_bug_is_named(tmp_path, release, mode):
     with external_launcher(tmp_path, release, mode, patches="off") as job:
         diagnosis = diagnosis_of_hang(job)
@@ -49,7 +49,7 @@ def test_without_its_patch_the_bug_is_named(tmp_path, release, mode):
 
 
 @on("0.11.0", "0.11.1", "0.12.0")
-@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.thorough)])
 def test_by_default_the_run_completes(tmp_path, release, mode, on_one_rank):
     expected = on_one_rank(release)
     with external_launcher(tmp_path, release, mode) as job:

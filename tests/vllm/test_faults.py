@@ -18,7 +18,8 @@ pytestmark = pytest.mark.release(CURRENT)
 
 # Async scheduling changes what follows a fault, so the two ranks share the two modes between them.
 ON_EACH_RANK = pytest.mark.parametrize(
-    ("rank", "flags"), [pytest.param(0, TP, id="rank0-sync"), pytest.param(1, TP_ASYNC, id="rank1-async")]
+    ("rank", "flags"),
+    [pytest.param(0, TP, id="rank0-sync", marks=pytest.mark.thorough), pytest.param(1, TP_ASYNC, id="rank1-async")],
 )
 MARKED_PROMPT = "w251 w252 w253 SECRET-IN-A-PROMPT"
 
@@ -61,7 +62,8 @@ def assert_crash_is_explained(server, finding):
 
 
 @pytest.mark.parametrize(
-    ("rank", "flags"), [pytest.param(1, TP, id="rank1-sync"), pytest.param(0, TP_ASYNC, id="rank0-async")]
+    ("rank", "flags"),
+    [pytest.param(1, TP, id="rank1-sync"), pytest.param(0, TP_ASYNC, id="rank0-async", marks=pytest.mark.thorough)],
 )
 def test_a_skipped_logits_gather(tmp_path, rank, flags):
     verdict = "collective_mismatch"
@@ -144,7 +146,9 @@ def test_a_wrong_dtype_is_proved_though_nothing_hangs(tmp_path, rank, flags):
         assert len(server.incidents()) == 1
 
 
-@pytest.mark.parametrize(("rank", "mode"), [(0, "--no-async-scheduling"), (1, "--async-scheduling")])
+@pytest.mark.parametrize(
+    ("rank", "mode"), [(0, "--no-async-scheduling"), pytest.param(1, "--async-scheduling", marks=pytest.mark.thorough)]
+)
 def test_a_skipped_dummy_step(tmp_path, rank, mode):
     with Server(tmp_path, [*DP, mode], "moe", faults=True) as server:
         server.complete(replica=1 - rank)

@@ -23,7 +23,11 @@ def probe_lines(server):
 
 @pytest.mark.parametrize(
     ("mount", "reason"),
-    [(None, "Not a directory"), ("size=1m", "No space left on device"), ("ro", "Read-only file system")],
+    [
+        pytest.param(None, "Not a directory", marks=pytest.mark.thorough),
+        ("size=1m", "No space left on device"),
+        pytest.param("ro", "Read-only file system", marks=pytest.mark.thorough),
+    ],
     ids=["missing", "full", "read-only"],
 )
 def test_an_unusable_journal_folder(tmp_path, mount, reason):
@@ -72,6 +76,7 @@ def test_a_deleted_folder_an_error_in_a_hook_and_a_stopped_or_killed_sidecar(tmp
 
 
 @NEEDS_ROOT
+@pytest.mark.thorough
 def test_a_full_disk_and_a_failing_py_spy(tmp_path):
     (tmp_path / "state").mkdir()
     py_spy = Path(sys.executable).with_name("py-spy")

@@ -96,7 +96,10 @@ def test_outputs_are_those_of_a_server_without_the_probe(tmp_path):
 @pytest.mark.release(CURRENT)
 @pytest.mark.parametrize(
     ("model", "layout", "group", "ends_itself"),
-    [("llama", "tensor_parallel_size", "tp", False), ("moe", "data_parallel_size", "dp", True)],
+    [
+        pytest.param("llama", "tensor_parallel_size", "tp", False, marks=pytest.mark.thorough),
+        ("moe", "data_parallel_size", "dp", True),
+    ],
 )
 def test_the_external_launcher_is_healthy(tmp_path, model, layout, group, ends_itself):
     llm = {
@@ -123,6 +126,7 @@ def test_the_external_launcher_is_healthy(tmp_path, model, layout, group, ends_i
 
 
 @pytest.mark.release(COMPILING)
+@pytest.mark.thorough
 def test_a_compiled_model_serves_and_lists_its_blind_spot(tmp_path):
     with Server(tmp_path, ["-tp", "2", *ON_CPU_RUNNER], release=COMPILING) as server:
         assert len(set(server.complete(tokens=24).split())) > 4

@@ -1,5 +1,7 @@
 """medusa-tp, and the V0 engine."""
 
+import pytest
+
 from tests.processes import by_name, stallscope
 from tests.vllm.known_bugs import SERVE_SMALL, assert_no_incident, diagnosis_of_hang, medusa, on, patch_states
 from tests.vllm.servers import Server
@@ -41,6 +43,7 @@ def test_patched_it_gives_the_tokens_and_drafts_of_one_rank(tmp_path, release):
 
 
 @ON_V0
+@pytest.mark.thorough
 def test_a_v0_server_is_healthy_through_traffic_and_a_stop(tmp_path, release):
     with Server(tmp_path, ["-tp", "2", "--disable-custom-all-reduce", *SERVE_SMALL], release=release) as server:
         requests = [server.complete_in_background(tokens=tokens) for tokens in (30, 5, 12)]

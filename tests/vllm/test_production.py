@@ -56,7 +56,8 @@ def test_in_the_compose_layout_a_hang_pages_once_and_a_restart_resolves_it(tmp_p
             assert len(sidecar.incidents()) == 1
 
 
-@pytest.mark.parametrize("ending", ["hang", pytest.param("stop", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("ending", ["hang", "stop"])
+@pytest.mark.thorough
 def test_tp_over_two_nodes(tmp_path, ending):
     """Both share a host, but each has its own journals and sidecar."""
     ports, nodes = (
