@@ -187,14 +187,13 @@ def act_at_random(schedule, nodes):
         mock.patch("stallscope.rules.deadlock._LEAST_WAIT_SECONDS", 0),
         mock.patch("stallscope.rules.left_out.HISTORY_SECONDS", 0),
         mock.patch("stallscope.watch.sidecar.is_troubled", lambda _: chance.random() < alarm_rate),
-        mock.patch.object(mesh, "_is_in_touch", lambda link, _: link.view is not None),
+        mock.patch.multiple(mesh, CALM_SECONDS=60, _GRACE_SECONDS=60, _FRESH_SECONDS=60),
     ):
         while schedule.advance(chance.choice((0, 1, 3, 20))):
             action, node = chance.choice(actions)
             with mock.patch.object(mesh, "_FRESH_SECONDS", chance.choice((-1, 60, 60, 60))):
                 action(node)
-        with mock.patch.object(mesh, "_FRESH_SECONDS", 60):
-            return settle(nodes)
+        return settle(nodes)
 
 
 def halves(job):
