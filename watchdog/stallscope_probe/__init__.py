@@ -1,10 +1,19 @@
 """The part of stallscope that runs inside vLLM. It uses the standard library alone."""
 
+import os
+
 __version__ = "0.1.0"
+
+
+def is_turned_off(setting: str | None) -> bool:
+    """For a value of STALLSCOPE_PROBE. YAML makes `false` of an unquoted `off`."""
+    return (setting or "").strip().lower() in ("off", "false", "no", "0")
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM may call it more than once in a process."""
+    if is_turned_off(os.environ.get("STALLSCOPE_PROBE")):
+        return
     try:
         from stallscope_probe.plugin import install
 

@@ -1,6 +1,7 @@
 """Finds the code that asked for a collective, beneath the layers that only pass it on."""
 
 import sys
+import traceback
 from types import FrameType
 
 Frames = list[tuple[str, str, int]]
@@ -17,6 +18,8 @@ _PLUMBING = (
 # Hardware plugins put functions of these names around torch's.
 _SHIMS = frozenset({"all_gather", "all_reduce", "broadcast", "gather", "reduce_scatter"})
 _MAX_DEPTH = 96
+_MAX_CAUSES = 8
+_WAIT_HOOKS = ("/stallscope_probe/hooks/operation.py", "/stallscope_probe/hooks/waiting.py")
 
 
 class _PlumbingByFile(dict[str, bool]):
@@ -56,6 +59,17 @@ def stack(frame: FrameType | None) -> Frames:
         frames.append(describe(frame))
         frame = frame.f_back
     return frames
+
+
+def came_from_a_wait(error: BaseException | None) -> bool:
+    """Whether the exception, or one that it was raised from, passed through a hook around a blocking call."""
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            break
+        if any(frame.f_code.co_filename.endswith(_WAIT_HOOKS) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def raise_site(error: BaseException) -> Frames:

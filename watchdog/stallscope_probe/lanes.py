@@ -1,6 +1,7 @@
 """Numbered sequences: the operations of a group, and the messages of a queue or a pair."""
 
 import threading
+from typing import Any
 
 from stallscope_probe import releases
 from stallscope_probe.journal import layout
@@ -19,8 +20,14 @@ class Group:
     def __init__(self, journal: Journal, name: str, size: int, index: int, *, required: bool) -> None:
         """A `required` group has vLLM processes alone as members, so each of them should have a probe."""
         self.lockstep = releases.is_lockstep(name)
-        self.ring, self.capacity = journal.new_ring(layout.LARGE_RING if self.lockstep else layout.SMALL_RING)
+        wanted = layout.LARGE_RING if self.lockstep else layout.SMALL_RING
+        self.ring, self.capacity = journal.new_ring(wanted, required=required)
         self.lane = journal.new_lane()
+        journal.lend_lane(self, self.lane, (self.ring, self.capacity))
+        generation = journal.generation(self.ring)
+        self.salt = layout.CHECK_SALT ^ generation
+        self.latest: Any = None
+        """The recorder's note of where the last operation was called from."""
         self.word = layout.lane_word(self.lane)
         self.wait = wait_word(WaitKind.COLLECTIVE, self.lane)
         self.size, self.index = size, index
@@ -35,6 +42,7 @@ class Group:
             required=required,
             ring=self.ring,
             capacity=self.capacity,
+            generation=generation,
         )
 
 
@@ -43,6 +51,7 @@ class Channel:
 
     def __init__(self, journal: Journal, key: str, *, writes: bool, group: Group | None = None, peer: int = 0) -> None:
         self.lane = journal.new_lane()
+        journal.lend_lane(self, self.lane)
         self._words = journal.words
         self._word = layout.lane_word(self.lane)
         self._lock = threading.Lock()

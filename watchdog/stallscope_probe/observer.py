@@ -10,6 +10,7 @@ from stallscope_probe.recorder import Recorder
 from stallscope_probe.state import NOTES, SCHEDULER
 
 _TICK_SECONDS = 0.25
+_CLOCK_STEP_NS = 2_000_000
 _OVERSTAY_NS = 400_000_000
 _STACK_EVERY_NS = 1_000_000_000
 
@@ -29,6 +30,11 @@ class _Observer:
         words = self._recorder.words
         while True:
             words[layout.HEARTBEAT] = now = time.monotonic_ns()
+            offset = max(0, time.time_ns() - now)
+            if (
+                abs(offset - words[layout.WALL_OFFSET]) > _CLOCK_STEP_NS
+            ):  # a word that keeps changing unsteadies readings
+                words[layout.WALL_OFFSET] = offset
             if SCHEDULER.recorder and self._recorder.scheduler is not None:
                 with SCHEDULER.guard():
                     self._count_requests(now)

@@ -1,5 +1,6 @@
 """Opens this process's journal once it turns out to be part of a vLLM."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -13,6 +14,7 @@ from stallscope_probe.recorder import Recorder
 from stallscope_probe.state import SWITCHES, log, threads
 
 _LAUNCH = "STALLSCOPE_LAUNCH"
+_ANNOUNCED = "STALLSCOPE_ANNOUNCED_LAUNCH"
 _WARNED = "STALLSCOPE_WARNED_OF_FOLDER"
 
 
@@ -25,7 +27,17 @@ class _Process:
 def claim_launch() -> None:
     """As soon as the plugin loads, since vLLM 0.6 spawns its engine before its front end has a role."""
     if _LAUNCH not in os.environ:
-        os.environ[_LAUNCH], _Process.launcher = uuid.uuid4().hex, os.getpid()
+        _start_launch()
+
+
+def _start_launch() -> None:
+    os.environ[_LAUNCH], _Process.launcher = uuid.uuid4().hex, os.getpid()
+
+
+def _is_a_program_of_its_own() -> bool:
+    """vLLM starts its further front ends through multiprocessing. Any other has only inherited its launch."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is None or multiprocessing.parent_process() is None
 
 
 def current() -> Recorder | None:
@@ -36,6 +48,8 @@ def join(role: str) -> Recorder | None:
     """Helper processes that vLLM forks or spawns never get a role, and so cost no journal."""
     if not _Process.tried:
         _Process.tried = True
+        if role == "frontend" and _Process.launcher != os.getpid() and _is_a_program_of_its_own():
+            _start_launch()
         _Process.recorder = _open()
         for switch in SWITCHES:
             switch.connect(_Process.recorder)
@@ -64,8 +78,8 @@ def _open() -> Recorder | None:
         if os.environ.get(_WARNED) != directory:
             os.environ[_WARNED] = directory  # children would say the same
             log.warning(
-                "stallscope: cannot write a journal in %s (%s), so vLLM runs unwatched. "
-                "Set STALLSCOPE_DIR to a writable tmpfs with 4 MB free for each vLLM process.",
+                "stallscope: cannot write a journal in %s (%s), so vLLM runs unwatched, though still patched. "
+                "Set STALLSCOPE_DIR to a writable tmpfs with 2 MB free for each vLLM process, or STALLSCOPE_PROBE=off.",
                 directory,
                 error.strerror,
             )
@@ -76,6 +90,7 @@ def _open() -> Recorder | None:
         root=root,
         supervisor=os.environ.get("STALLSCOPE_SUPERVISOR"),
         host=socket.gethostname(),
+        boot=_boot_id(),
         started=time.monotonic_ns(),
         wall_offset=time.time_ns() - time.monotonic_ns(),
         versions={
@@ -87,7 +102,22 @@ def _open() -> Recorder | None:
     recorder = Recorder(journal)
     recorder.touch()
     observer.start(recorder)
+    if os.environ.get(_ANNOUNCED) != launch:
+        os.environ[_ANNOUNCED] = launch
+        log.info(
+            "stallscope %s is on: it records collectives and steps in %s, with STALLSCOPE_PATCHES=%s. "
+            "STALLSCOPE_PROBE=off turns all of it off.",
+            __version__,
+            directory,
+            os.environ.get("STALLSCOPE_PATCHES", "").strip() or "auto",
+        )
     return recorder
+
+
+def _boot_id() -> str:
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
 
 
 def installed_version(package: str) -> str | None:

@@ -1,7 +1,9 @@
 """The hot path: turns operations, waits and steps into journal records, with no lock and no system call."""
 
 import hashlib
+import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +35,13 @@ _pack_operation = layout.OPERATION.pack_into
 _OPERATION_SIZE = layout.OPERATION.size
 
 
+class _Listing:
+    """A graph's operations as the journal lists them, for as long as some graph has them."""
+
+    def __init__(self, graph: int) -> None:
+        self.graph = graph
+
+
 @dataclass(frozen=True, slots=True)
 class Replay:
     """What one graph does to one group: `digest * factor + term` is the digest that eager execution would give."""
@@ -42,6 +51,9 @@ class Replay:
     length: int
     factor: int
     term: int
+    listing: _Listing | None = None
+    last: tuple[int, int] | None = None
+    """Of a graph that the journal has no room to list: its last call and size, under which a replay is recorded."""
 
 
 class _Place:
@@ -87,15 +99,15 @@ class Recorder:
         self._draft_flags = 0
         self._calls: dict[tuple[object, ...], tuple[int, int]] = {}
         self._places: dict[tuple[object, ...], _Place] = {}
-        self._latest: dict[Group, _Place] = {}
-        self._graphs: dict[tuple[tuple[int, int], ...], int] = {}
+        self._graphs = weakref.WeakValueDictionary[tuple[tuple[int, int], ...], _Listing]()
+        self._graph_ids = itertools.count()
 
     def operation(self, group: Group, form: Form, size: int) -> int:
         """Records an operation that is about to be issued, and returns the word for waiting on it."""
         # Walking the stack costs more than all the rest, so the call that followed the last one is tried first.
-        last = self._latest.get(group)
+        last = group.latest
         try:
-            place = last.following  # type: ignore[union-attr]
+            place = last.following
             site, caller = _getframe(place.depth), _getframe(place.caller_depth)
             is_expected = (
                 caller.f_lasti == place.caller_index
@@ -109,7 +121,7 @@ class Recorder:
         if not is_expected:
             place = self._place(form, *locate())
             (last or place).following = place
-        self._latest[group] = place
+        group.latest = place
         # A CPU collective in the midst of a capture really runs, and is not replayed.
         if self.captured is not None and form[1] == "device" and self.is_capturing():
             self.captured.append((group, place.call, size, place.signature + size))
@@ -126,7 +138,10 @@ class Recorder:
             self.words[group.word + layout.LANE_BACKGROUND] += replay.length
             return
         group.digest = (group.digest * replay.factor + replay.term) % DIGEST_MODULUS
-        self._append(group, replay.length, replay.graph | layout.REPLAY, replay.length)
+        if replay.last is None:
+            self._append(group, replay.length, replay.graph | layout.REPLAY, replay.length)
+        else:
+            self._append(group, replay.length, *replay.last)
 
     def begin_capture(self, is_capturing: Callable[[], bool]) -> None:
         """The stream is asked at each operation, since a capture that fails may never be ended."""
@@ -144,9 +159,13 @@ class Recorder:
         self.words[WAIT] = word
 
     def break_wait(self) -> None:
-        """Keeps the first wait that an exception ended, which is all that is left of a deadlock after a timeout."""
+        """Keeps the wait that an exception ended, which is all that is left of a deadlock after a timeout.
+
+        Once the process has failed or is ending, later waits break only as a result, and the first is kept.
+        """
         words = self.words
-        if words[WAIT] and not words[layout.BROKEN_WAIT]:
+        if words[WAIT] and not (self.marks and words[layout.BROKEN_WAIT]):
+            words[layout.BROKEN_WAIT] = 0
             words[layout.BROKEN_WAIT_SINCE] = words[WAIT_SINCE]
             words[layout.BROKEN_WAIT] = words[WAIT]
 
@@ -221,7 +240,7 @@ class Recorder:
             self._memory,
             group.ring + records % group.capacity * _OPERATION_SIZE,
             number, digest, openings, flags, size, now, step, engine_round, sent,
-            step ^ engine_round ^ sent ^ size ^ number ^ flags ^ now ^ digest ^ openings ^ CHECK_SALT,
+            step ^ engine_round ^ sent ^ size ^ number ^ flags ^ now ^ digest ^ openings ^ group.salt,
         )  # fmt: skip
         word = group.word
         words[word + 1] = records
@@ -261,10 +280,18 @@ class Recorder:
 
     def _new_replay(self, group: Group, operations: list[tuple[int, int, int]]) -> Replay:
         listed = tuple((call, size) for call, size, _ in operations)
-        if listed not in self._graphs:
-            self.journal.add_fact("graph", id=len(self._graphs), operations=listed)
-            self._graphs[listed] = len(self._graphs)
-        term = 0
+        term, factor = 0, pow(DIGEST_FACTOR, len(listed), DIGEST_MODULUS)
         for _, _, signature in operations:
             term = layout.advance(term, signature)
-        return Replay(group, self._graphs[listed], len(listed), pow(DIGEST_FACTOR, len(listed), DIGEST_MODULUS), term)
+        if listing := self._graphs.get(listed) or self._new_listing(listed):
+            return Replay(group, listing.graph, len(listed), factor, term, listing)
+        self.journal.add_fact("blind_spot", text="has too many graphs to list; the rest are compared as wholes")
+        return Replay(group, 0, len(listed), factor, term, last=listed[-1])
+
+    def _new_listing(self, listed: tuple[tuple[int, int], ...]) -> _Listing | None:
+        if self.journal.is_crowded:
+            return None
+        listing = self._graphs[listed] = _Listing(next(self._graph_ids))
+        self.journal.add_fact("graph", id=listing.graph, operations=listed)
+        self.journal.lend_graph(listing, listing.graph)
+        return listing

@@ -27,6 +27,9 @@ class _Threads(threading.local):
     def __init__(self) -> None:
         self.current = ThreadState()
 
+    def __reduce__(self) -> str:
+        return "threads"
+
 
 threads = _Threads()
 
@@ -40,6 +43,10 @@ class Switch:
         self.family = family
         self.recorder: Recorder | None = None
         self.failure: str | None = None
+
+    def __reduce__(self) -> str:
+        """By name, since cloudpickle copies a hook's closure when its class cannot be imported."""
+        return str(self.family.name)
 
     def connect(self, recorder: Recorder | None) -> None:
         self.recorder = recorder

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from stallscope_probe.state import Switch
@@ -30,6 +31,11 @@ def wrap(owner: Any, name: str, decorator: Decorator, *, purpose: str = "watch",
         original = declared.__func__ if declared and kind else original
         wrapper: Any = functools.wraps(original)(decorator(original))
         wrapper._stallscope = (*purposes, purpose)
+        # pickle finds a function by these names, and the original's may lead to a base class or another module.
+        if isinstance(owner, type):
+            wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        elif isinstance(owner, ModuleType):
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
         setattr(owner, name, kind(wrapper) if kind else wrapper)
     return True
 
@@ -81,15 +87,41 @@ def on_assignment(switch: Switch, owner: type, actions: dict[str, Callable[[Any,
     """Calls `action(instance, value)` when an attribute is set to something other than None.
 
     vLLM loads plugins in the middle of the calls that make its engine and its workers, too late to wrap those calls.
+    This wraps no method, not even `__setattr__`: Ray copies each method of a class into the actor that it makes of it.
     """
+    for name, action in actions.items():
+        default = inspect.getattr_static(owner, name, _UNSET)
+        if isinstance(default, _WatchedAttribute):
+            continue
+        if hasattr(default, "__get__"):
+            raise NothingToHook(f"{owner.__name__}.{name} is no plain attribute")
+        setattr(owner, name, _WatchedAttribute(switch, name, action, default))
 
-    def decorate(original: Function) -> Function:
-        def hooked(instance: Any, name: str, value: Any) -> None:
-            original(instance, name, value)
-            if name in actions and value is not None:
-                with switch.guard():
-                    actions[name](instance, value)
 
-        return hooked
+_UNSET = object()
 
-    wrap(owner, "__setattr__", decorate)
+
+class _WatchedAttribute:
+    """Behaves as a plain attribute does, and keeps its value in the instance's `__dict__` as one would."""
+
+    def __init__(self, switch: Switch, name: str, action: Callable[[Any, Any], None], default: object) -> None:
+        self._switch, self._name, self._action, self._default = switch, name, action, default
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        value = self._default if instance is None else instance.__dict__.get(self._name, self._default)
+        if value is _UNSET:
+            raise self._missing(owner or type(instance))
+        return value
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        instance.__dict__[self._name] = value
+        if value is not None:
+            with self._switch.guard():
+                self._action(instance, value)
+
+    def __delete__(self, instance: Any) -> None:
+        if instance.__dict__.pop(self._name, _UNSET) is _UNSET:
+            raise self._missing(type(instance))
+
+    def _missing(self, owner: type) -> AttributeError:
+        return AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}")

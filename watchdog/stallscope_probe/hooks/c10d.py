@@ -3,14 +3,14 @@
 from typing import Any
 
 from stallscope_probe import releases
-from stallscope_probe.hooks.membership import member_of, members
+from stallscope_probe.hooks.membership import leave, member_of, members
 from stallscope_probe.hooks.operation import Record, in_background, operation, transfer, unwaited
 from stallscope_probe.hooks.waiting import waiting
 from stallscope_probe.journal.layout import WaitKind
 from stallscope_probe.lanes import wait_word
 from stallscope_probe.recorder import Recorder
 from stallscope_probe.state import OPERATIONS, threads
-from stallscope_probe.wrapping import wrap
+from stallscope_probe.wrapping import after, wrap
 
 _SEQUENCES = (list, tuple)
 _REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
@@ -26,6 +26,7 @@ def watch(distributed: Any) -> None:
         wrap(group, method, hook, required=method == "allreduce")
     wrap(group, "send", operation(_transfer(sends=True), returns_work=True), required=True)
     wrap(group, "recv", operation(_transfer(sends=False), returns_work=True), required=True)
+    wrap(group, "shutdown", after(OPERATIONS, leave))
     wrap(distributed.Work, "wait", waiting(OPERATIONS, _wait_of_work), required=True)
     wrap(distributed, "init_process_group", waiting(OPERATIONS, lambda *_: wait_word(WaitKind.RENDEZVOUS)))
 

@@ -59,6 +59,12 @@ def add_alone(recorder: Recorder, process_group: Any, name: str | None = None) -
         _bind(process_group, (_new_group(recorder, process_group, label, required=name is not None), "c10d"))
 
 
+def leave(_result: Any, process_group: Any, *args: Any, **kwargs: Any) -> None:
+    """A program may keep a destroyed process group, which must not keep its room in the journal."""
+    if member := members.get(id(process_group)):
+        members[id(process_group)] = None, member[1]
+
+
 def _bind(process_group: Any, member: Member) -> None:
     members[id(process_group)] = member
     weakref.finalize(process_group, members.pop, id(process_group), None).atexit = False
@@ -72,8 +78,7 @@ def _new_group(recorder: Recorder, process_group: Any, name: str, *, required: b
     except JournalFull:
         if required:
             raise
-        if not recorder.journal.is_crowded:
-            recorder.journal.add_fact("blind_spot", text="has more process groups than its journal can hold")
+        recorder.journal.add_fact("blind_spot", text="has more process groups than its journal can hold")
         return None
     if (store := _store_of(process_group)) is not None:
         # A stopped store blocks past its timeout.

@@ -14,6 +14,7 @@ from typing import Any
 
 from stallscope_probe import call_sites, scheduler_output
 from stallscope_probe.journal import folder, layout
+from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recorder import Recorder
 from stallscope_probe.state import NOTES, STOPS
 from stallscope_probe.wrapping import Function, before, wrap, wrap_everywhere
@@ -28,13 +29,22 @@ def mark(recorder: Recorder, cause: str, **details: object) -> None:
     if cause not in recorder.marks:
         recorder.marks.add(cause)
         at, journal = time.monotonic_ns(), recorder.journal
-        alive = folder.roll_call(journal.folder, journal.name)
-        journal.set_note(cause, {"at": at, "alive": alive and alive[-400:], **details})
+        journal.set_note(cause, {"at": at, **_roll_call(journal), **details})
+
+
+def _roll_call(journal: Journal) -> dict[str, list[str] | None]:
+    """Only a journal that is there and unlocked shows a death. `alive` is for older sidecars, and whole or absent."""
+    alive, dead = folder.living_and_dead(journal.folder, journal.name) or (None, [])
+    dead = [name for name in dead if len(name) == len(journal.name)][-layout.MAX_ROLL_CALL :]
+    fits = alive is not None and len(alive) + len(dead) < layout.MAX_ROLL_CALL
+    return {"alive": alive if fits else None, "dead": dead}
 
 
 def mark_raise(error: BaseException) -> None:
     if recorder := STOPS.recorder:
         with STOPS.guard():
+            if not recorder.marks and not call_sites.came_from_a_wait(error):
+                recorder.words[layout.BROKEN_WAIT] = 0  # an earlier exception broke that wait, and vLLM caught it
             in_wait = bool(recorder.words[layout.BROKEN_WAIT])
             mark(recorder, "raise", error=type(error).__name__[:80], site=call_sites.raise_site(error), in_wait=in_wait)
     if recorder := NOTES.recorder:
@@ -115,6 +125,7 @@ def _mark_fatal_sigterm(recorder: Recorder) -> None:
         if _StopFile.inherited:
             faulthandler.unregister(signal.SIGTERM)
         faulthandler.register(signal.SIGTERM, _StopFile.fd, all_threads=False, chain=True)
+        recorder.journal.add_fact("stop_file")
 
 
 def _at_exit() -> None:

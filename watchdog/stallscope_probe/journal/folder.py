@@ -1,4 +1,4 @@
-"""The shared folder: making a journal in it, and telling which of its journals have a living writer."""
+"""The shared folder: making a journal in it, finding room for it, and telling which journals have a living writer."""
 
 import contextlib
 import errno
@@ -10,10 +10,17 @@ from stallscope_probe.journal import layout
 _KEPT_DEAD_JOURNALS = 48
 # vLLM's queues are sparse files in /dev/shm, and a page that does not fit there kills it with SIGBUS.
 _ROOM_FOR_VLLM = 32 << 20
+# Recent releases also refuse to start unless the whole of their largest queue would fit.
+_LARGEST_QUEUE = 240 << 20
 
 
 def configured() -> str:
-    return os.path.abspath(os.environ.get("STALLSCOPE_DIR") or layout.DEFAULT_FOLDER)
+    return resolved(os.environ.get("STALLSCOPE_DIR") or layout.DEFAULT_FOLDER)
+
+
+def resolved(path: str) -> str:
+    """The probe and the sidecar both read a folder's name through this, so that they mean the same folder."""
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def create(folder: str, name: str) -> int:
@@ -21,14 +28,16 @@ def create(folder: str, name: str) -> int:
     with contextlib.suppress(FileExistsError):
         os.makedirs(folder)
         os.chmod(folder, 0o1777)  # vLLMs under other UIDs share it
-    _sweep(folder)
-    _leave_room(folder)
+    for dead in _dead(folder, name)[:-_KEPT_DEAD_JOURNALS]:  # a crash loop with no sidecar would fill the tmpfs
+        remove(folder, dead)
     draft = os.path.join(folder, f".{name}")
     fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
     try:
         os.fchmod(fd, 0o644)
         os.lockf(fd, os.F_TLOCK, 0)
-        os.posix_fallocate(fd, 0, layout.SIZE)
+        os.ftruncate(fd, layout.SIZE)
+        for offset, size in layout.FIRST_PARTS:
+            allocate(folder, name, fd, offset, size)
         os.pwrite(fd, layout.HEADER.pack(layout.MAGIC, layout.VERSION), 0)
         os.rename(draft, os.path.join(folder, name + layout.SUFFIX))
     except BaseException:
@@ -38,23 +47,59 @@ def create(folder: str, name: str) -> int:
     return fd
 
 
+def allocate(folder: str, own: str, fd: int, offset: int, size: int) -> None:
+    """Gives pages to a part of a journal. Writing to a part that has none could kill the process with SIGBUS."""
+    for dead in _dead(folder, own) if lacks_room(folder, size) else ():
+        remove(folder, dead)
+        if not lacks_room(folder, size):
+            break
+    _leave_room(folder, size)
+    os.posix_fallocate(fd, offset, size)
+
+
+def lacks_room(folder: str, size: int = layout.SIZE, *, for_a_start: bool = True) -> bool:
+    """Whether dead journals should give way, so that `size` more bytes fit beside a vLLM that starts or runs."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return False
+    for_vllm = _ROOM_FOR_VLLM + _LARGEST_QUEUE * (for_a_start and usage.total >= _LARGEST_QUEUE)
+    return usage.free < size + for_vllm * _is_in_dev_shm(folder)
+
+
+def remove(folder: str, name: str) -> None:
+    for suffix in layout.SUFFIXES:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, name + suffix))
+
+
 def roll_call(folder: str, own: str) -> list[str] | None:
     """The other journals whose writers live, or None when the folder is gone."""
+    found = living_and_dead(folder, own)
+    return found and found[0]
+
+
+def living_and_dead(folder: str, own: str) -> tuple[list[str], list[str]] | None:
+    """The other journals, oldest first, or None when the folder is gone. Opening our own would drop its lock."""
     try:
-        return [name for name in _names(folder) if name != own and _is_locked(folder, name)]
+        entries = sorted(entry for entry in os.listdir(folder) if entry.endswith(layout.SUFFIX))
     except OSError:
         return None
+    living, dead = list[str](), list[str]()
+    for name in (entry.removesuffix(layout.SUFFIX) for entry in entries):
+        with contextlib.suppress(OSError):  # one that cannot be opened is not known to be either
+            if name != own:
+                (living if _is_locked(folder, name) else dead).append(name)
+    return living, dead
 
 
-def _names(folder: str) -> list[str]:
-    return sorted(entry.removesuffix(layout.SUFFIX) for entry in os.listdir(folder) if entry.endswith(layout.SUFFIX))
+def _dead(folder: str, own: str) -> list[str]:
+    found = living_and_dead(folder, own)
+    return found[1] if found else []
 
 
 def _is_locked(folder: str, name: str) -> bool:
-    try:
-        fd = os.open(os.path.join(folder, name + layout.SUFFIX), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-    except OSError:
-        return False
+    fd = os.open(os.path.join(folder, name + layout.SUFFIX), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         os.lockf(fd, os.F_TEST, 0)
     except OSError:
@@ -64,16 +109,13 @@ def _is_locked(folder: str, name: str) -> bool:
     return False
 
 
-def _sweep(folder: str) -> None:
-    """Without a sidecar to clean up, a crash loop would fill the tmpfs. Names sort by age."""
-    dead = [name for name in _names(folder) if not _is_locked(folder, name)]
-    for name in dead[:-_KEPT_DEAD_JOURNALS]:
-        for suffix in (layout.SUFFIX, layout.STOP_SUFFIX):
-            with contextlib.suppress(OSError):
-                os.unlink(os.path.join(folder, name + suffix))
+def _is_in_dev_shm(folder: str) -> bool:
+    try:
+        return os.stat(folder).st_dev == os.stat("/dev/shm").st_dev
+    except OSError:
+        return False
 
 
-def _leave_room(folder: str) -> None:
-    shared = os.path.isdir("/dev/shm") and os.stat(folder).st_dev == os.stat("/dev/shm").st_dev
-    if shared and shutil.disk_usage(folder).free < layout.SIZE + _ROOM_FOR_VLLM:
+def _leave_room(folder: str, size: int = layout.SIZE) -> None:
+    if _is_in_dev_shm(folder) and shutil.disk_usage(folder).free < size + _ROOM_FOR_VLLM:
         raise OSError(errno.ENOSPC, "/dev/shm is nearly full, and vLLM needs what is left")

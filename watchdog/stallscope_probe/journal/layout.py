@@ -9,8 +9,12 @@ from typing import Final
 
 MAGIC: Final = b"stallscp"
 VERSION: Final = 1
+# A journal takes this format when it first reuses a lane or rewrites its facts, which older sidecars would misread.
+REUSING_VERSION: Final = 2
 SUFFIX: Final = ".journal"
 STOP_SUFFIX: Final = ".stop"
+KILL_SUFFIX: Final = ".kill"
+SUFFIXES: Final = (SUFFIX, STOP_SUFFIX, KILL_SUFFIX)
 DEFAULT_FOLDER: Final = "/dev/shm/stallscope"
 
 # Also the group's id where torch does not give out its store. A deployment has only one such group.
@@ -19,6 +23,7 @@ ENGINE_GROUP: Final = "dp_engines"
 HEADER: Final = struct.Struct("<8sQ")
 
 # Live words: unsigned 64-bit counters, by index from the start of the file. Times are CLOCK_MONOTONIC nanoseconds.
+FORMAT: Final = 1
 PHASE: Final = 2
 BLIND: Final = 3
 HEARTBEAT: Final = 4
@@ -42,6 +47,8 @@ MARKS_ISSUED: Final = 21
 MARKS_FINISHED: Final = 22
 NOTE_SERIAL: Final = 23
 LEFT_REAL_STEP: Final = 24  # when an empty or a dummy step last followed a real one
+WALL_OFFSET: Final = 25  # the wall clock less the monotonic one, at the last heartbeat
+FACT_EDITION: Final = 26  # odd while the facts are being rewritten
 
 # Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
 FIRST_LANE_WORD: Final = 64
@@ -63,6 +70,7 @@ WAIT_LANE_MASK: Final = (1 << (WAIT_KIND_SHIFT - WAIT_LANE_SHIFT)) - 1
 FRAME: Final = struct.Struct("<II")
 FACTS_OFFSET: Final = WORDS_SIZE
 FACTS_SIZE: Final = 1 << 20
+FACTS_STEP: Final = 1 << 17
 
 _NOTES_OFFSET: Final = FACTS_OFFSET + FACTS_SIZE
 _MARK_SIZE: Final = 1 << 14
@@ -76,6 +84,7 @@ NOTES: Final = {
 }
 
 # A ring record's last word is CHECK_SALT xor all its other words, so that a torn or unwritten record is refused.
+# An operation's is also xored with its ring's generation, so that one of the ring's earlier groups is refused too.
 CHECK_SALT: Final = 0x5DEECE66D1CE4E5B
 
 # serial, kind, tokens, requests, message received, time, target passes, draft passes, empty steps since,
@@ -95,6 +104,9 @@ LARGE_RING: Final = 6144
 SMALL_RING: Final = 256
 
 SIZE: Final = 4 << 20
+# The file is sparse. These parts get their pages when it is made; more facts and each ring, when they are needed.
+FIRST_PARTS: Final = ((0, FACTS_OFFSET + FACTS_STEP), (_NOTES_OFFSET, RINGS_OFFSET - _NOTES_OFFSET))
+MAX_ROLL_CALL: Final = 400
 
 DIGEST_MODULUS: Final = (1 << 61) - 1
 DIGEST_FACTOR: Final = 0x1B873593CC9E2D51
