@@ -1,5 +1,8 @@
 """A real sidecar over simulated journals, stepped by hand."""
 
+import time
+from unittest import mock
+
 from fastapi.testclient import TestClient
 
 from stallscope.incidents.ledger import Ledger
@@ -9,6 +12,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
 from stallscope_exporters.api import create_app
+from tests.processes import until
 
 
 class SteppedSidecar(Sidecar):
@@ -29,6 +33,21 @@ class SteppedSidecar(Sidecar):
             self.poll()
         self.incidents.flush()
         return self.http.get("/diagnose").json()
+
+    def step_until_stored(self):
+        """Until the evidence is in."""
+        self.step()
+        until(lambda: not self._filer.is_gathering and self.step() and not self._filer.is_gathering)
+        return self.step()
+
+    def health(self, deployment=None):
+        answer = self.http.get("/health/vllm", params={"deployment": deployment} if deployment else {})
+        return answer.status_code, answer.json()["status"]
+
+
+def later(seconds):
+    now = time.monotonic
+    return mock.patch("time.monotonic", lambda: now() + seconds)
 
 
 def with_wrong_dtype(job):

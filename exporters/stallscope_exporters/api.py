@@ -54,6 +54,12 @@ def _diagnosis(backend: Backend, deployment: str | None, *, stacks: bool = False
     return diagnosis if deployment is None else diagnosis.only(deployment)
 
 
+def _if_unknown(deployment: str | None, names: list[str]) -> dict[str, object]:
+    if deployment is None or deployment in names:
+        return {}
+    return {"detail": f"No deployment is called {deployment!r}.", "deployments": sorted(set(names))}
+
+
 def _open_routes(backend: Backend) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
@@ -64,8 +70,10 @@ def _open_routes(backend: Backend) -> APIRouter:
 
     @routes.get("/health/vllm")
     async def vllm_health(deployment: str | None = None) -> Response:
-        status = _diagnosis(backend, deployment).status
-        return JSONResponse({"status": status}, 503 if status in (Status.HUNG, Status.CRASHED) else 200)
+        whole = backend.diagnosis()
+        status = whole.status if deployment is None else whole.only(whole.serving_as(deployment)).status
+        body = {"status": status, **_if_unknown(deployment, [each.name for each in whole.deployments])}
+        return JSONResponse(body, 503 if status in (Status.HUNG, Status.CRASHED) else 200)
 
     @routes.get("/metrics")
     async def metrics(deployment: str | None = None) -> Response:
@@ -99,18 +107,18 @@ def _guarded_routes(backend: Backend) -> APIRouter:
     @routes.get("/incidents")
     def incidents(deployment: str | None = None) -> Response:
         summaries = backend.incidents.summaries()
-        return JSONResponse(
-            {"incidents": [asdict(each) for each in summaries if deployment in (None, each.deployment)]}
-        )
+        names = [*(each.deployment for each in summaries), *(each.name for each in backend.diagnosis().deployments)]
+        listed = [asdict(each) for each in summaries if deployment in (None, each.deployment)]
+        return JSONResponse({"incidents": listed, **_if_unknown(deployment, names)})
 
     @routes.get("/incidents/{incident_id}")
     def incident(incident_id: str, deployment: str | None = None, format: Format = "json") -> Response:
-        return _render(find(incident_id, deployment).diagnosis, format)
+        return _render(find(incident_id, deployment).with_events, format)
 
     @routes.get("/incidents/{incident_id}/bundle")
     def bundle(incident_id: str, deployment: str | None = None) -> Response:
         found = find(incident_id, deployment)
-        reports = {"report.txt": report.text(found.diagnosis), "report.md": report.markdown(found.diagnosis)}
+        reports = {"report.txt": report.text(found.with_events), "report.md": report.markdown(found.with_events)}
         headers = {"Content-Disposition": f'attachment; filename="stallscope-{found.id}.tar.gz"'}
         return Response(backend.incidents.bundle(found.id, reports), media_type="application/gzip", headers=headers)
 

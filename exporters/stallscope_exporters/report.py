@@ -3,10 +3,11 @@
 import json
 import re
 import textwrap
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stallscope.model.diagnosis import Diagnosis, Gpu, ProcessReport, StackGroup
+from stallscope.model.diagnosis import Diagnosis, Event, Gpu, ProcessReport, StackGroup
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Frame
 
@@ -70,6 +71,7 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
     for finding in diagnosis.findings:
         yield _finding(finding, is_cause=finding.deployment not in causes)
         causes.add(finding.deployment)
+    yield from _events(diagnosis.events)
     if diagnosis.quotes:
         yield _Section("It rests on", listing=[f"{each.source}:{each.line}: {each.text}" for each in diagnosis.quotes])
     for deployment in dict.fromkeys(process.deployment for process in diagnosis.processes):
@@ -98,12 +100,25 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         yield _Section("What to collect next", diagnosis.next_steps)
 
 
+def _events(events: Sequence[Event]) -> Iterator[_Section]:
+    def when(event: Event) -> str:
+        return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(event.time))
+
+    lines = ((when(each), each.event, each.status, each.process, each.detail) for each in events)
+    if events:
+        yield _Section("Events", listing=["  ".join(map(str, filter(None, line))) for line in lines])
+    for event in events:
+        for group in event.stack_groups:
+            yield _Section(f"Stack of {', '.join(group.processes)} at {when(event)}", listing=list(_stack(group)))
+
+
 def _finding(finding: Finding, *, is_cause: bool) -> _Section:
     title = (
         f"{'Cause' if is_cause else 'Followed by'}: {finding.verdict} ({finding.confidence}) in {finding.deployment}"
     )
+    summary = finding.summary + " The ranks have finished steps since." * finding.outlived
     if not is_cause:
-        return _Section(title, [finding.summary])
+        return _Section(title, [summary])
     facts = {
         "Culprits": ", ".join(finding.culprits) or "not settled",
         "Waiting": ", ".join(finding.waiting),
@@ -115,7 +130,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
     for side in finding.divergence.sides if finding.divergence else ():
         listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)
-    return _Section(title, [finding.summary, *(f"{name}: {value}" for name, value in facts.items() if value)], listing)
+    return _Section(title, [summary, *(f"{name}: {value}" for name, value in facts.items() if value)], listing)
 
 
 def counts(values: Mapping[str, int]) -> str:

@@ -3,9 +3,10 @@ import logging
 import time
 from dataclasses import replace
 
+import pytest
+
 from stallscope.incidents.store import IncidentStore
-from stallscope_probe.journal import layout
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
 
 
 def events(caplog):
@@ -76,15 +77,23 @@ def test_a_later_majority_narrows_the_culprits(a_job):
     assert sidecar.step()["findings"][0]["culprits"] == ["rank1"]
 
 
-def test_journals_of_a_stopped_deployment_go_after_ten_minutes(a_job):
+@pytest.mark.parametrize(("ending", "seconds"), [("healthy", 600), ("crashed", 24 * 3600)])
+def test_journals_go_ten_minutes_after_a_stop_and_a_day_after_a_crash(a_job, ending, seconds):
     job = a_job()
-    job.frontend.marks("signal")
+    if ending == "healthy":
+        job.frontend.marks("signal")
     for process in job.processes:
-        process.dies().words[layout.HEARTBEAT] += 601 * 10**9  # the machine may be up for less than that
+        process.dies()
     sidecar = SteppedSidecar(job)
+    sidecar.step_until_stored()
 
-    assert sidecar.step()["status"] == "unknown"
-    assert list(job.folder.iterdir()) == []
+    with later(seconds - 60):
+        assert (sidecar.step()["status"], len(list(job.folder.iterdir()))) == (ending, 3)
+    with later(seconds + 1):
+        assert (sidecar.step()["status"], list(job.folder.iterdir())) == ("unknown", [])
+    assert [each.events[-1].detail for each in sidecar.incidents.summaries()] == ["the deployment is gone"] * (
+        ending == "crashed"
+    )
 
 
 def test_an_unwritable_state_folder_loses_nothing(a_job, tmp_path, caplog):

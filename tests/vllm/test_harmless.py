@@ -25,7 +25,7 @@ def probe_lines(server):
     ("mount", "reason"),
     [
         pytest.param(None, "Not a directory", marks=pytest.mark.thorough),
-        ("size=1m", "No space left on device"),
+        ("size=512k", "No space left on device"),
         pytest.param("ro", "Read-only file system", marks=pytest.mark.thorough),
     ],
     ids=["missing", "full", "read-only"],
@@ -58,13 +58,12 @@ def test_a_deleted_folder_an_error_in_a_hook_and_a_stopped_or_killed_sidecar(tmp
 
         shutil.rmtree(tmp_path / "journals")
         assert server.complete(tokens=20) == expected
-        assert server.diagnose()["status"] == "healthy"
+        assert "was deleted" in server.status_becomes("unknown")["blind_spots"][0]
 
         server.order("break_probe", 1, after=7)
         assert server.complete(tokens=20) == expected
-        diagnosis = server.status_becomes("unknown")
-        assert diagnosis["findings"] == server.incidents() == []
-        assert any(spot.startswith("rank1 does not record operations") for spot in diagnosis["blind_spots"])
+        diagnosis = server.diagnosis_when(lambda each: "rank1 does not record operations" in each["blind_spots"][0])
+        assert (diagnosis["status"], diagnosis["findings"], server.incidents()) == ("unknown", [], [])
         [line] = probe_lines(server)
         assert "no longer recording operations" in line
 

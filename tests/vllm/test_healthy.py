@@ -1,5 +1,8 @@
 """Never cry wolf, never harm: healthy vLLM under `stallscope run`."""
 
+import json
+import os
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stallscope.sources.folder import JournalFolder
-from tests.processes import ranks
+from tests.processes import ranks, stallscope
 from tests.vllm.environments import COMPILING, CURRENT
 from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, SPAWN, TP, TP_ASYNC, BareServer, Program, Server
 
@@ -37,9 +40,16 @@ def assert_in_step(server, group):
     return diagnosis
 
 
+def keep_journals(server):
+    """A clean stop removes them, and links keep their content."""
+    shutil.copytree(server.folder / "journals", server.folder / "kept", copy_function=os.link)
+
+
 def assert_ended_without_incident(server):
-    status, diagnosis = server.from_journals()
-    assert (status, diagnosis["status"], diagnosis["findings"]) == (0, "healthy", [])
+    assert list((server.folder / "journals").iterdir()) == []
+    done = stallscope("diagnose", "--json", "--dir", server.folder / "kept")
+    diagnosis = json.loads(done.stdout)
+    assert (done.returncode, diagnosis["status"], diagnosis["findings"]) == (0, "healthy", [])
     assert [each["phase"] for each in diagnosis["deployments"]] == ["stopped"]
     assert server.stored_incidents() == []
 
@@ -65,12 +75,13 @@ def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, 
         server.complete_in_background(tokens=900)
         steps = sum(server.metric("steps_total", kind="real"))
         server.until(lambda: sum(server.metric("steps_total", kind="real")) > steps + 4)
+        keep_journals(server)
         if stop == "server":
             server.stop()
         else:
             server.stop_group(signal.SIGINT if stop == "ctrl-c" else signal.SIGTERM)
         assert_ended_without_incident(server)
-        [ended] = JournalFolder(tmp_path / "journals").read().deployments
+        [ended] = JournalFolder(tmp_path / "kept").read().deployments
         [front_end] = (process for process in ended.processes if process.identity.root)
         assert min(front_end.marks, key=lambda mark: mark.at).cause == "signal"
 
@@ -89,6 +100,8 @@ def test_outputs_are_those_of_a_server_without_the_probe(tmp_path):
         assert not assert_in_step(server, "tp")["deployments"][0]["config"]["async_scheduling"]
         stacks = ranks(server.get("/diagnose?stacks=true").json())
         assert all("worker_busy_loop" in str(rank["stack"]) for rank in stacks)
+        assert server.log.count(" is on: it records") == 1
+        keep_journals(server)
         assert server.stop() == 0, server.log[-8000:]
         assert_ended_without_incident(server)
 
@@ -118,6 +131,7 @@ def test_the_external_launcher_is_healthy(tmp_path, model, layout, group, ends_i
         job.result(0)
         diagnosis = assert_in_step(job, group)
         assert "vllm.v1.worker" in diagnosis["deployments"][0]["runner"]
+        keep_journals(job)
         if ends_itself:
             assert job.finish() == 0
         else:

@@ -20,7 +20,10 @@ from stallscope.sources.peers.link import Link
 from stallscope.watch import reports
 from stallscope.watch.readings import Readings
 from stallscope_exporters.report import plain
-from stallscope_probe.journal import layout
+from stallscope_probe import is_turned_off
+from stallscope_probe.journal import folder, layout
+
+_LEAST_ROOM = 40 << 20
 
 
 class Check(NamedTuple):
@@ -57,8 +60,10 @@ def _folders(settings: Settings) -> Iterator[Check]:
         yield Check(
             "FAIL", "tmpfs", f"{settings.dir} is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which device marks need."
         )
-    elif kind == "tmpfs" and (free := shutil.disk_usage(nearest).free) < 12 * layout.SIZE:
-        yield Check("FAIL", "tmpfs", f"{settings.dir} has {free >> 20} MB free. Each process needs 4 MB; enlarge it.")
+    elif kind == "tmpfs" and (free := shutil.disk_usage(nearest).free) < _LEAST_ROOM:
+        yield Check(
+            "FAIL", "tmpfs", f"{settings.dir} has {free >> 20} MB free. Each process needs up to 2 MB; enlarge it."
+        )
     else:
         yield Check("ok", "tmpfs", f"{settings.dir} is on a tmpfs with room.")
     if os.access(next(each for each in (settings.state_dir, *settings.state_dir.parents) if each.exists()), os.W_OK):
@@ -91,8 +96,10 @@ def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
     variables = process_trees.environment(root)
     if "VLLM_PLUGINS" in variables and "stallscope" not in variables["VLLM_PLUGINS"].split(","):
         return "Its VLLM_PLUGINS leaves out the probe: add `stallscope` to that list."
+    if is_turned_off(variables.get("STALLSCOPE_PROBE")):
+        return "Its STALLSCOPE_PROBE is off."
     theirs = variables.get("STALLSCOPE_DIR") or layout.DEFAULT_FOLDER
-    if variables and theirs != str(settings.dir):
+    if variables and folder.resolved(theirs) != str(settings.dir):
         return f"Its STALLSCOPE_DIR is {theirs}, and ours {settings.dir}: they must be one folder."
     if time.time() - root.create_time() < 60:
         return "It has only just started; try again in a minute."

@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from stallscope.cli.errors import UsageError
 from stallscope.rules import Limits
 from stallscope.sources.peers import roster
-from stallscope_probe.journal import layout
+from stallscope_probe.journal import folder, layout
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -36,13 +36,13 @@ class Settings(BaseSettings):
     @classmethod
     def _fits_a_header(cls, token: str | None) -> str | None:
         """A secret made with `echo` ends in a newline."""
-        if token and not ((token := token.strip()).isascii() and token.isprintable()):
+        if token and not ((token := token.strip()) and token.isascii() and token.isprintable()):
             raise ValueError("use printable ASCII, such as the output of `openssl rand -hex 16`")
         return token
 
     @model_validator(mode="after")
     def _absolute(self) -> "Settings":
-        self.dir, self.state_dir = self.dir.expanduser().absolute(), self.state_dir.expanduser().absolute()
+        self.dir, self.state_dir = Path(folder.resolved(str(self.dir))), Path(folder.resolved(str(self.state_dir)))
         return self
 
     @property

@@ -66,6 +66,16 @@ def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes
     return found.over(Evidence(noted))
 
 
+def from_journals(deployment: Deployment, steps: Mapping[str, int | None], notes: Mapping[str, Notes]) -> Evidence:
+    """What the journals alone hold, at once: for a deployment that has ended."""
+    found = {}
+    for process in (process for process in deployment.local if process.name in notes):
+        own = notes[process.name]
+        output = scheduler_output.of(process, steps.get(process.name), own.scheduler_outputs, patient=False)
+        found[process.name] = replace(_noted_stack(process, own), scheduler_output=output)
+    return Evidence(found)
+
+
 def native_stacks(deployment: Deployment) -> Evidence:
     """For a deployment that is hung anyway. py-spy fails on a stopped process, and hangs on one in disk wait."""
 

@@ -1,109 +1,156 @@
-"""One cause gives one incident: this opens it, keeps its first proof at the head, and closes it."""
+"""One cause gives one incident: this opens it, adds what follows, and closes it."""
 
-import json
 import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+from stallscope.incidents import record
+from stallscope.incidents.event_log import log_event
+from stallscope.incidents.findings import Seen, is_over, is_proof, joined
 from stallscope.incidents.store import IncidentStore
-from stallscope.model.diagnosis import Diagnosis, Incident
-from stallscope.model.finding import Confidence, Finding, Verdict
+from stallscope.model.diagnosis import Diagnosis, Event, Incident
+from stallscope.model.finding import Finding, Verdict
 from stallscope.model.snapshot import Deployment
 
-log = logging.getLogger("stallscope")
+
+@dataclass
+class _Open:
+    incident: Incident
+    proofs: list[Seen]
+    has_evidence: bool
+
+    @property
+    def cause(self) -> Seen:
+        return _as_stored(self.incident.diagnosis)[0]
 
 
 class Ledger:
-    def __init__(self, store: IncidentStore) -> None:
-        self.store = store
+    def __init__(self, store: IncidentStore, journals: str | None = None) -> None:
+        """`journals` is the folder that is watched. The open incidents of other folders are their sidecars' affair."""
+        self.store, self._journals = store, journals
         self.opened: Counter[tuple[str, Verdict]] = Counter()
-        still_open = (store.get(each.id) for each in store.summaries() if each.closed is None)
-        self._open = {incident.run: incident for incident in still_open if incident}
+        self._open: dict[str, _Open] = {}
+        for incident in (store.get(each.id) for each in reversed(store.summaries()) if each.closed is None):
+            if incident and incident.diagnosis.findings and (not journals or incident.journals in (None, journals)):
+                proofs = [seen for seen in _as_stored(incident.diagnosis) if is_proof(seen.finding)]
+                has_stacks = any(process.stack for process in incident.diagnosis.processes)
+                self._open[incident.run] = _Open(incident, proofs, has_stacks)
+                store.in_use.add(incident.id)
 
     def open_incident(self, run: str) -> Incident | None:
-        return self._open.get(run)
+        return case.incident if (case := self._open.get(run)) else None
+
+    def has_closed(self, run: str, finding: Finding) -> bool:
+        """Whether an incident that is closed already covers this finding about a run that has ended."""
+        return any(
+            any(event.process for event in each.events) or (finding.since is not None and each.closed >= finding.since)
+            for each in self.store.summaries()
+            if each.run == run and each.closed
+        )
+
+    def has_moved_on(self, deployment: Deployment) -> bool:
+        """Whether it has served since its open incident was recorded."""
+        case = self._open.get(deployment.run)
+        return case is None or case.cause.is_left_behind(deployment)
 
     def settle(self, deployment: Deployment, findings: Sequence[Finding]) -> list[Finding]:
-        """The findings to report: a proof outlasts the waits and records that it was drawn from."""
-        incident = self._open.get(deployment.run)
-        stored = incident.diagnosis.findings if incident else ()
-        settled = [finding for finding in stored if finding.confidence is Confidence.PROVED]
-        for finding in findings:
-            same = next((i for i, each in enumerate(settled) if _topic(each) == _topic(finding)), None)
-            if same is not None:
-                settled[same] = finding if _is_sharper(finding, settled[same]) else settled[same]
-            elif finding.confidence is Confidence.PROVED or not any(f.confidence is Confidence.PROVED for f in settled):
-                settled.append(finding)
-        incident_id = incident.id if incident else _new_id() if settled else None
-        return [replace(finding, deployment=deployment.name, incident=incident_id) for finding in settled]
+        """The findings to report, with those of the open incident. One that they show to be over is closed."""
+        if (case := self._open.get(deployment.run)) and is_over(case.cause, deployment, findings):
+            self.close(deployment.run, "the suspicion cleared")
+            case = None
+        found = joined(case.cause.finding if case else None, case.proofs if case else (), deployment, findings)
+        if case:
+            case.proofs = [seen for seen in found if is_proof(seen.finding)]
+        incident_id = case.incident.id if case else _new_id() if found else None
+        return [replace(seen.finding, deployment=deployment.name, incident=incident_id) for seen in found]
 
-    def record(self, deployment: Deployment, diagnosis: Diagnosis) -> None:
-        """Opens the deployment's incident with this diagnosis of it, or updates the one that is open."""
-        head, earlier = diagnosis.findings[0], self._open.get(deployment.run)
+    def record(self, deployment: Deployment, diagnosis: Diagnosis, *, has_evidence: bool = True) -> None:
+        """Opens the deployment's incident with this diagnosis of it, or adds to the one that is open.
+
+        `has_evidence` says that the evidence for the diagnosis's cause is in, after which that cause stands.
+        """
+        case = self._open.get(deployment.run) or self._begin(deployment, diagnosis)
+        stored = case.incident.diagnosis
+        if case.has_evidence and (is_proof(stored.findings[0]) or not is_proof(diagnosis.findings[0])):
+            stored = record.added_to(stored, diagnosis)
+        else:
+            stored, case.has_evidence = diagnosis, has_evidence
+        cause = stored.findings[0]
+        incident = replace(case.incident, verdict=cause.verdict, summary=cause.summary, diagnosis=stored)
+        self._put(case, record.with_news(incident, diagnosis))
+
+    def mark_terminated(self, run: str) -> None:
+        case = self._open[run]
+        incident = record.with_event(case.incident, "terminating")
+        self._put(case, replace(incident, terminated=incident.events[-1].time))
+
+    def close(self, run: str, reason: str) -> None:
+        if case := self._open.pop(run, None):
+            incident = record.with_event(case.incident, "incident_closed", detail=reason)
+            self._put(case, replace(incident, closed=incident.events[-1].time))
+            self.store.in_use.discard(incident.id)
+            _announce(logging.INFO, "closed", incident, reason=reason)
+
+    def close_restarted(self, deployments: Sequence[Deployment]) -> None:
+        names = {deployment.name for deployment in deployments}
+        self.close_absent(deployments, lambda run: self._open[run].incident.deployment not in names)
+
+    def close_absent(self, deployments: Sequence[Deployment], may_be_there: Callable[[str], bool]) -> None:
+        """Closes the incidents whose runs are not among these deployments, unless they may only be out of sight."""
+        runs, names = {each.run for each in deployments}, {each.name for each in deployments}
+        for run, case in list(self._open.items()):
+            if run not in runs and not may_be_there(run):
+                is_back = case.incident.deployment in names
+                self.close(run, "the deployment was started again" if is_back else "the deployment is gone")
+
+    def _begin(self, deployment: Deployment, diagnosis: Diagnosis) -> _Open:
+        head, now = diagnosis.findings[0], time.time()
         incident = Incident(
             id=head.incident or _new_id(),
             verdict=head.verdict,
             deployment=deployment.name,
             run=deployment.run,
             summary=head.summary,
-            opened=earlier.opened if earlier else time.time(),
-            terminated=earlier.terminated if earlier else None,
+            opened=now,
+            events=(Event(now, "incident_opened", diagnosis.status),),
             diagnosis=diagnosis,
+            journals=self._journals,
         )
-        self._open[deployment.run] = incident
+        proofs = [seen for seen in _as_stored(diagnosis) if is_proof(seen.finding)]
+        case = self._open[deployment.run] = _Open(incident, proofs, has_evidence=False)
+        self.store.in_use.add(incident.id)
+        self.opened[deployment.name, head.verdict] += 1
+        _announce(logging.ERROR if is_proof(head) else logging.WARNING, "opened", incident)
+        return case
+
+    def _put(self, case: _Open, incident: Incident) -> None:
+        case.incident = incident
         self.store.put(incident)
-        if earlier is None:
-            self.opened[deployment.name, head.verdict] += 1
-            _announce(logging.ERROR if head.confidence is Confidence.PROVED else logging.WARNING, "opened", incident)
 
-    def mark_terminated(self, run: str) -> None:
-        self._open[run] = replace(self._open[run], terminated=time.time())
-        self.store.put(self._open[run])
 
-    def close(self, run: str, reason: str) -> None:
-        if incident := self._open.pop(run, None):
-            closed = replace(incident, closed=time.time())
-            self.store.put(closed)
-            _announce(logging.INFO, "closed", closed, reason=reason)
-
-    def close_restarted(self, deployments: Sequence[Deployment]) -> None:
-        current = {deployment.run for deployment in deployments}
-        for run, incident in list(self._open.items()):
-            if run not in current and any(each.name == incident.deployment and each.run > run for each in deployments):
-                self.close(run, "the deployment was started again")
+def _as_stored(diagnosis: Diagnosis) -> list[Seen]:
+    steps = {process.name: process.steps.get("real", 0) for process in diagnosis.processes}
+    return [Seen(finding, steps) for finding in diagnosis.findings]
 
 
 def _new_id() -> str:
     return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}"
 
 
-def _topic(finding: Finding) -> tuple[Verdict, str | None]:
-    in_group = finding.divergence is not None and finding.verdict is not Verdict.DEADLOCK
-    return finding.verdict, finding.divergence.group if in_group and finding.divergence else None
-
-
-def _is_sharper(new: Finding, old: Finding) -> bool:
-    """More ranks may have reached the same divergence since, and made a majority; or a peer has sent history."""
-    if new.divergence is None or old.divergence is None or new.divergence.number != old.divergence.number:
-        return False
-    reached = [sum(len(side.processes) for side in each.sides) for each in (new.divergence, old.divergence)]
-    is_narrower = reached[0] == reached[1] and set(new.culprits) < set(old.culprits)
-    return reached[0] > reached[1] or is_narrower or (new.known_bug is not None and old.known_bug is None)
-
-
 def _announce(level: int, event: str, incident: Incident, **extra: str) -> None:
     head = incident.diagnosis.findings[0]
-    fields = {
-        "event": f"incident_{event}",
-        "incident": incident.id,
-        "deployment": incident.deployment,
-        "verdict": head.verdict,
-        "confidence": head.confidence,
-        "culprits": head.culprits,
-        "known_bug": head.known_bug,
-        "summary": head.summary,
-    }
-    log.log(level, "%s", json.dumps({**fields, **extra}))
+    log_event(
+        level,
+        f"incident_{event}",
+        incident=incident.id,
+        deployment=incident.deployment,
+        verdict=head.verdict,
+        confidence=head.confidence,
+        culprits=head.culprits,
+        known_bug=head.known_bug,
+        summary=head.summary,
+        **extra,
+    )

@@ -10,7 +10,7 @@ import tarfile
 import tempfile
 import threading
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -38,6 +38,8 @@ class IncidentStore:
         self._writing = threading.Lock()
         self._unsaved: dict[str, Incident] = {}
         self.works = True
+        self.in_use: set[str] = set()
+        """The ids of the incidents that are open here. They are kept whatever the limits."""
         stored = (self._load(name) for name in self._names())
         self._index = {incident.id: _summary(incident) for incident in stored if incident}
 
@@ -52,13 +54,17 @@ class IncidentStore:
     def is_saved(self, incident_id: str) -> bool:
         return incident_id in self._index and incident_id not in self._unsaved
 
+    def is_on_disk(self, incident_id: str) -> bool:
+        """In any version, if not the latest."""
+        return os.path.exists(self._folder / incident_id / _FILE)
+
     def put(self, incident: Incident) -> None:
         with self._lock:
             self._index[incident.id] = _summary(incident)
             self._unsaved[incident.id] = incident
-            if len(self._unsaved) > _MAX_UNSAVED and not self.works:
-                lost = next(iter(self._unsaved))
-                del self._unsaved[lost], self._index[lost]
+            closed = [each for each in self._unsaved.values() if each.closed]
+            if len(closed) > _MAX_UNSAVED and not self.works:
+                del self._unsaved[closed[0].id], self._index[closed[0].id]
 
     def flush(self) -> None:
         with self._writing:
@@ -128,10 +134,11 @@ class IncidentStore:
     def _prune(self) -> None:
         max_incidents, max_bytes = self._limits
         total = 0
-        for position, summary in enumerate(self.summaries()):
+        by_worth = sorted(self.summaries(), key=lambda each: (each.id not in self.in_use, each.closed is not None))
+        for position, summary in enumerate(by_worth):
             with contextlib.suppress(OSError):
                 total += (self._folder / summary.id / _FILE).stat().st_size
-            if position and (position >= max_incidents or total > max_bytes):
+            if position and (position >= max_incidents or total > max_bytes) and summary.id not in self.in_use:
                 shutil.rmtree(self._folder / summary.id, ignore_errors=True)
                 with self._lock:
                     self._index.pop(summary.id, None)
@@ -142,4 +149,5 @@ class IncidentStore:
 
 
 def _summary(incident: Incident) -> IncidentSummary:
-    return IncidentSummary(**{field.name: getattr(incident, field.name) for field in fields(IncidentSummary)})
+    summary = IncidentSummary(**{field.name: getattr(incident, field.name) for field in fields(IncidentSummary)})
+    return replace(summary, events=tuple(replace(event, stack_groups=()) for event in summary.events))

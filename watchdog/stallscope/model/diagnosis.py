@@ -1,7 +1,7 @@
 """What is reported: the object behind /diagnose and every --json. Times are seconds since the epoch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -102,6 +102,24 @@ class DeploymentReport:
     nccl_ras: str | None = None
     run: str = ""
     """Tells this start from the others, and is the same on every node."""
+    succeeded: bool = False
+    """It has ended and another runs in its place, so it no longer counts toward the node's status."""
+    replaced_by: str | None = None
+    """The name of a later start of it that overlapped this one."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that happened to an incident."""
+
+    time: float
+    event: str
+    """`incident_opened`, `status_changed`, `terminating`, `process_ended` or `incident_closed`."""
+    status: Status | None = None
+    process: str | None = None
+    detail: str = ""
+    stack_groups: tuple[StackGroup, ...] = ()
+    """For a hang that came after the incident's evidence was taken: the stacks of that hang."""
 
 
 @dataclass(frozen=True)
@@ -125,11 +143,20 @@ class Diagnosis:
     quotes: tuple[Quote, ...] = ()
     """From `explain`: the lines that it relies on."""
     next_steps: tuple[str, ...] = ()
+    events: tuple[Event, ...] = ()
+    """Of a stored incident."""
+
+    def serving_as(self, name: str) -> str:
+        """The deployment that now does the work of the one that was called `name`."""
+        return next((each.replaced_by for each in self.deployments if each.name == name and each.replaced_by), name)
 
     def only(self, name: str) -> "Diagnosis":
         deployments = tuple(each for each in self.deployments if each.name == name)
         known = ", ".join(each.name for each in self.deployments) or "none"
-        missing = (f"No deployment is called {name!r}. In sight: {known}.",)
+        missing = (
+            f"No deployment is called {name!r}. In sight: {known}.",
+            *(() if self.deployments else self.blind_spots),
+        )
         return Diagnosis(
             status=worst(each.status for each in deployments),
             findings=tuple(each for each in self.findings if each.deployment == name),
@@ -152,12 +179,19 @@ class IncidentSummary:
     opened: float
     closed: float | None = None
     terminated: float | None = None
+    events: tuple[Event, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Incident(IncidentSummary):
     format: int = 1
     diagnosis: Diagnosis
+    journals: str | None = None
+    """The folder that its sidecar watched. Sidecars of other folders may share the store, and leave it alone."""
+
+    @property
+    def with_events(self) -> Diagnosis:
+        return replace(self.diagnosis, events=self.events)
 
 
 @dataclass(frozen=True)

@@ -124,3 +124,5 @@ class Finding:
     """When the fault happened or the wait began, in seconds since the epoch. A death leaves no time."""
     divergence: Divergence | None = None
     known_bug_details: KnownBug | None = None
+    outlived: bool = False
+    """Of a proof: the ranks have all finished steps since, so it does not explain a later wait."""

@@ -133,6 +133,10 @@ class Mark:
     in_wait: bool = False
     marks_signals: bool = False
     """Of a teardown: a stop signal would have left a mark, since the probe's handler was still in place."""
+    dead: frozenset[str] | None = None
+    """The keys of those that had died by then. It outweighs `alive`, which also lacks any whose journal was deleted."""
+    by_sidecar: bool = False
+    """Of a signal: it is the SIGKILL with which a sidecar ended a hang."""
 
 
 class Backlog(NamedTuple):
@@ -185,6 +189,17 @@ class Identity:
     gpu: str | None = None
     patches: tuple[PatchState, ...] = ()
     blind_spots: tuple[str, ...] = ()
+    uid: int | None = None
+    """The owner of its journal, as the kernel gives it."""
+    boot: str = ""
+    """Times of two boots cannot be compared."""
+    ended_groups: frozenset[str] = frozenset()
+    """The ids of groups that it has destroyed. Their other members may have forgotten them."""
+
+    @property
+    def order(self) -> tuple[float, str]:
+        """By age. A key alone will not do, since it holds the wall clock, which can step back."""
+        return self.started, self.key
 
     @property
     def replica(self) -> int:
@@ -268,11 +283,15 @@ class Deployment:
     taken: float
     wall_offset: float = 0.0
     """Add it to a time to get seconds since the epoch."""
+    succeeded: bool = False
+    """Nothing of it lives here, and another deployment serves in its place or has started since."""
+    replaced_by: str | None = None
+    """The name given to a later start of it, which began while this one still had the name."""
 
     @cached_property
     def run(self) -> str:
         """Tells this start of the deployment from its others."""
-        return min(process.identity.key for process in self.local)
+        return min(process.identity.order for process in self.local)[1]
 
     @cached_property
     def shared_run(self) -> str:
@@ -320,6 +339,10 @@ class Deployment:
         return any(process.alive for process in self.processes)
 
     @cached_property
+    def was_terminated(self) -> bool:
+        return any(mark.by_sidecar for process in self.processes for mark in process.marks)
+
+    @cached_property
     def is_starting(self) -> bool:
         unready = any(process.phase not in ("serving", "sleeping") for process in self.core)
         return unready or not self.core
@@ -332,3 +355,5 @@ class Snapshot:
     wall_offset: float
     problems: tuple[str, ...] = ()
     """What could not be read."""
+    replaced: tuple[Deployment, ...] = ()
+    """Those that have been started again, and are reported no more."""

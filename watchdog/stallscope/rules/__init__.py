@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stallscope.model.finding import Confidence, Finding, Status, Verdict
+from stallscope.model.links import linked_to
+from stallscope.model.snapshot import Process
 from stallscope.rules import (
     collective_mismatch,
     coverage,
@@ -12,6 +14,7 @@ from stallscope.rules import (
     device_stalled,
     engine_stalled,
     left_out,
+    post_mortem,
     rank_failed,
     rank_stalled,
     stalls,
@@ -22,7 +25,7 @@ from stallscope.rules import (
 from stallscope.rules.scene import Cause, Limits, Scene
 from stallscope.rules.waits import is_idle, owes_reply
 
-__all__ = ["Limits", "Scene", "findings_of", "phase_of", "status_of"]
+__all__ = ["Limits", "Scene", "findings_of", "held_by_proof", "phase_of", "stall_before_the_end", "status_of"]
 
 _PROOF_HANG_SECONDS = 1.0
 
@@ -34,10 +37,22 @@ def findings_of(scene: Scene) -> list[Finding]:
     latest = max((cause.at for cause in divergences), default=-math.inf)
     deadlocks = [cause._replace(at=max(cause.at, latest)) for cause in deadlock.find(scene)]
     causes = sorted([*divergences, *deadlocks, *rank_failed.find(scene)], key=lambda cause: cause.at)
-    if not causes:
-        return [cause.finding for cause in _suspicions(scene)]
-    head, *rest = (cause.finding for cause in causes)
-    return [head, *(_beneath(head, finding) for finding in rest)]
+    findings = [cause.finding for cause in causes]
+    if all(finding.outlived for finding in findings):
+        return [*findings, *(cause.finding for cause in _suspicions(scene))]
+    # Ranks that are out of step stay so, and hang on it sooner or later. Any other fault is over once it is outlived.
+    head = next(finding for finding in findings if not finding.outlived or finding.verdict is Verdict.STEP_SKEW)
+    return [finding if finding is head else _beneath(head, finding) for finding in findings]
+
+
+def stall_before_the_end(scene: Scene, findings: Sequence[Finding]) -> list[Finding]:
+    """For a deployment that is first seen dead: a stall that preceded its end, unless `findings` explain that stall."""
+    stalls = [cause.finding for cause in _suspicions(post_mortem.last_moment(scene))]
+    return [
+        stall
+        for stall in stalls
+        if all(f.verdict is Verdict.RANK_FAILED and not set(f.culprits) <= set(stall.culprits) for f in findings)
+    ]
 
 
 def _beneath(head: Finding, finding: Finding) -> Finding:
@@ -69,20 +84,42 @@ def status_of(scene: Scene, findings: Sequence[Finding]) -> Status:
         if next(coverage.gaps(deployment), None) or not deployment.is_alive:
             return Status.UNKNOWN
         return Status.STARTING if deployment.is_starting else Status.HEALTHY
-    failed = any(finding.verdict is Verdict.RANK_FAILED for finding in findings)
-    if failed and not all(process.alive for process in deployment.processes):
+    if _has_crashed(scene, findings):
         return Status.CRASHED
-    head = findings[0]
-    if head.confidence is Confidence.PROVED:
-        return Status.HUNG if _longest_wait(scene) >= _PROOF_HANG_SECONDS else Status.DEGRADED
-    return Status.HUNG if _shows_no_work(scene, head) else Status.DEGRADED
+    if deployment.was_terminated or held_by_proof(scene, findings):
+        return Status.HUNG
+    present = [finding for finding in findings if not finding.outlived]
+    is_suspicion = bool(present) and present[0].confidence is Confidence.SUSPECTED
+    return Status.HUNG if is_suspicion and _shows_no_work(scene, present[0]) else Status.DEGRADED
 
 
-def _longest_wait(scene: Scene) -> float:
+def held_by_proof(scene: Scene, findings: Sequence[Finding]) -> list[Process]:
+    """The engines and workers that are linked to a proof which still holds, once one of them has waited a while."""
+    proofs = [finding for finding in findings if finding.confidence is Confidence.PROVED and not finding.outlived]
+    if not proofs:
+        return []
+    names = {name for proof in proofs for name in (*proof.culprits, *proof.waiting)}
+    involved = linked_to(scene.now, names) if names else list(scene.now.core)
+    # After a death vLLM shuts down by itself, and is given the time to.
+    is_crash = all(proof.verdict is Verdict.RANK_FAILED for proof in proofs) and _has_crashed(scene, proofs)
+    patience = scene.limits.stall_seconds if is_crash else _PROOF_HANG_SECONDS
+    return involved if _longest_wait(scene, involved) >= patience else []
+
+
+def _has_crashed(scene: Scene, findings: Sequence[Finding]) -> bool:
+    failures = [finding for finding in findings if finding.verdict is Verdict.RANK_FAILED]
+    dead = [process for process in scene.now.processes if not process.alive] if failures else []
+    if scene.now.was_terminated:  # what our own kill ended did not crash
+        blamed = {name for failure in failures for name in failure.culprits}
+        return any(p.name in blamed and not any(mark.by_sidecar for mark in p.marks) for p in dead)
+    return bool(dead)
+
+
+def _longest_wait(scene: Scene, processes: Sequence[Process]) -> float:
     """For a peer. An idle worker waits for none, and a busy one may be waiting where no hook sees it."""
     since = [
         process.wait.since if process.wait else process.progress
-        for process in scene.now.core
+        for process in processes
         if process.alive and (process.wait or process.busy or process.device_is_behind)
         if not is_idle(process, process.wait) or owes_reply(process) or process.device_is_behind
     ]

@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 
 from stallscope.model.finding import Verdict
-from stallscope.rules import reporting, wording
+from stallscope.rules import outlived, partings, reporting, wording
 from stallscope.rules.partings import Parting
 from stallscope.rules.scene import Cause, Scene
 
 
 def find(scene: Scene) -> Iterator[Cause]:
-    for parting in scene.partings.values():
+    for key, parting in scene.partings.items():
         if parting.in_form:
-            yield _mismatch(scene, parting) if parting.located else out_of_sight(scene, parting)
+            cause = _mismatch(scene, parting) if parting.located else out_of_sight(scene, parting)
+            yield cause.outlived_if(key in scene.outlived)
+        later = partings.later(parting, min(scene.stopped_at, scene.graph.ended_at)) if key in scene.outlived else ()
+        if anew := next((each for each in later if not outlived.parting(each)), None):
+            yield _mismatch(scene, anew)
 
 
 def _mismatch(scene: Scene, parting: Parting) -> Cause:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stallscope.model.snapshot import Deployment
+from stallscope.model.snapshot import Deployment, Member
 from stallscope.rules import wording
 
 _NEEDED_FOR_HEALTH = frozenset({"operations", "queues", "steps", "scheduler", "stops"})
@@ -12,6 +12,11 @@ def gaps(deployment: Deployment) -> Iterator[str]:
     for process in deployment.processes:
         if unseen := process.blind & _NEEDED_FOR_HEALTH:
             yield f"{process.name} does not record {' or '.join(sorted(unseen))}, so it cannot be vouched for."
+    if deleted := [process.name for process in deployment.processes if "journal" in process.blind]:
+        yield (
+            f"The journal of {wording.names(deleted)} was deleted, so only this sidecar still sees it. "
+            "Restart vLLM, and keep whatever cleans up away from STALLSCOPE_DIR."
+        )
     if deployment.is_starting:
         return
     for process in deployment.core:
@@ -21,8 +26,7 @@ def gaps(deployment: Deployment) -> Iterator[str]:
     incomplete = {
         f"Only {len(members)} of the {members[0].side.size} members of group {members[0].side.name} are in sight. "
         "The others run without the probe, or on a node whose sidecar is not among the --peers that answer."
-        for members in deployment.groups.values()
-        if members[0].side.required and len(members) < members[0].side.size
+        for members in _incomplete_groups(deployment)
     }
     yield from sorted(incomplete)
     if not any(process.is_worker for process in deployment.core):
@@ -30,7 +34,21 @@ def gaps(deployment: Deployment) -> Iterator[str]:
 
 
 def lacks_members(deployment: Deployment) -> bool:
-    return any(each[0].side.required and len(each) < each[0].side.size for each in deployment.groups.values())
+    return any(_incomplete_groups(deployment))
+
+
+def lacks_journals(deployment: Deployment) -> bool:
+    """Some of its processes are known to be out of sight: the first of them, a group's member, or a queue's writer."""
+    queues = (ends for ends in deployment.channels.values() if ends[0][1].is_queue)
+    has_gaps = lacks_members(deployment) or not all(any(end.writes for _, end in ends) for ends in queues)
+    return not any(p.identity.root for p in deployment.processes) or (has_gaps and not deployment.is_starting)
+
+
+def _incomplete_groups(deployment: Deployment) -> Iterator[tuple[Member, ...]]:
+    for key, members in deployment.groups.items():
+        is_short = members[0].side.required and len(members) < members[0].side.size
+        if is_short and not any(key in member.process.identity.ended_groups for member in members):
+            yield members
 
 
 def blind_spots(deployment: Deployment) -> Iterator[str]:

@@ -16,8 +16,10 @@ from stallscope_probe.releases import is_lockstep
 
 def find(scene: Scene) -> Iterator[Cause]:
     for key, members in scene.now.groups.items():
-        agrees_so_far = is_lockstep(members[0].side.name) and key not in scene.partings
-        if agrees_so_far and (cause := _in_group(scene, partings.comparable(members))):
+        name, parting = members[0].side.name, scene.partings.get(key)
+        # After a skew of steps the numbers no longer pair the right steps. After a mismatch in form they still do.
+        is_paired = parting is None or (key in scene.outlived and parting.in_form and name == "tp")
+        if is_paired and is_lockstep(name) and (cause := _in_group(scene, partings.comparable(members))):
             yield cause
 
 

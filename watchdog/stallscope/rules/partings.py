@@ -1,6 +1,6 @@
 """Finds the first operation at which a group's members disagree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from stallscope.model.snapshot import Member, Operation
@@ -35,13 +35,7 @@ def first(members: Sequence[Member], before: float) -> Parting | None:
     """Looks only at operations entered before `before`: a stop signal cuts steps short at different places."""
     members = comparable(members)
     sees_steps = not any("steps" in member.process.blind for member in members)
-    by_number: dict[int, dict[str, Operation]] = {}
-    for process, side in members:
-        for operation in side.operations:
-            if operation.entered < before:
-                by_number.setdefault(operation.number, {})[process.name] = operation
-    for number in sorted(by_number):
-        operations = by_number[number]
+    for number, operations in _by_number(members, before):
         one, *others = operations.values()
         if any(other.digest != one.digest for other in others):
             located = any((other.call.form, other.size) != (one.call.form, one.size) for other in others)
@@ -50,3 +44,25 @@ def first(members: Sequence[Member], before: float) -> Parting | None:
             located = any(other.opens_step != one.opens_step for other in others)
             return Parting(members, number, operations, in_form=False, located=located)
     return None
+
+
+def later(parting: Parting, before: float) -> Iterator[Parting]:
+    """Digests differ for ever after a parting, so only the operations themselves can show another.
+
+    A difference in form that the members have already got past is not given again.
+    """
+    passed = {operation.call.form for operation in parting.operations.values()}
+    for number, operations in _by_number(parting.members, before):
+        forms = {operation.call.form for operation in operations.values()}
+        sizes = {operation.size for operation in operations.values()}
+        if number > parting.number and (len(sizes) > 1 or (len(forms) > 1 and forms != passed)):
+            yield Parting(parting.members, number, operations, in_form=True, located=True)
+
+
+def _by_number(members: Sequence[Member], before: float) -> list[tuple[int, dict[str, Operation]]]:
+    found: dict[int, dict[str, Operation]] = {}
+    for process, side in members:
+        for operation in side.operations:
+            if operation.entered < before:
+                found.setdefault(operation.number, {})[process.name] = operation
+    return sorted(found.items())

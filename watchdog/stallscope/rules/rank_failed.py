@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 
 from stallscope.model.finding import Verdict
+from stallscope.model.links import linked_to
 from stallscope.model.snapshot import Mark, Process
-from stallscope.rules import coverage, reporting, stops, wording
+from stallscope.rules import coverage, outlived, reporting, stops, wording
 from stallscope.rules.scene import Cause, Scene
 
 _BEAT_SECONDS = 0.3
@@ -17,6 +18,8 @@ def find(scene: Scene) -> Iterator[Cause]:
         return
     if any("stops" in process.blind for process in processes):
         return
+    if not scene.now.is_alive and coverage.lacks_journals(scene.now):
+        return  # the mark of a deliberate stop may have been in a journal that is gone
     vanished = [process for process in processes if _vanished(scene, process)]
     failures = sorted(
         ((mark, process) for process in scene.now.core if (mark := _own_failure(scene, process))),
@@ -29,15 +32,21 @@ def find(scene: Scene) -> Iterator[Cause]:
     if any(process.alive and process.seen and process.seen < min(times, default=0) for process in processes):
         return
     if vanished:
-        yield _death(scene, vanished)
+        last_seen = max(process.heartbeat for process in vanished) + _BEAT_SECONDS
+        is_core = any(process.is_worker or process.is_engine for process in vanished)
+        yield _death(scene, vanished).outlived_if(not is_core and outlived.failure(scene.now.core, last_seen))
     elif failures:
-        yield _failure(scene, failures)
+        mark, process = failures[0]
+        served_on = process.alive and outlived.failure(linked_to(scene.now, [process.name]), mark.at)
+        yield _failure(scene, failures).outlived_if(served_on)
 
 
 def _was_alive(process: Process, mark: Mark, marker: Process) -> bool:
     if process.origin != marker.origin:  # a roll call covers one node
         follows_a_death = mark.cause == "teardown" or mark.in_wait
         return process.heartbeat + (0 if follows_a_death else _BEAT_SECONDS) >= mark.at
+    if mark.dead is not None:
+        return process.identity.key not in mark.dead
     return mark.alive is None or process.identity.key in mark.alive or process.identity.started > mark.at
 
 
@@ -49,6 +58,7 @@ def _vanished(scene: Scene, process: Process) -> bool:
         _was_alive(process, mark, other)
         for other in scene.now.processes
         for mark in other.marks
+        if not mark.by_sidecar  # a sidecar marks each process that it kills
         if mark.cause == "teardown" or (mark.cause != "raise" and other.identity.launch == process.identity.launch)
     )
 

@@ -1,13 +1,13 @@
 """What a rule is given, and what it returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Deployment, Process
-from stallscope.rules import partings, stops, waits
+from stallscope.rules import outlived, partings, stops, waits
 
 HISTORY_SECONDS = 0.9
 """How long a proof that blames everyone waits for the earlier steps, which are read only once ranks stand still."""
@@ -50,6 +50,11 @@ class Scene:
         found = {key: partings.first(members, self.stopped_at) for key, members in self.now.groups.items()}
         return {key: parting for key, parting in found.items() if parting}
 
+    @cached_property
+    def outlived(self) -> frozenset[str]:
+        """The groups whose members have parted, and have all finished steps since."""
+        return frozenset(key for key, parting in self.partings.items() if outlived.parting(parting))
+
     def age(self, since: float) -> float:
         return self.now.taken - since
 
@@ -62,3 +67,6 @@ class Cause(NamedTuple):
     at: float
     """When it happened; for a stall, when the wait began."""
     finding: Finding
+
+    def outlived_if(self, condition: bool) -> "Cause":
+        return self._replace(finding=replace(self.finding, outlived=True)) if condition else self

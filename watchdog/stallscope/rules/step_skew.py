@@ -11,9 +11,10 @@ from stallscope.rules.scene import Cause, Scene
 
 
 def find(scene: Scene) -> Iterator[Cause]:
-    for parting in scene.partings.values():
+    for key, parting in scene.partings.items():
         if not parting.in_form:
-            yield _opening(scene, parting) if parting.located else collective_mismatch.out_of_sight(scene, parting)
+            cause = _opening(scene, parting) if parting.located else collective_mismatch.out_of_sight(scene, parting)
+            yield cause.outlived_if(key in scene.outlived)
     for members in scene.now.groups.values():
         if members[0].side.name == ENGINE_GROUP and (engines := partings.comparable(members)):
             latest = max(engine.side.issued for engine in engines)
@@ -78,7 +79,17 @@ def _meeting(scene: Scene, engines: tuple[Member, ...], number: int) -> Cause | 
         ),
         blamed=off_beat or ahead,
         waiting=(tally.worker for tally in tallies),
-    )
+    ).outlived_if(_have_met(engines, number) and not _blocks(scene, engines, ahead, behind))
+
+
+def _have_met(engines: tuple[Member, ...], number: int) -> bool:
+    return all(engine.side.issued >= number for engine in engines)
+
+
+def _blocks(scene: Scene, engines: tuple[Member, ...], ahead: list[str], behind: list[str]) -> bool:
+    """Under async scheduling, replicas can serve on one step out of line. It hangs once no engine can give the step."""
+    is_awaited = any(edge.target in behind for name in ahead for edge in scene.graph.edges[name])
+    return is_awaited and all(each.process.wait and not each.process.is_stopped for each in engines)
 
 
 def _tally(engine: Member, worker: Process, number: int) -> _Tally | None:

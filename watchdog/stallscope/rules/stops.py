@@ -7,6 +7,8 @@ from stallscope.model.snapshot import Deployment, Mark, Process
 
 # A signal to a whole process group reaches each handler at its own pace.
 SAME_SIGNAL_SECONDS = 1.0
+# Under async scheduling a worker opens further steps before it is held up by one that went wrong, but fewer than these.
+RUN_AHEAD_STEPS = 4
 
 
 def deliberate_stop(deployment: Deployment, launch: str | None = None) -> float:
@@ -16,15 +18,21 @@ def deliberate_stop(deployment: Deployment, launch: str | None = None) -> float:
 
 def first_ending(deployment: Deployment) -> float:
     """When waits began to be cut short, by a stop, a crash or a timeout."""
-    marks = (mark for process in deployment.processes for mark in process.marks)
-    return min((mark.at for mark in marks if mark.cause != "raise" or mark.in_wait), default=math.inf)
+    marks = (mark for process in deployment.processes for mark in process.marks if _cuts_waits_short(process, mark))
+    return min((mark.at for mark in marks), default=math.inf)
+
+
+def _cuts_waits_short(process: Process, mark: Mark) -> bool:
+    if mark.cause != "raise":
+        return True
+    return mark.in_wait and sum(step.opened > mark.at for step in process.steps[-RUN_AHEAD_STEPS:]) < RUN_AHEAD_STEPS
 
 
 def _deliberate(deployment: Deployment, launch: str | None) -> Iterator[tuple[Process, Mark]]:
     for process in deployment.processes:
         for mark in process.marks:
             if mark.cause == "signal":
-                if _is_in_charge(process) or _reached_everyone(deployment, mark):
+                if mark.by_sidecar or _is_in_charge(process) or _reached_everyone(deployment, mark):
                     yield process, mark
             elif mark.cause != "raise" and process.identity.root and launch in (None, process.identity.launch):
                 yield process, mark

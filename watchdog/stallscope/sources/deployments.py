@@ -1,39 +1,85 @@
 """Sorts processes into deployments, and names them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from stallscope.model.finding import in_order
-from stallscope.model.snapshot import ENGINE_GROUP, Process
+from stallscope.model.links import linked
+from stallscope.model.snapshot import Process
 
 Run = list[Process]
 """One start of one deployment, oldest process first."""
 
 
 def runs_of(processes: Iterable[Process]) -> list[Run]:
-    """A run is whatever shares a group, a queue or a launch. Oldest first."""
+    """A run is whatever shares a group, a queue or a launch, under one UID. Oldest first."""
     runs: list[Run] = []
-    for part in _linked(sorted(processes, key=lambda process: process.identity.key)):
-        # One script may start several engines, whose ranks have one launch and the same names.
-        launches = {process.identity.launch for process in part}
-        kin = [run for run in reversed(runs) if any(process.identity.launch in launches for process in run)]
-        for run in kin:
-            if not _names(run) & _names(part):
-                runs.remove(run)
-                part = run + part  # noqa: PLW2901
-        runs.append(sorted(part, key=lambda process: process.identity.key))
-    return sorted(runs, key=lambda run: run[0].identity.key)
+    for part in linked(sorted(processes, key=_age), lambda process: process.identity.uid):
+        launches, name = {_launch(process) for process in part}, part[0].identity.deployment
+        kin = [run for run in reversed(runs) if any(_launch(process) in launches for process in run)]
+        for run in sorted(kin, key=lambda run: run[0].identity.deployment != name):
+            if _can_be_one(run, part):
+                runs = [other for other in runs if other is not run]
+                part = sorted(run + part, key=_age)  # noqa: PLW2901
+        runs.append(part)
+    return sorted(runs, key=lambda run: _age(run[0]))
+
+
+def _age(process: Process) -> tuple[float, str]:
+    return process.identity.order
+
+
+def _launch(process: Process) -> tuple[int | None, str]:
+    return process.identity.uid, process.identity.launch
+
+
+def _can_be_one(earlier: Run, later: Run) -> bool:
+    """A launch is inherited: by the several engines of one script, by a neighbour, and by a restart."""
+    servers = {p.identity.deployment for p in (*earlier, *later) if p.identity.roles == ("frontend",)}
+    had_ended = not is_alive(earlier) and _last_seen(earlier) < later[0].identity.started
+    is_restart = had_ended and "frontend" in later[0].identity.roles
+    return not _names(earlier) & _names(later) and len(servers) < 2 and not is_restart
+
+
+def is_alive(run: Run) -> bool:
+    return any(process.alive for process in run)
+
+
+def _last_seen(run: Run) -> float:
+    return max(process.heartbeat for process in run)
+
+
+def _is_later(run: Run, than: Run) -> bool:
+    return is_alive(run) if _are_of_two_boots(run, than) else _age(run[0]) > _age(than[0])
+
+
+def _are_of_two_boots(one: Run, other: Run) -> bool:
+    boots = one[0].identity.boot, other[0].identity.boot
+    return all(boots) and boots[0] != boots[1]
 
 
 def is_replaced(run: Run, by: Run) -> bool:
     """Whether `by` is a restart. Workers may outlive their server, so it is enough that the first process is gone."""
     first, successor = run[0], by[0]
-    same_name = first.identity.deployment == successor.identity.deployment
-    if not same_name or successor.identity.key <= first.identity.key:
+    if not is_later_namesake(by, run):
         return False
+    if _are_of_two_boots(run, by):
+        return True
     core = [process for process in run if process.is_worker or process.is_engine]
     gone = [first] if not first.alive else core if core and not any(process.alive for process in core) else []
     return bool(gone) and all(process.heartbeat <= successor.identity.started for process in gone)
+
+
+def is_later_namesake(run: Run, of: Run) -> bool:
+    return run[0].identity.deployment == of[0].identity.deployment and _is_later(run, of)
+
+
+def is_succeeded(run: Run, by: Run) -> bool:
+    """Whether a run that has ended has given way to another, whatever its name: a later one, or one that serves on."""
+    if is_alive(run):
+        return False
+    ended = _last_seen(run)
+    return _is_later(by, run) or any(p.alive and step.opened > ended for p in by for step in p.steps[-1:])
 
 
 def with_names(run: Run) -> tuple[Process, ...]:
@@ -53,23 +99,3 @@ def with_names(run: Run) -> tuple[Process, ...]:
 
 def _names(run: Run) -> set[str]:
     return {process.identity.name for process in run} - {"frontend"}
-
-
-def _linked(processes: Sequence[Process]) -> list[Run]:
-    parent = list(range(len(processes)))
-
-    def root(index: int) -> int:
-        while parent[index] != index:
-            parent[index] = parent[parent[index]]
-            index = parent[index]
-        return index
-
-    owner: dict[str, int] = {}
-    for index, process in enumerate(processes):
-        groups = (side.id for side in process.groups if side.id and side.required and side.id != ENGINE_GROUP)
-        for link in (*groups, *(channel.id for channel in process.channels if channel.is_queue)):
-            parent[root(index)] = root(owner.setdefault(link, index))
-    parts: dict[int, Run] = {}
-    for index, process in enumerate(processes):
-        parts.setdefault(root(index), []).append(process)
-    return list(parts.values())

@@ -30,6 +30,7 @@ class GroupFact(BaseModel):
     required: bool
     ring: Annotated[int, Field(ge=layout.RINGS_OFFSET, lt=layout.SIZE)]
     capacity: Annotated[int, Field(ge=1, le=layout.LARGE_RING)]
+    generation: Count = 0
 
 
 class ChannelFact(BaseModel):
@@ -40,8 +41,11 @@ class ChannelFact(BaseModel):
     peer: int
 
 
-class _GroupId(BaseModel):
+class _OfLane(BaseModel):
     lane: Lane
+
+
+class _GroupId(_OfLane):
     id: str
 
 
@@ -64,6 +68,7 @@ class _GraphFact(BaseModel):
 class MarkNote(BaseModel):
     at: Count
     alive: list[str] | None
+    dead: list[str] | None = None
     error: str | None = None
     site: Site = []
     in_wait: bool = False
@@ -92,12 +97,23 @@ def unframe(data: bytes | memoryview) -> tuple[Any, int] | None:
     body = bytes(data[layout.FRAME.size : layout.FRAME.size + length])
     if not length or len(body) != length or zlib.crc32(body) != checksum:
         return None
-    return json.loads(body), layout.FRAME.size + length
+    content = json.loads(body)
+    if (
+        b"\\ud" in body
+    ):  # Python holds the bytes of a name that is not UTF-8 as lone surrogates, which no report can carry
+        content = json.loads(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
+    return content, layout.FRAME.size + length
 
 
 class Facts:
-    def __init__(self, key: str) -> None:
-        self.identity = Identity(key)
+    def __init__(self, key: str, uid: int | None = None, edition: int = 0) -> None:
+        self.identity = Identity(key, uid=uid)
+        self.edition = edition
+        self.name: str | None = None
+        """The name that the journal was made under. Older probes do not give it."""
+        self.has_stop_file = False
+        self.ended: set[int] = set()
+        self.forgotten = 0
         self.groups: dict[int, GroupFact] = {}
         self.group_ids: dict[int, str] = {}
         self.channels: dict[int, ChannelFact] = {}
@@ -120,6 +136,8 @@ class Facts:
         channel = self.channels.get(lane)
         if channel is None or channel.group is None:
             return channel.key if channel else None
+        if lane in self.ended and channel.group not in self.ended:  # its group's lane has gone to another
+            return None
         return f"{self.group_ids[channel.group]}/{channel.key}" if channel.group in self.group_ids else None
 
     def _add(self, fact: dict[str, Any]) -> None:
@@ -127,7 +145,14 @@ class Facts:
             case "identity":
                 self.wall_offset = fact["wall_offset"] / 1e9 if "wall_offset" in fact else self.wall_offset
                 changes = {**fact, "started": fact["started"] / 1e9} if "started" in fact else fact
-                self.identity = _IDENTITY.validate_python({**vars(self.identity), **changes, "key": self.identity.key})
+                ours = {"key": self.identity.key, "uid": self.identity.uid}
+                self.identity = _IDENTITY.validate_python({**vars(self.identity), **changes, **ours})
+            case "journal":
+                self.name = str(fact["name"])
+            case "stop_file":
+                self.has_stop_file = True
+            case "ended" | "forgotten":
+                self._end(_OfLane.model_validate(fact).lane, forget=fact["fact"] == "forgotten")
             case "blind_spot" if fact["text"] not in self.identity.blind_spots:
                 self.identity = replace(self.identity, blind_spots=(*self.identity.blind_spots, str(fact["text"])))
             case "patch":
@@ -152,3 +177,13 @@ class Facts:
             case "graph":
                 graph = _GraphFact.model_validate(fact)
                 self.graphs[graph.id] = [(self.calls[call], size) for call, size in graph.operations]
+
+    def _end(self, lane: int, *, forget: bool) -> None:
+        self.ended.add(lane)
+        if forget:
+            self.forgotten += 1
+            self.ended.remove(lane)
+            for table in (self.groups, self.group_ids, self.channels):
+                table.pop(lane, None)
+        ids = frozenset(self.group_ids[each] for each in self.ended if each in self.group_ids)
+        self.identity = replace(self.identity, ended_groups=ids)

@@ -1,10 +1,13 @@
 """Reads one journal, trusting nothing in it. It uses pread, since a mapped file that shrinks kills its reader."""
 
 import array
+import contextlib
 import fcntl
 import os
 import stat
 import struct
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -22,6 +25,10 @@ _CAUSES: tuple[Literal["signal", "teardown", "exit", "raise"], ...] = ("signal",
 _WAIT_KINDS = {kind.value: WaitKind[kind.name] for kind in layout.WaitKind}
 _OUTPUTS = TypeAdapter(list[dict[str, Any]])
 
+_ATTEMPTS = 3
+_HEARTBEAT_SECONDS = 0.5
+_SAME_CLOCK_SECONDS = 0.01
+
 UNREADABLE = (OSError, DamagedJournal, ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
@@ -30,7 +37,7 @@ class JournalFile:
         self.path = path
         self._file = open(path, "rb", buffering=0, opener=_open_plain_file)  # noqa: SIM115
         self._fd = self._file.fileno()
-        self.facts = Facts(path.name.removesuffix(layout.SUFFIX))
+        self.facts = Facts(path.name.removesuffix(layout.SUFFIX), os.fstat(self._fd).st_uid)
         self.steps = StepRing(self._fd)
         self.rings: dict[int, OperationRing] = {}
         self._marks: dict[str, Mark] = {}
@@ -49,25 +56,41 @@ class JournalFile:
         kind, _, _, _, pid = _FLOCK.unpack(answer)
         return None if kind == fcntl.F_UNLCK else max(0, int(pid))
 
+    @property
+    def is_final(self) -> bool:
+        """It has been read since its writer died."""
+        return self._last_words is not None
+
+    @property
+    def is_misnamed(self) -> bool:
+        """It was made under another name, as far as has been read."""
+        return self.facts.name not in (None, self.facts.identity.key)
+
+    def mark_kill(self) -> None:
+        """Notes that we are about to kill the writer, also for other readers, so that none takes it for a crash."""
+        now = time.monotonic_ns()
+        self._marks.setdefault("kill", Mark("signal", now / 1e9, by_sidecar=True))
+        with contextlib.suppress(OSError):  # a link holds the time without a page, which a full tmpfs would refuse
+            self.path.with_suffix(layout.KILL_SUFFIX).symlink_to(str(now))
+
     def read(self, holder: int | None) -> Process:
         """The process with its counters. Its groups are in the order of `rings`, and have no operations yet."""
         if self._last_words is not None:
             return self._last_words
-        self._read_facts()
-        first, second = self._words(), self._words()
+        first, second = self._two_readings()
         first[layout.HEARTBEAT] = second[layout.HEARTBEAT]
         steady = first == second
         # Either reading may have caught a word half written, or be out of date; the lower count is always safe.
         words = first if steady else array.array("Q", map(min, first, second))
-        if second[layout.FACT_BYTES] != self.facts.consumed:
-            self._read_facts()
+        marks = self._read_marks(second, dead=holder is None)
+        unmarked = frozenset({"stops"}) if holder is None and self._has_lost_stop_file() else frozenset()
         process = Process(
             name=self.facts.identity.name,
             identity=self.facts.identity,
             alive=holder is not None,
             pid=holder or None,
             phase=_PHASES[min(words[layout.PHASE], len(_PHASES) - 1)],
-            blind=_blind(second[layout.BLIND]),
+            blind=_blind(second[layout.BLIND]) | unmarked,
             steady=steady,
             heartbeat=words[layout.HEARTBEAT] / 1e9,
             progress=max(first[layout.PROGRESS], second[layout.PROGRESS]) / 1e9,
@@ -82,10 +105,11 @@ class JournalFile:
             empty_steps=words[layout.EMPTY_STEPS],
             left_real_step=second[layout.LEFT_REAL_STEP] / 1e9,
             backlog=_backlog(words),
-            marks=self._read_marks(second[layout.NOTE_SERIAL], dead=holder is None),
+            marks=marks,
             device_issued=words[layout.MARKS_ISSUED],
             device_finished=second[layout.MARKS_FINISHED],
         )
+        process = _without_survived_wait(process)
         if holder is None:
             self._last_words = process
         return process
@@ -104,16 +128,44 @@ class JournalFile:
         except UNREADABLE:
             return []
 
+    def _two_readings(self) -> tuple["array.array[int]", "array.array[int]"]:
+        """Of the words, with facts that fit them: a lane that changed hands meanwhile holds another group's counts."""
+        self._read_facts()
+        for _ in range(_ATTEMPTS):
+            first, second, known = self._words(), self._words(), (self.facts.edition, self.facts.forgotten)
+            if (second[layout.FACT_EDITION], second[layout.FACT_BYTES]) != (self.facts.edition, self.facts.consumed):
+                self._read_facts()
+            if known == (self.facts.edition, self.facts.forgotten):
+                return first, second
+        lanes = slice(layout.FIRST_LANE_WORD, None)
+        del first[lanes], second[lanes]  # groups come and go too fast to be seen in this reading
+        return first, second
+
     def _read_facts(self) -> None:
-        head = self._exactly(8 * (layout.FACT_BYTES + 1), 0)
+        for _ in range(_ATTEMPTS):
+            edition, used = self._facts_extent()
+            start = self.facts.consumed if edition == self.facts.edition else 0
+            if used <= start:
+                return
+            data = self._exactly(used - start, layout.FACTS_OFFSET + start)
+            if edition % 2 == 0 and edition == self._facts_extent()[0]:
+                if edition != self.facts.edition:
+                    self.facts, self.rings = Facts(self.facts.identity.key, self.facts.identity.uid, edition), {}
+                self.facts.extend(data)
+                return
+            time.sleep(0.001)
+        raise DamagedJournal("its facts are being rewritten")
+
+    def _facts_extent(self) -> tuple[int, int]:
+        """Their edition, and their length in bytes."""
+        head = self._exactly(8 * (layout.FACT_EDITION + 1), 0)
         magic, version = layout.HEADER.unpack_from(head)
         if magic != layout.MAGIC:
             raise DamagedJournal("it is not a stallscope journal")
-        if version != layout.VERSION:
+        if version not in (layout.VERSION, layout.REUSING_VERSION):
             raise DamagedJournal(f"its format {version} is not one that this sidecar knows; upgrade the sidecar")
-        used = min(int.from_bytes(head[-8:], "little"), layout.FACTS_SIZE)
-        if used > self.facts.consumed:
-            self.facts.extend(self._exactly(used - self.facts.consumed, layout.FACTS_OFFSET + self.facts.consumed))
+        words = array.array("Q", head)
+        return words[layout.FACT_EDITION], min(words[layout.FACT_BYTES], layout.FACTS_SIZE)
 
     def _exactly(self, size: int, offset: int) -> bytes:
         data = os.pread(self._fd, size, offset)
@@ -130,7 +182,10 @@ class JournalFile:
             word = layout.lane_word(lane)
             if word >= len(words):
                 continue
-            ring = rings[lane] = self.rings.get(lane) or OperationRing(self._file, self.facts, group)
+            known = self.rings.get(lane)
+            ring = rings[lane] = (
+                known if known and known.group is group else OperationRing(self._file, self.facts, group)
+            )
             ring.advance(latest[word + layout.LANE_RECORDS], words[word + layout.LANE_COUNT])
             shared = self.facts.group_ids.get(lane)
             background = latest[word + layout.LANE_BACKGROUND]
@@ -165,27 +220,71 @@ class JournalFile:
         found = unframe(os.pread(self._fd, min(size, layout.FRAME.size + length), offset))
         return found and found[0]
 
-    def _read_marks(self, serial: int, *, dead: bool) -> tuple[Mark, ...]:
-        if dead or serial != self._notes_seen:
-            self._notes_seen = serial
+    def _read_marks(self, words: "array.array[int]", *, dead: bool) -> tuple[Mark, ...]:
+        if dead or words[layout.NOTE_SERIAL] != self._notes_seen:
+            self._notes_seen = words[layout.NOTE_SERIAL]
             for cause in _CAUSES:
                 if cause not in self._marks and (content := self._note(cause)):
-                    note = MarkNote.model_validate(content)
-                    alive = None if note.alive is None else frozenset(note.alive)
-                    self._marks[cause] = Mark(
-                        cause, note.at / 1e9, alive, note.error, frames(note.site), note.in_wait, note.marks_signals
-                    )
-        if dead and "signal" not in self._marks and (at := self._fatal_signal()) is not None:
+                    self._marks[cause] = _mark(cause, MarkNote.model_validate(content))
+        if dead and "signal" not in self._marks and (at := self._fatal_signal(words)) is not None:
             self._marks["signal"] = Mark("signal", at)
+        if dead and self._beside(layout.KILL_SUFFIX):
+            with contextlib.suppress(OSError, ValueError):
+                at = int(os.readlink(self.path.with_suffix(layout.KILL_SUFFIX))) / 1e9
+                self._marks.setdefault("kill", Mark("signal", at, by_sidecar=True))
         return tuple(self._marks.values())
 
-    def _fatal_signal(self) -> float | None:
-        """When a SIGTERM without a handler ended the process, which leaves a word in the stop file."""
+    def _fatal_signal(self, words: "array.array[int]") -> float | None:
+        """When a SIGTERM without a handler ended the process, which leaves a word in the stop file.
+
+        The file's time is the wall clock's. If that may have stepped, the process's last sign of life stands in.
+        """
+        if not (found := self._beside(layout.STOP_SUFFIX)) or not found.st_size:
+            return None
+        offset = words[layout.WALL_OFFSET] / 1e9 or self.facts.wall_offset
+        at, last_seen = found.st_mtime - offset, max(words[layout.HEARTBEAT], words[layout.PROGRESS]) / 1e9
+        has_stepped = abs(time.time() - time.monotonic() - offset) > _SAME_CLOCK_SECONDS
+        latest = last_seen + _HEARTBEAT_SECONDS if has_stepped else time.monotonic()
+        return at if last_seen - _HEARTBEAT_SECONDS <= at <= latest else last_seen
+
+    def _has_lost_stop_file(self) -> bool:
+        return self.facts.has_stop_file and not self._marks and not self._beside(layout.STOP_SUFFIX)
+
+    def _beside(self, suffix: str) -> os.stat_result | None:
+        """A file that goes with the journal. Anyone may write to the folder, so a stranger's does not count."""
         try:
-            found = self.path.with_suffix(layout.STOP_SUFFIX).lstat()
+            found = self.path.with_suffix(suffix).lstat()
         except OSError:
             return None
-        return found.st_mtime - self.facts.wall_offset if found.st_size else None
+        return found if found.st_uid in (self.facts.identity.uid, os.geteuid(), 0) else None
+
+
+def _mark(cause: Literal["signal", "teardown", "exit", "raise"], note: MarkNote) -> Mark:
+    is_whole = note.alive is not None and len(note.alive) < layout.MAX_ROLL_CALL  # older probes cut it off there
+    alive = frozenset(note.alive or ()) if is_whole else None
+    dead = None if note.dead is None else frozenset(note.dead)
+    return Mark(cause, note.at / 1e9, alive, note.error, frames(note.site), note.in_wait, note.marks_signals, dead)
+
+
+def _without_survived_wait(process: Process) -> Process:
+    """A wait that an exception broke says nothing once the process has caught that exception and gone on."""
+    if (wait := process.broken_wait) is None:
+        return process
+    raised = process.mark("raise")
+    if raised and raised.in_wait:
+        went_on = any(wait.since < step.opened < raised.at for step in process.steps)
+    else:
+        went_on = (
+            any(step.opened > wait.since for step in process.steps[-1:])
+            or any(side.id == wait.target and side.issued > wait.number for side in process.groups)
+            or any(
+                e.id == wait.target and e.is_queue and not e.writes and e.passed >= wait.number
+                for e in process.channels
+            )
+        )
+    if not went_on:
+        return process
+    return process._replace(broken_wait=None, marks=tuple(replace(mark, in_wait=False) for mark in process.marks))
 
 
 def _open_plain_file(path: str, flags: int) -> int:

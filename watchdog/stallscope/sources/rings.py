@@ -34,8 +34,8 @@ class OperationRing:
     """A record is one eager operation, or all that one graph replay did in this group."""
 
     def __init__(self, file: FileIO, facts: Facts, group: GroupFact) -> None:
-        self._file, self._facts, self._group = file, facts, group
-        self.key: Hashable = (facts.identity.key, group.lane)
+        self._file, self._facts, self.group = file, facts, group
+        self.key: Hashable = (facts.identity.key, group.lane, group.ring, group.generation)
         self.issued = self.records = 0
         self._newest: Operation | None = None
         # A calm peer is read every few seconds, and held against the same operation until then.
@@ -69,12 +69,12 @@ class OperationRing:
     @property
     def oldest(self) -> int:
         """A number that the ring holds from, with some slack for the writer, which is overwriting its tail."""
-        index = self.records - self._group.capacity * 7 // 8
+        index = self.records - self.group.capacity * 7 // 8
         return 1 if index <= 1 else self._number_at(index)
 
     def _find(self, number: int) -> int:
         """The index of the record that holds an operation: as many records back as operations, or fewer."""
-        earliest = max(1, self.records - (self.issued - number), self.records - self._group.capacity + 1)
+        earliest = max(1, self.records - (self.issued - number), self.records - self.group.capacity + 1)
         if earliest >= self.records or self._number_at(earliest) >= number:
             return earliest
         return earliest + bisect.bisect_left(range(earliest, self.records), number, key=self._number_at)
@@ -84,9 +84,10 @@ class OperationRing:
         return found[0][0] if found and found[0][0] <= self.issued else 0
 
     def _records(self, first: int, last: int) -> list[Record]:
-        data = slots(self._file.fileno(), layout.OPERATION, self._group.ring, self._group.capacity, first, last)
+        data = slots(self._file.fileno(), layout.OPERATION, self.group.ring, self.group.capacity, first, last)
         found = layout.OPERATION.iter_unpack(data)
-        return [record for record in found if functools.reduce(operator.xor, record) == layout.CHECK_SALT]
+        salt = layout.CHECK_SALT ^ self.group.generation
+        return [record for record in found if functools.reduce(operator.xor, record) == salt]
 
     def _expand(self, record: Record, first: int, last: int) -> list[Operation]:
         end, digest, openings, flags, size, entered, step, engine_round, sent, _ = record

@@ -51,9 +51,11 @@ class GroupReader:
                 self.note_difference(ring, leader)
         windows[rings.index(leader)] = tuple(sorted(reference.values(), key=lambda operation: operation.number))
 
-        end = self.parted_at
-        if end is None and standing and (behind := min(ring.issued for ring in rings)) < leader.issued:
+        end, behind = self.parted_at, min(ring.issued for ring in rings)
+        if end is None and standing and behind < leader.issued:
             end = behind + 1
+        elif end is not None and standing and behind > end:  # they went on, and may have parted anew
+            windows = [merged(self.history(r, behind + 1, "latest"), w) for r, w in zip(rings, windows, strict=True)]
         if end is None:
             self._kept.clear()
             return windows
@@ -75,12 +77,12 @@ class GroupReader:
             numbers = range(min(max(ring.oldest, leader.oldest), last), last)
             self.parted_at = numbers.start + bisect.bisect_left(numbers, True, key=differs)
 
-    def history(self, ring: Ring, end: int) -> Window:
+    def history(self, ring: Ring, end: int, purpose: str = "first") -> Window:
         """Read once, and kept: the ring will overwrite it if the ranks go on."""
-        extent = (end, min(end, ring.issued))
-        if ring.key not in self._kept or self._kept[ring.key][0] != extent:
-            self._kept[ring.key] = extent, tuple(ring.between(max(1, end - _HISTORY), end))
-        return self._kept[ring.key][1]
+        key, extent = (ring.key, purpose), (end, min(end, ring.issued))
+        if key not in self._kept or self._kept[key][0] != extent:
+            self._kept[key] = extent, tuple(ring.between(max(1, end - _HISTORY), end))
+        return self._kept[key][1]
 
 
 def differ(one: Operation | None, other: Operation | None) -> bool:

@@ -21,13 +21,19 @@ class Inquiry:
         self._thread: threading.Thread | None = None
         has_stacks = any(each.stack for each in self.evidence.processes.values())
         self._subject = _subject(resumed.diagnosis.findings[0]) if resumed and has_stacks else None
-        self._has_native_stacks = False
+        self._gathered = self._subject
+        self._has_native_stacks = self._has_hang_stacks = False
         self._peers_asked: set[str] = set()
-        self._steps_then: list[int] | None = None
+        stored = (each.steps for each in (resumed.diagnosis.processes if resumed else ()) if not each.peer)
+        self._steps_then = [steps.get("real", 0) + steps.get("dummy", 0) for steps in stored]
 
     @property
     def is_running(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
+
+    def has_evidence_for(self, head: Finding) -> bool:
+        """Whether this node's evidence is in."""
+        return self._gathered == _subject(head)
 
     def follow(
         self,
@@ -38,6 +44,7 @@ class Inquiry:
         links: Mapping[str, Link],
     ) -> None:
         """This node's evidence, then the other nodes', then native frames."""
+        self._has_hang_stacks &= status is Status.HUNG
         if self.is_running:
             return
         origins = {process.origin for process in deployment.processes} - self._peers_asked
@@ -50,9 +57,11 @@ class Inquiry:
         elif unasked:
             self._peers_asked.update(unasked)
             self._start(lambda: remote_evidence(deployment, head, unasked))
-        elif status is Status.HUNG and self._steps_then not in (None, _steps(deployment)):
+        elif status is not Status.HUNG or deployment.was_terminated:
+            return
+        elif not self._has_hang_stacks and self._steps_then != _steps(deployment):
             # A skew may be proved many steps before it hangs, and stacks from those steps show nothing.
-            self._steps_then = None
+            self._steps_then, self._has_hang_stacks = _steps(deployment), True
             self._start(
                 lambda: (
                     remote_evidence(deployment, None, links)
@@ -60,7 +69,7 @@ class Inquiry:
                     .without_scheduler_outputs()
                 )
             )
-        elif status is Status.HUNG and not self._has_native_stacks:
+        elif not self._has_native_stacks:
             self._has_native_stacks = True
             self._start(lambda: native_stacks(deployment))
 
@@ -70,6 +79,7 @@ class Inquiry:
                 self.evidence = collect().over(self.evidence)
             except Exception:
                 log.exception("Gathering evidence failed. The finding stands; please report this.")
+            self._gathered = self._subject
             self._on_progress()
 
         self._thread = threading.Thread(target=run, name="evidence", daemon=True)

@@ -47,6 +47,10 @@ class Readings:
             for each in self.snapshot.deployments
         ]
 
+    def replaced(self) -> list[Scene]:
+        """The deployments that the last reading found started again."""
+        return [Scene(each, limits=self._limits) for each in self.snapshot.replaced]
+
     def compare_with_peers(self) -> None:
         self.mesh.compare(self.local.deployments, self.rings, self.alarmed)
 
@@ -66,8 +70,8 @@ class Readings:
         return (
             f"No probe is in sight: {self.folder.path} {found}. Either vLLM has not got far enough, or it runs without "
             "the probe (start it with `stallscope run`, or put `stallscope install-probe`'s folder on its PYTHONPATH), "
-            "or VLLM_PLUGINS is set and leaves out `stallscope`, or vLLM has another STALLSCOPE_DIR or cannot write "
-            "there, which its log would say."
+            "or VLLM_PLUGINS is set and leaves out `stallscope`, or STALLSCOPE_PROBE is off, or vLLM has another "
+            "STALLSCOPE_DIR or cannot write there, which its log would say."
         )
 
     def _noted_stack(self, process: Process) -> tuple[float, tuple[Frame, ...]] | None:

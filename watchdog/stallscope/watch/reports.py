@@ -32,32 +32,40 @@ class Assessment:
     evidence: Evidence
     activities: Mapping[str, str] | None = None
     """Only for a vLLM that has no probe, and so no counters."""
+    held: tuple[Process, ...] = ()
+    """The engines and workers of a hang that this very reading proves."""
 
 
 def diagnosis(
     assessments: Sequence[Assessment], problems: Sequence[str], taken: float, wall_offset: float
 ) -> Diagnosis:
-    """The worst deployment comes first, so that the first finding is the cause that matters most."""
-    ranked = sorted(assessments, key=_urgency)
+    """The worst deployment comes first, so that the first finding is the cause that matters most.
+
+    `problems` keep the whole sidecar from seeing, so while there are any, it vouches for no deployment.
+    """
+    problems = [text.encode(errors="replace").decode() for text in problems]  # they may quote any file's name
+    at_best = Status.UNKNOWN if problems else Status.HEALTHY
+    ranked = sorted((replace(each, status=worst((each.status, at_best))) for each in assessments), key=_urgency)
+    counted = [each for each in ranked if not each.scene.now.succeeded] or ranked
     processes = tuple(report for each in ranked for report in _processes(each, wall_offset))
     deployments = tuple(map(_deployment, ranked))
     named = len(deployments) > 1
     spots = (f"{each.name}: {text}" if named else text for each in deployments for text in each.blind_spots)
     return Diagnosis(
-        status=worst([*(each.status for each in ranked), *([Status.UNKNOWN] if problems else [])]),
+        status=worst(each.status for each in counted),
         findings=tuple(finding for each in ranked for finding in each.findings),
         processes=processes,
         patches=tuple(patch for each in ranked for patch in patches(each.scene.now)),
         blind_spots=(*problems, *spots),
-        deployments=deployments,
+        deployments=tuple(replace(each, blind_spots=(*problems, *each.blind_spots)) for each in deployments),
         stack_groups=stacks.grouped(processes),
         taken=taken + wall_offset,
     )
 
 
-def _urgency(assessment: Assessment) -> tuple[int, bool]:
+def _urgency(assessment: Assessment) -> tuple[bool, int, bool]:
     proved = any(finding.confidence is Confidence.PROVED for finding in assessment.findings)
-    return list(Status).index(assessment.status), not proved
+    return assessment.scene.now.succeeded, list(Status).index(assessment.status), not proved
 
 
 def _deployment(assessment: Assessment) -> DeploymentReport:
@@ -76,6 +84,8 @@ def _deployment(assessment: Assessment) -> DeploymentReport:
         blind_spots=spots,
         nccl_ras=assessment.evidence.nccl_ras,
         run=deployment.shared_run,
+        succeeded=deployment.succeeded,
+        replaced_by=deployment.replaced_by,
     )
 
 

@@ -1,35 +1,31 @@
 """The sidecar's loop: read, judge, keep incidents, and answer the exporters."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from stallscope import known_bugs, rules
 from stallscope.evidence.gather import Evidence, gather
+from stallscope.incidents.findings import is_proof
 from stallscope.incidents.ledger import Ledger
 from stallscope.model.diagnosis import Diagnosis, Tally
-from stallscope.model.finding import Confidence, Status
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.sources.peers.mesh import COMPARE_SECONDS
-from stallscope.watch import gpus, reports
+from stallscope.watch import gpus, reports, retention
+from stallscope.watch.error_log import ErrorLog
+from stallscope.watch.filing import IncidentFiler
 from stallscope.watch.fresh import Fresh
-from stallscope.watch.inquiry import Inquiry
 from stallscope.watch.peering import PeerDesk, remote_evidence
 from stallscope.watch.readings import Readings, is_troubled
 from stallscope.watch.recovery import Terminator
 from stallscope.watch.reports import Assessment
 from stallscope.watch.unprobed import ATTACH_PAUSE_SECONDS, Attacher
 
-log = logging.getLogger("stallscope")
-
 POLL_SECONDS = 0.2
 _VITALS_SECONDS = 0.5
 _STALE_SECONDS = 5.0
 _SETTLED_SECONDS = 20.0
-_KEEP_STOPPED_SECONDS = 10 * 60
-_KEEP_CRASHED_SECONDS = 24 * 3600
+_LAST_LOOK_SECONDS = 3.0
 
 
 class Sidecar:
@@ -42,11 +38,10 @@ class Sidecar:
         self.terminator = Terminator(readings.folder, ledger) if terminates else None
         self._readings, self._ledger = readings, ledger
         self._state: tuple[Snapshot, list[Assessment]] = (readings.snapshot, [])
-        self._inquiries: dict[str, Inquiry] = {}
-        self._recorded: dict[str, object] = {}
+        self._filer = IncidentFiler(readings, ledger, self.terminator, self._poll_unless_stopping)
         self._sources_up = {"py-spy": True, "psutil": True}
         self._fresh_here, self._fresh_abroad = Fresh(), Fresh()
-        self._has_failed = False
+        self._errors = ErrorLog()
         self._gpus = gpus.GpuSampler()
         self._poll_lock = threading.Lock()
         self._stopping = threading.Event()
@@ -67,32 +62,43 @@ class Sidecar:
         """Looks one last time, and stores what that finds."""
         self._stopping.set()
         self.poll()
-        deadline = time.monotonic() + 3
-        while any(each.is_running for each in self._inquiries.values()) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _LAST_LOOK_SECONDS
+        while self._filer.is_gathering and time.monotonic() < deadline:
             time.sleep(0.05)
         self.poll()
         self.incidents.flush()
         self._readings.mesh.roster.close()
+
+    def remove_stopped(self) -> None:
+        """After `stop`, for a sidecar that ends with its vLLM. A run with an open incident keeps its journals."""
+        deadline = time.monotonic() + _LAST_LOOK_SECONDS
+        while not all(map(retention.has_ended, self._without_incident())) and time.monotonic() < deadline:
+            time.sleep(0.05)  # a worker may outlive its server by a moment
+            self.poll()
+        self.incidents.flush()
+        for deployment in (*self._state[0].replaced, *self._without_incident()):
+            self._remove(deployment)
 
     def poll(self) -> None:
         with self._poll_lock:
             scenes = self._readings.next()
             snapshot = self._readings.snapshot
             attached = self._attacher.assessments if self._attacher else []
-            self._ledger.close_restarted([*snapshot.deployments, *(each.scene.now for each in attached)])
+            self._filer.file_replaced(snapshot)
+            self._ledger.close_absent([*snapshot.deployments, *(each.scene.now for each in attached)], self._may_hide)
             assessments, problems = [], snapshot.problems
             for scene in scenes:
                 try:
-                    assessments.append(self._assess(scene, snapshot))
-                except Exception:  # what one deployment's journals or peers say must not hide the others
+                    assessments.append(self._filer.assess(scene, snapshot))
+                    self._sources_up = {**self._sources_up, **assessments[-1].evidence.sources_up}
+                except Exception as error:  # what one deployment's journals or peers say must not hide the others
                     problems += (f"{scene.now.name} cannot be judged. See the sidecar's log.",)
-                    if not self._has_failed:
-                        log.exception("The rules hit an error in one deployment. Please report this.")
-                    self._has_failed = True
-            unprobed = [self._file_unprobed(each, snapshot) for each in attached]
+                    self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
+            unprobed = [self._filer.file_unprobed(each, snapshot) for each in attached]
             self._state = replace(snapshot, problems=problems), [*assessments, *unprobed]
             self._readings.alarmed = frozenset(each.scene.now.run for each in assessments if self._is_alarming(each))
-            self._forget([*assessments, *unprobed])
+            self._filer.forget([*assessments, *unprobed])
+            self._remove_expired(assessments, snapshot)
 
     @property
     def works(self) -> bool:
@@ -125,74 +131,44 @@ class Sidecar:
     def _sample_gpus(self) -> None:
         self._gpus.sample(self._gpu_uuids().values())
 
-    def _assess(self, scene: rules.Scene, snapshot: Snapshot) -> Assessment:
-        deployment, run = scene.now, scene.now.run
-        findings = tuple(self._ledger.settle(deployment, known_bugs.name(deployment, rules.findings_of(scene))))
-        status = rules.status_of(scene, findings)
-        if not findings:
-            # A sidecar that has only just started has yet to sample what a stored suspicion rests on.
-            if scene.before is not None:
-                self._ledger.close(run, "the suspicion cleared")
-            self._inquiries.pop(run, None)
-            return Assessment(scene, findings, status, Evidence())
-
-        if run not in self._inquiries:
-            self._inquiries[run] = Inquiry(self._poll_unless_stopping, self._ledger.open_incident(run))
-        inquiry = self._inquiries[run]
-        inquiry.follow(deployment, findings[0], status, self._readings.notes(deployment), self._readings.mesh.links)
-        assessment = Assessment(scene, findings, status, inquiry.evidence)
-        self._sources_up = {**self._sources_up, **assessment.evidence.sources_up}
-        self._record(assessment, snapshot)
-        if self.terminator:
-            self.terminator.consider(assessment, has_evidence=not inquiry.is_running)
-        return assessment
-
-    def _record(self, assessment: Assessment, snapshot: Snapshot) -> None:
-        deployment, findings = assessment.scene.now, assessment.findings
-        gist = (
-            assessment.status,
-            assessment.evidence,
-            [(f.incident, f.verdict, f.culprits, f.known_bug) for f in findings],
-        )
-        if self._recorded.get(deployment.run) != gist:
-            self._recorded[deployment.run] = gist
-            self._ledger.record(deployment, reports.diagnosis([assessment], (), snapshot.taken, snapshot.wall_offset))
+    def _may_hide(self, run: str) -> bool:
+        return self._readings.folder.may_hide(run) or (self._attacher is not None and not self._attacher.has_sampled)
 
     def _attach(self) -> None:
         if self._attacher:
             self._attacher.sample({p.pid for each in self._state[0].deployments for p in each.local if p.pid})
 
-    def _file_unprobed(self, assessment: Assessment, snapshot: Snapshot) -> Assessment:
-        deployment = assessment.scene.now
-        assessment = replace(assessment, findings=tuple(self._ledger.settle(deployment, assessment.findings)))
-        if assessment.findings:
-            self._record(assessment, snapshot)
-        elif assessment.status is not Status.UNKNOWN:
-            self._ledger.close(deployment.run, "the suspicion cleared")
-        return assessment
-
     def _is_alarming(self, assessment: Assessment) -> bool:
-        """An old proof needs no more readings."""
+        """An old proof needs no more readings, unless the ranks have outlived it and may stall anew."""
         if not self._readings.has_peers:
             return False
-        if assessment.findings and assessment.findings[0].confidence is Confidence.PROVED:
+        present = [finding for finding in assessment.findings if not finding.outlived]
+        if any(map(is_proof, assessment.findings)):
             incident = self._ledger.open_incident(assessment.scene.now.run)
-            return incident is not None and time.time() - incident.opened < _SETTLED_SECONDS
-        return bool(assessment.findings) or is_troubled(assessment.scene.now)
+            changed = max(event.time for event in incident.events) if incident and incident.events else 0.0
+            if abs(time.time() - changed) < _SETTLED_SECONDS:
+                return True
+        return not any(map(is_proof, present)) and (bool(present) or is_troubled(assessment.scene.now))
 
     def _poll_unless_stopping(self) -> None:
         if not self._stopping.is_set():
             self.poll()
 
-    def _forget(self, assessments: list[Assessment]) -> None:
-        runs = {each.scene.now.run for each in assessments}
-        self._inquiries = {run: inquiry for run, inquiry in self._inquiries.items() if run in runs}
-        self._recorded = {run: gist for run, gist in self._recorded.items() if run in runs}
-        expired = [
-            p for each in assessments if _has_expired(each.scene.now, each.status) for p in each.scene.now.processes
-        ]
-        for process in (*self._readings.folder.replaced, *expired):
-            self._readings.folder.remove(process)
+    def _remove_expired(self, assessments: list[Assessment], snapshot: Snapshot) -> None:
+        ended = [each for each in assessments if retention.has_ended(each.scene.now)]
+        if ended and not self._readings.folder.lacks_room:
+            ended = [each for each in ended if retention.has_expired(each.scene.now, each.status, snapshot.deployments)]
+        for deployment in (*snapshot.replaced, *(each.scene.now for each in ended)):
+            self._remove(deployment)
+
+    def _without_incident(self) -> list[Deployment]:
+        return [each for each in self._state[0].deployments if not self._ledger.open_incident(each.run)]
+
+    def _remove(self, deployment: Deployment) -> None:
+        """A run's journals go together, since some of them alone would tell another story."""
+        if retention.has_ended(deployment) and not self._filer.needs_journals(deployment.run):
+            for process in deployment.local:
+                self._readings.folder.remove(process)
 
     def _fresh_stacks(self, deployment: Deployment) -> Evidence:
         links = self._readings.mesh.links
@@ -207,15 +183,11 @@ class Sidecar:
 
     def _repeat(self, action: Callable[[], None], seconds: float) -> None:
         def run() -> None:
-            failing = False
             while not self._stopping.wait(seconds):
                 try:
                     action()
-                    failing = False
-                except Exception:
-                    if not failing:
-                        log.exception("The sidecar hit an error and will keep trying. Please report this.")
-                    failing = True
+                except Exception as error:
+                    self._errors.add(error, "The sidecar hit an error and will keep trying. Please report this.")
 
         threading.Thread(target=run, name=action.__name__, daemon=True).start()
 
@@ -224,8 +196,3 @@ def _with_stacks(assessment: Assessment, fresh: Evidence) -> Assessment:
     if assessment.findings:
         fresh = fresh.without_scheduler_outputs()
     return replace(assessment, evidence=fresh.over(assessment.evidence))
-
-
-def _has_expired(deployment: Deployment, status: Status) -> bool:
-    keep = _KEEP_CRASHED_SECONDS if status is Status.CRASHED else _KEEP_STOPPED_SECONDS
-    return all(not p.alive and abs(deployment.taken - p.heartbeat) > keep for p in deployment.local)

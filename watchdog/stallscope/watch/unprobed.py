@@ -70,6 +70,7 @@ class Attacher:
 
     def __init__(self, limits: rules.Limits) -> None:
         self.assessments: list[Assessment] = []
+        self.has_sampled = False
         self._limits = limits
         self._suspected: dict[str, tuple[object, float]] = {}
 
@@ -98,4 +99,4 @@ class Attacher:
                 if run not in self._suspected:
                     conclusion = replace(conclusion, findings=(), status=Status.UNKNOWN)
             found.append(assessment(conclusion, run, "py-spy"))
-        self.assessments, self._suspected = found, suspected
+        self.assessments, self._suspected, self.has_sampled = found, suspected, True

@@ -6,6 +6,7 @@ waits for the network.
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -157,7 +158,11 @@ def _joined_to(deployment: Deployment, runs: Sequence[Sequence[Process]]) -> lis
         for run, own in found:
             joined += run
             ties |= own
-    return joined
+    # Nodes may run one deployment under different UIDs. But of two users on one node, only one is part of it.
+    uid = deployment.processes[0].identity.uid
+    users = {(process.origin, process.identity.uid) for process in joined}
+    shared = {origin for origin, count in Counter(origin for origin, _ in users).items() if count > 1}
+    return [process for process in joined if process.identity.uid == uid or process.origin not in shared]
 
 
 def _lacks_members(deployment: Deployment, remote: Sequence[Process]) -> bool:

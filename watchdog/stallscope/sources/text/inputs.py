@@ -76,7 +76,7 @@ def _from_json(text: str, name: str) -> Testimony | Diagnosis:
         case None:
             return json_dumps.py_spy(text, name)
         case "id":
-            return TypeAdapter(Incident).validate_json(text).diagnosis
+            return TypeAdapter(Incident).validate_json(text).with_events
         case "schema":
             return DIAGNOSIS.validate_json(text)
         case _:

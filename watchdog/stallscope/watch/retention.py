@@ -1,0 +1,24 @@
+"""How long the journals of a deployment that has ended are kept."""
+
+from collections.abc import Sequence
+
+from stallscope.model.finding import Status
+from stallscope.model.snapshot import Deployment
+
+_SHORT_SECONDS = 10 * 60
+_LONG_SECONDS = 24 * 3600
+
+
+def has_ended(deployment: Deployment) -> bool:
+    return not any(process.alive for process in deployment.local)
+
+
+def has_expired(deployment: Deployment, status: Status, others: Sequence[Deployment]) -> bool:
+    """A crash or a hang stays in sight for a day, unless another deployment started about then or later."""
+    if not has_ended(deployment):
+        return False
+    ended = max(process.heartbeat for process in deployment.local)
+    starts = (min(p.identity.started for p in other.local) for other in others if not has_ended(other))
+    is_unmended = status in (Status.CRASHED, Status.HUNG) and all(start < ended - _SHORT_SECONDS for start in starts)
+    # A journal from before a reboot may have a time that is yet to come.
+    return abs(deployment.taken - ended) > (_LONG_SECONDS if is_unmended else _SHORT_SECONDS)
