@@ -1,5 +1,6 @@
 """A real sidecar over simulated journals, stepped by hand."""
 
+import contextlib
 import time
 from unittest import mock
 
@@ -28,7 +29,7 @@ class SteppedSidecar(Sidecar):
         """Nothing polls behind the test's back."""
 
     def step(self):
-        with self.jobs[0].locks(*self.jobs[1:]):
+        with self.jobs[0].locks(*self.jobs[1:]) if self.jobs else contextlib.nullcontext():
             self.poll()
             self.poll()
         self.incidents.flush()

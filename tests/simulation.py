@@ -53,10 +53,10 @@ class Process:
     def join(self, name, members, group_id):
         group = self.groups[name] = Group(self.journal, name, len(members), members.index(self), required=True)
         self.peers[name] = members
-        self.journal.add_fact("group_id", lane=group.lane, id=f"{self.job.launch}/{group_id}")
+        self.journal.add_fact("group_id", lane=group.lane, id=f"{self.job.id}/{group_id}")
 
     def connect(self, name, key, *, writes):
-        self.channels[name] = Channel(self.journal, f"{self.job.launch}/{key}", writes=writes)
+        self.channels[name] = Channel(self.journal, f"{self.job.id}/{key}", writes=writes)
 
     def issue(
         self, kind="all_reduce", group="tp", site="mlp", size=None, dtype="bfloat16", op=None, root=-1, via="device"
@@ -145,8 +145,11 @@ class Process:
 class Job:
     """A front end, and for each replica an engine with its workers."""
 
-    def __init__(self, folder, tp=1, dp=1, pp=1, ep=False, has_groups=True, name="tiny", version=None, **config):
-        self.folder, self.name, self.launch, self.processes = folder, name, os.urandom(4).hex(), []
+    def __init__(
+        self, folder, tp=1, dp=1, pp=1, ep=False, has_groups=True, name="tiny", version=None, launch=None, **config
+    ):
+        self.folder, self.name, self.id, self.processes = folder, name, os.urandom(4).hex(), []
+        self.launch = launch or self.id
         self.frontend = Process(self, ["frontend"], root=True)
         self.engines, self.ranks, self._has_groups = [], [], has_groups
         for replica in range(dp):

@@ -1,11 +1,13 @@
 """Programs for two real gloo ranks under the probe: `python ranks.py PROGRAM RANK STORE`."""
 
+import contextlib
 import gc
 import os
 import sys
 import threading
 import time
 import weakref
+from datetime import timedelta
 from types import SimpleNamespace
 
 import torch
@@ -15,7 +17,7 @@ from torch.distributed import all_reduce as imported_before_the_probe
 from stallscope.demo import parallel
 from stallscope.demo.worker import ModelRunner, Worker
 from stallscope_probe import register, roles
-from stallscope_probe.hooks import communicators, groups
+from stallscope_probe.hooks import communicators, groups, stops
 
 
 def every_collective(rank, tp):
@@ -83,6 +85,29 @@ def nothing_is_kept_alive(rank, tp):
     del work, group
     gc.collect()
     assert [each() for each in references] == [None, None]
+
+
+def groups_come_and_go(rank, tp):
+    """The program holds on to each that it has destroyed."""
+    kept = []
+    for _ in range(150):
+        kept.append(dist.new_group(backend="gloo"))
+        dist.all_reduce(torch.ones(1), group=kept[-1])
+        dist.destroy_process_group(kept[-1])
+    for _ in range(12):
+        rebuilt = parallel.GroupCoordinator("tp")
+        rebuilt.all_reduce(torch.ones(1))
+        for group in (rebuilt.device_group, rebuilt.cpu_group):
+            dist.destroy_process_group(group)
+
+
+def raises_after_a_timeout(rank, tp):
+    """Both in one step, and the timeout is caught."""
+    if rank == 1:
+        with contextlib.suppress(RuntimeError):
+            dist.irecv(torch.empty(1), 0, group=tp.cpu_group).wait(timedelta(seconds=0.1))
+        with contextlib.suppress(ZeroDivisionError):
+            stops.failures(lambda: 1 / 0)()
 
 
 def forks(rank, tp):

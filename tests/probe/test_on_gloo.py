@@ -86,7 +86,8 @@ def test_each_gpu_path_is_recorded_once_and_in_one_form(run):
 
 
 @pytest.mark.parametrize(
-    "program", ["background_thread", "two_groups_of_one_name", "nothing_is_kept_alive", "compiles"]
+    "program",
+    ["background_thread", "two_groups_of_one_name", "nothing_is_kept_alive", "compiles", "groups_come_and_go"],
 )
 def test_healthy_programs(run, program):
     diagnosis = run(program).diagnose()
@@ -99,6 +100,12 @@ def test_ranks_that_both_receive_first_are_deadlocked(run):
 
     assert (finding.verdict, finding.culprits) == ("deadlock", ("rank0", "rank1"))
     assert "in receive 1" in finding.summary
+
+
+def test_an_exception_is_not_put_down_to_a_wait_that_an_earlier_one_ended(run):
+    [finding] = run("raises_after_a_timeout").diagnose().findings
+
+    assert (finding.culprits, "raised ZeroDivisionError in <lambda>" in finding.summary) == (("rank1",), True)
 
 
 def test_torchs_errors_pass_through_and_a_hook_that_fails_says_so_once(run):

@@ -1,18 +1,23 @@
 import ast
 import importlib.util
+import inspect
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import stallscope_probe
+from stallscope.sources.folder import JournalFolder
 from stallscope_probe import identity, scheduler_output
 from stallscope_probe.imports import when_imported
 from stallscope_probe.journal import folder, layout
-from stallscope_probe.wrapping import wrap
+from stallscope_probe.state import STEPS
+from stallscope_probe.wrapping import on_assignment, wrap
 
 
 def test_the_probe_imports_only_the_standard_library_in_the_syntax_of_python_3_10():
@@ -53,6 +58,52 @@ def test_wrapping_twice_changes_nothing_and_a_classmethod_stays_one():
         wrap(Base, "create", lambda original: lambda cls: [*original(cls), "wrapped"])
 
     assert Derived.create() == [Derived, "wrapped"]
+
+
+def test_a_watched_attribute_is_a_plain_one_and_adds_no_method():
+    class Wrapper:
+        def __getattr__(self, name):
+            return "delegated"
+
+    seen, methods = [], inspect.getmembers(Wrapper, inspect.isfunction)
+    for _ in range(2):
+        on_assignment(STEPS, Wrapper, {"worker": lambda _, value: seen.append(value)})
+    wrapper = Wrapper()
+
+    assert (wrapper.worker, hasattr(Wrapper, "worker")) == ("delegated", False)
+    wrapper.worker = None
+    wrapper.worker = 7
+    assert (wrapper.worker, vars(wrapper), seen) == (7, {"worker": 7}, [7])
+    del wrapper.worker
+    assert (vars(wrapper), inspect.getmembers(Wrapper, inspect.isfunction)) == ({}, methods)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_on"), [("on", True), ("", True), ("off", False), (" OFF\r", False), ("false", False)]
+)
+def test_the_probe_can_be_turned_off(monkeypatch, setting, is_on):
+    monkeypatch.setenv("STALLSCOPE_PROBE", setting)
+    with mock.patch("stallscope_probe.plugin.install") as install:
+        stallscope_probe.register()
+
+    assert install.called == is_on
+
+
+def test_a_front_end_that_inherited_its_launch_starts_its_own_and_says_that_the_probe_is_on(tmp_path):
+    program = "import logging, types; from stallscope_probe import roles; logging.basicConfig(level='INFO')"
+    program += "; roles.adopt_front_end(types.SimpleNamespace())"
+    env = {
+        "STALLSCOPE_DIR": str(tmp_path),
+        "STALLSCOPE_LAUNCH": "inherited",
+        "STALLSCOPE_ANNOUNCED_LAUNCH": "inherited",
+    }
+
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True)
+
+    [[process]] = (each.processes for each in JournalFolder(tmp_path).read().deployments)
+    assert (process.identity.root, process.identity.launch == "inherited") == (True, False)
+    [line] = done.stderr.splitlines()
+    assert all(words in line for words in ("is on", str(tmp_path), "STALLSCOPE_PATCHES=auto", "STALLSCOPE_PROBE=off"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,136 @@
+"""`terminate` ends a hung deployment, and nothing else. The locks and the signals are real."""
+
+import contextlib
+import errno
+import os
+import threading
+from unittest import mock
+
+import pytest
+
+from stallscope.rules import Limits
+from stallscope.sources.folder import JournalFolder
+from stallscope.watch import once
+from stallscope.watch.readings import Readings
+from tests.lock_holders import LockHolders
+from tests.processes import until
+from tests.sidecars import SteppedSidecar, later
+
+
+@pytest.fixture
+def start(a_job, monkeypatch):
+    monkeypatch.setattr("stallscope.watch.recovery._FRONT_END_SECONDS", 0)
+    monkeypatch.setattr("stallscope.evidence.scheduler_output._PATIENCE_SECONDS", 0)
+    with contextlib.ExitStack() as stack:
+
+        def start(**layout):
+            job = a_job(tp=2, **layout).warm()
+            job.holders = stack.enter_context(contextlib.closing(LockHolders(job)))
+            return job
+
+        yield start
+
+
+def hung(job):
+    job.ranks[0].opens().forward().gathers().waits()
+    job.ranks[1].opens().forward().opens().issue(site="embedding").waits()
+    return job
+
+
+def watch(sidecar, seconds=2):
+    """For long enough that any kill has been made."""
+    with later(seconds):
+        for _ in range(3):
+            sidecar.step_until_stored()
+        until(lambda: not any(thread.name == "terminate" for thread in threading.enumerate()))
+    return sidecar
+
+
+def terminating(job):
+    return SteppedSidecar(folder=job.folder, terminates=True)
+
+
+def test_our_own_kill_is_no_crash_to_any_reader(start):
+    job = hung(start())
+
+    sidecar = watch(terminating(job))
+
+    until(lambda: not job.holders.living())
+    alone = once.diagnose(Readings(JournalFolder(job.folder), Limits()))
+    for diagnosis in (watch(sidecar).diagnosis(), watch(terminating(job)).diagnosis(), alone):
+        assert (diagnosis.status, [each.verdict for each in diagnosis.findings]) == ("hung", ["collective_mismatch"])
+    [incident] = sidecar.incidents.summaries()
+    assert [each.event for each in incident.events] == ["incident_opened", "terminating", *["process_ended"] * 4]
+
+
+@pytest.mark.parametrize("name", ["tiny", "other"])
+@pytest.mark.parametrize("hung_one", [0, 1])
+def test_a_neighbour_that_inherited_the_launch_lives_on(start, name, hung_one):
+    first = start()
+    jobs = [first, start(name=name, launch=first.launch)]
+    victim = hung(jobs.pop(hung_one))
+
+    watch(terminating(victim))
+
+    until(lambda: not set(victim.holders.living()) - {victim.frontend})
+    assert jobs[0].holders.living() == jobs[0].processes
+
+
+def test_it_acts_though_one_process_has_died(start):
+    job = hung(start())
+    job.holders.kill(job.ranks[1])
+
+    sidecar = watch(terminating(job))
+
+    until(lambda: not job.holders.living())
+    assert watch(sidecar).diagnosis().status == "crashed"
+
+
+def test_after_a_crash_vllm_is_given_time_to_shut_down_by_itself(start):
+    job = start()
+    job.ranks[0].opens().issue(site="embedding").waits()
+    job.holders.kill(job.ranks[1])
+
+    sidecar = watch(terminating(job))
+    assert len(job.holders.living()) == 3
+
+    watch(sidecar, seconds=6)
+    until(lambda: not job.holders.living())
+
+
+def test_it_acts_once_the_state_folder_has_room_again(start):
+    job = hung(start())
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        sidecar = watch(terminating(job))
+    assert job.holders.living() == job.processes
+
+    watch(sidecar)
+
+    until(lambda: not job.holders.living())
+
+
+def test_a_hang_that_ends_by_itself_before_the_kill_is_spared(start):
+    job = start()
+    job.ranks[0].opens().issue(site="embedding").waits()
+    job.ranks[1].opens().issue(site="embedding", dtype="float16")
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        sidecar = watch(terminating(job))
+    assert sidecar.terminator.saw_a_hang
+    job.warm().ranks[0].opens().issue(site="embedding").waits()
+
+    watch(sidecar)
+
+    assert (job.holders.living(), sidecar.terminator.saw_a_hang) == (job.processes, False)
+
+
+@pytest.mark.parametrize("lack", ["python", "kernel"])
+def test_it_acts_without_pidfd(start, monkeypatch, lack):
+    job = hung(start())
+    if lack == "python":
+        monkeypatch.delattr(os, "pidfd_open")
+    else:
+        monkeypatch.setattr(os, "pidfd_open", mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+
+    watch(terminating(job))
+
+    until(lambda: not job.holders.living())
