@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from stallscope_probe.journal.writer import Journal
+from stallscope_probe.lanes import Group
 from tests.benchmarks.rows import Row
 from tests.gpu.devices import build_stand_ins
 from tests.processes import ranks
@@ -100,8 +101,11 @@ def step(folder):
         "within 10 %",
         abs(many / few - 1) <= 0.1,
     )
-    size = os.fstat(Journal(str(folder))._fd).st_size / 1e6
-    yield Row("journal", f"{size:.1f} MB, fixed", "8 MB", size <= 8)
+    journal = Journal(str(folder))
+    Group(journal, "tp", 2, 0, required=True)
+    file = os.fstat(journal._fd)
+    used, most = file.st_blocks * 512 / 1e6, file.st_size / 1e6
+    yield Row("journal of a TP rank", f"{used:.1f} MB, at most {most:.1f} MB", "8 MB", most <= 8)
 
 
 def _seconds_for_tokens(server, *, watched):

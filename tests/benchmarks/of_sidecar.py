@@ -30,7 +30,7 @@ SECONDS = 20
 def _job(**layout):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (
-        mock.patch("stallscope_probe.journal.folder._sweep"),  # to one process, all of its own journals look dead
+        mock.patch("stallscope_probe.journal.folder._is_locked"),  # to one process, its own journals look dead
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
         contextlib.closing(Job(Path(folder), **layout)) as job,
     ):

@@ -19,15 +19,27 @@ CALLS = {
 }
 
 
+def printed_by(program, folder, release):
+    probe_folder.write(folder)
+    env = environments.variables(release)
+    env["PYTHONPATH"] += f":{folder}"
+    command = ["python", environments.HERE / "programs" / program]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@on(CURRENT, "0.12.0")
+def test_what_is_hooked_still_subclasses_pickles_and_shows_its_signature(tmp_path, release):
+    found = printed_by("hooked_copies.py", tmp_path, release)
+
+    assert found["failed"] == []
+    assert {"WorkerWrapperBase", "EngineCore", "ProcessGroup.allreduce"} <= set(found["checked"])
+
+
 @on(CURRENT, "0.6.3.post1", "0.9.2", "0.10.2", "0.11.0", "0.11.1", "0.12.0")
 def test_every_hooked_name_and_parameter_is_the_wheels(tmp_path, release):
-    probe_folder.write(tmp_path)
-    env = environments.variables(release)
-    env["PYTHONPATH"] += f":{tmp_path}"
-    program = environments.HERE / "programs" / "hooked_names.py"
-    done = subprocess.run(["python", program], env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout.splitlines()[-1])
+    found = printed_by("hooked_names.py", tmp_path, release)
 
     present = {name: function for name, function in found["functions"].items() if function}
     assert found["failure"] is None

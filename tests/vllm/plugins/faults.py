@@ -57,7 +57,9 @@ def _in_all_reduce(all_reduce, group, tensor):
     if _lasts("straggle"):
         time.sleep(0.04)
     sudden = ("skip_all_reduce", "wrong_size", "wrong_dtype", "raise", "sigkill", "sigstop", "break_probe")
-    match _is_due(*sudden, "file_lock", "hold_gil", "compile"):
+    match _is_due(*sudden, "file_lock", "hold_gil", "compile", "nap"):
+        case "nap":
+            time.sleep(3)
         case "file_lock":
             with open(Path(os.environ["FAULT_FOLDER"], "lock")) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)

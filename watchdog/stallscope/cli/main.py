@@ -39,6 +39,9 @@ Peers = Annotated[
 OnHang = Annotated[
     str | None, typer.Option(help="`report`, or `terminate` to end a proved hang. [env: STALLSCOPE_ON_HANG]")
 ]
+Kills = Annotated[
+    int | None, typer.Option(help="How often `terminate` may end one deployment. [env: STALLSCOPE_KILLS_PER_HOUR]")
+]
 Url = Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")]
 Only = Annotated[str | None, typer.Option(help="Only this deployment.")]
 
@@ -70,6 +73,7 @@ def run(
     token: Token = None,
     peers: Peers = None,
     on_hang: OnHang = None,
+    kills_per_hour: Kills = None,
 ) -> None:
     """Start COMMAND with the probe, and the sidecar beside it."""
     from stallscope.cli.run import run
@@ -82,6 +86,7 @@ def run(
         token=token,
         peers=peers,
         on_hang=on_hang,
+        kills_per_hour=kills_per_hour,
     )
     raise typer.Exit(run(command, chosen, host, port))
 
@@ -98,6 +103,7 @@ def serve(
     peers: Peers = None,
     on_hang: OnHang = None,
     attach: Annotated[bool, typer.Option("--attach", help="Also sample vLLMs that have no probe.")] = False,
+    kills_per_hour: Kills = None,
 ) -> None:
     """Run the sidecar alone."""
     from stallscope.cli import serving
@@ -110,6 +116,7 @@ def serve(
         token=token,
         peers=peers,
         on_hang=on_hang,
+        kills_per_hour=kills_per_hour,
     )
     try:
         listener = serving.listen(host, port)

@@ -45,6 +45,7 @@ def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: 
         readings,
         ledger,
         terminates=settings.on_hang == "terminate",
+        kills_per_hour=settings.kills_per_hour,
         attacher=Attacher(settings.limits) if attach else None,
     )
     sidecar.start()

@@ -24,6 +24,7 @@ class Settings(BaseSettings):
     hang_seconds: Seconds = Limits.hang_seconds
     token: str | None = None
     on_hang: Literal["report", "terminate"] = "report"
+    kills_per_hour: Annotated[int, Field(ge=1, le=100)] = 3
     peers: str = ""
 
     @field_validator("peers")

@@ -21,6 +21,8 @@ def runs_of(processes: Iterable[Process]) -> list[Run]:
             if _can_be_one(run, part):
                 runs = [other for other in runs if other is not run]
                 part = sorted(run + part, key=_age)  # noqa: PLW2901
+        if kin and not any(map(_is_front_end, part)) and _ends_in_a_new_front_end(kin[0]):
+            part.insert(0, kin[0].pop())
         runs.append(part)
     return sorted(runs, key=lambda run: _age(run[0]))
 
@@ -35,10 +37,19 @@ def _launch(process: Process) -> tuple[int | None, str]:
 
 def _can_be_one(earlier: Run, later: Run) -> bool:
     """A launch is inherited: by the several engines of one script, by a neighbour, and by a restart."""
-    servers = {p.identity.deployment for p in (*earlier, *later) if p.identity.roles == ("frontend",)}
+    servers = {process.identity.deployment for process in (*earlier, *later) if _is_front_end(process)}
     had_ended = not is_alive(earlier) and _last_seen(earlier) < later[0].identity.started
     is_restart = had_ended and "frontend" in later[0].identity.roles
     return not _names(earlier) & _names(later) and len(servers) < 2 and not is_restart
+
+
+def _is_front_end(process: Process) -> bool:
+    return process.identity.roles == ("frontend",)
+
+
+def _ends_in_a_new_front_end(run: Run) -> bool:
+    """With the same launch and name, a second server's front end looks like the first's until its engines appear."""
+    return len(run) > 2 and _is_front_end(run[0]) and _is_front_end(run[-1]) and not _is_front_end(run[-2])
 
 
 def is_alive(run: Run) -> bool:

@@ -33,8 +33,8 @@ class _Due(NamedTuple):
 
 
 class Terminator:
-    def __init__(self, folder: JournalFolder, ledger: Ledger) -> None:
-        self._folder, self._ledger = folder, ledger
+    def __init__(self, folder: JournalFolder, ledger: Ledger, max_per_hour: int = MAX_PER_HOUR) -> None:
+        self._folder, self._ledger, self._max_per_hour = folder, ledger, max_per_hour
         self._due: dict[str, _Due] = {}
         self._ended: set[str] = set()
         self._refused: set[tuple[str, str]] = set()
@@ -64,8 +64,9 @@ class Terminator:
             return
         if not self._ledger.store.works:
             self._refuse(incident.id, "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
-        elif not incident.terminated and self._recent(incident.deployment) >= MAX_PER_HOUR:
-            self._refuse(incident.id, f"it was ended {MAX_PER_HOUR} times in the last hour. A restart is no cure")
+        elif not incident.terminated and self._recent(incident.deployment) >= self._max_per_hour:
+            ended = f"it was ended {self._max_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
+            self._refuse(incident.id, f"{ended}. A restart is no cure")
         elif self._ledger.store.is_saved(incident.id):
             if not incident.terminated:  # otherwise an earlier sidecar was itself ended before it could act
                 self._ledger.mark_terminated(deployment.run)

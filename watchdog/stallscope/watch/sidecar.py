@@ -17,7 +17,7 @@ from stallscope.watch.filing import IncidentFiler
 from stallscope.watch.fresh import Fresh
 from stallscope.watch.peering import PeerDesk, remote_evidence
 from stallscope.watch.readings import Readings, is_troubled
-from stallscope.watch.recovery import Terminator
+from stallscope.watch.recovery import MAX_PER_HOUR, Terminator
 from stallscope.watch.reports import Assessment
 from stallscope.watch.unprobed import ATTACH_PAUSE_SECONDS, Attacher
 
@@ -30,12 +30,18 @@ _LAST_LOOK_SECONDS = 3.0
 
 class Sidecar:
     def __init__(
-        self, readings: Readings, ledger: Ledger, *, terminates: bool = False, attacher: Attacher | None = None
+        self,
+        readings: Readings,
+        ledger: Ledger,
+        *,
+        terminates: bool = False,
+        attacher: Attacher | None = None,
+        kills_per_hour: int = MAX_PER_HOUR,
     ) -> None:
         self._attacher = attacher
         self.incidents = ledger.store
         self.peers = PeerDesk(readings, self._local_evidence)
-        self.terminator = Terminator(readings.folder, ledger) if terminates else None
+        self.terminator = Terminator(readings.folder, ledger, kills_per_hour) if terminates else None
         self._readings, self._ledger = readings, ledger
         self._state: tuple[Snapshot, list[Assessment]] = (readings.snapshot, [])
         self._filer = IncidentFiler(readings, ledger, self.terminator, self._poll_unless_stopping)
