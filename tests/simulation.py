@@ -63,7 +63,8 @@ class Process:
     ):
         """Issues an operation and leaves it. `waits()` puts the process back in it."""
         size = HIDDEN * self.tokens if size is None else size
-        with mock.patch.object(recorder_module, "locate", lambda: (_frame(site), _frame(site), 0, 0)):
+        # At a depth of 0 the recorder's frame would refer to itself, and keep the group until the collector runs.
+        with mock.patch.object(recorder_module, "locate", lambda: (_frame(site), _frame(site), 1, 1)):
             self._last = self.recorder.operation(self.groups[group], (kind, via, dtype, op, root), size)
         self.words[layout.WAIT] = 0
         return self

@@ -1,6 +1,7 @@
 """What released versions stored. Add a folder for each new format, and never change an old one.
 
-Format 1 is a crash of real vLLM 0.35.0 with TP=2, after rank1 all-reduced a tensor of the wrong size.
+Format 1 is a crash of real vLLM 0.35.0 with TP=2, after rank1 all-reduced a tensor of the wrong size. Format 2 is
+the same after each rank had made and destroyed 40 groups; its incident, which is of format 1, has events.
 """
 
 import json
@@ -27,7 +28,7 @@ def holds(new, old):
 
 
 def test_the_current_formats_are_among_them():
-    assert {str(layout.VERSION), str(Incident.format)} <= {each.name for each in FORMATS}
+    assert {str(layout.VERSION), str(layout.REUSING_VERSION), str(Incident.format)} <= {each.name for each in FORMATS}
 
 
 @EACH_FORMAT

@@ -1,5 +1,6 @@
 """The probe is a guest in /dev/shm, and records for as long as its process lives."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -50,7 +51,9 @@ def assert_a_mismatch_is_found(job):
     assert job.cause() == ("collective_mismatch", ["rank1"])
 
 
-def test_a_tp_group_is_rebuilt_again_and_again(a_job):
+def test_a_tp_group_is_rebuilt_again_and_again(a_job, request):
+    gc.disable()  # vLLM freezes the collector, so a group's room must come back without it
+    request.addfinalizer(gc.enable)
     job = a_job(tp=2)
     for number in range(60):
         rebuild(job, "tp", number)

@@ -15,7 +15,10 @@ from stallscope_probe import plugin, register
 
 
 def forwarder(method):
-    return lambda instance, *args: method(instance, *args)
+    def forward(*args):
+        return method(*args)
+
+    return forward
 
 
 def as_ray_makes_an_actor(owner):
