@@ -15,12 +15,12 @@ from stallscope import known_bugs, rules
 from stallscope.model.snapshot import Vitals
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
-from stallscope_probe import recorder as recorder_module
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.lanes import Channel, Group, wait_word
-from stallscope_probe.recorder import Recorder
+from stallscope_probe.recording import recorder as recorder_module
+from stallscope_probe.recording.lanes import Channel, Group, wait_word
+from stallscope_probe.recording.recorder import Recorder
 
 HIDDEN = 64
 STEP = ("embedding", "attention", "mlp", "attention", "mlp")

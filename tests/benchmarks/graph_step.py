@@ -15,11 +15,12 @@ import torch
 sys.path.append(str(Path(__file__).parents[2]))
 
 from stallscope.demo.worker import SchedulerOutput, Worker
-from stallscope_probe import process, register, roles
-from stallscope_probe.hooks import membership
+from stallscope_probe import register
+from stallscope_probe.hooks.torch import membership
+from stallscope_probe.hooks.vllm import process, roles
 from stallscope_probe.journal import layout
-from stallscope_probe.lanes import Group
-from stallscope_probe.state import SWITCHES
+from stallscope_probe.recording.lanes import Group
+from stallscope_probe.recording.state import SWITCHES
 from tests.gpu import devices
 from tests.vllm.plugins import switching
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.lanes import Group
+from stallscope_probe.recording.lanes import Group
 from tests.benchmarks.rows import Row
 from tests.gpu.devices import build_stand_ins
 from tests.processes import ranks

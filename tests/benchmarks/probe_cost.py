@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 from stallscope.demo.worker import ModelRunner, SchedulerOutput, Worker
-from stallscope_probe import process, register, roles
-from stallscope_probe.hooks import graphs, membership
-from stallscope_probe.lanes import Group
-from stallscope_probe.state import SWITCHES
+from stallscope_probe import register
+from stallscope_probe.hooks.torch import graphs, membership
+from stallscope_probe.hooks.vllm import process, roles
+from stallscope_probe.recording.lanes import Group
+from stallscope_probe.recording.state import SWITCHES
 
 DEPTH = 30  # frames above a collective in vLLM's Llama
 CALLS = 200

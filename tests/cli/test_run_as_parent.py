@@ -25,7 +25,7 @@ while (number := signal.sigwait({signal.SIGINT, signal.SIGWINCH, signal.SIGRTMIN
 JOINS = """
 import sys, time
 from types import SimpleNamespace
-from stallscope_probe import roles
+from stallscope_probe.hooks.vllm import roles
 roles.adopt_front_end(SimpleNamespace())
 roles.adopt_worker(type("Worker", (), {"compile_or_warm_up_model": id, "execute_model": id})())
 print("joined", flush=True)

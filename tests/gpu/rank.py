@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from stallscope.demo.worker import SchedulerOutput, Worker
-from stallscope_probe import register, roles
-from stallscope_probe.hooks import groups
+from stallscope_probe import register
+from stallscope_probe.hooks.vllm import groups, roles
 
 LAYERS = 4
 

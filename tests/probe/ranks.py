@@ -16,8 +16,8 @@ from torch.distributed import all_reduce as imported_before_the_probe
 
 from stallscope.demo import parallel
 from stallscope.demo.worker import ModelRunner, Worker
-from stallscope_probe import register, roles
-from stallscope_probe.hooks import communicators, groups, stops
+from stallscope_probe import register
+from stallscope_probe.hooks.vllm import communicators, groups, roles, stops
 
 
 def every_collective(rank, tp):
@@ -121,7 +121,7 @@ def forks(rank, tp):
 
 
 def compiles(rank, tp):
-    from stallscope_probe.hooks.operation import operation
+    from stallscope_probe.recording.operation import operation
 
     double = operation(lambda *_: 1 / 0)(lambda x: x * 2)
     assert torch.compile(lambda x: double(x) + 1, backend="eager", fullgraph=True)(torch.ones(1)).item() == 3

@@ -13,10 +13,10 @@ import pytest
 
 import stallscope_probe
 from stallscope.sources.folder import JournalFolder
-from stallscope_probe import identity, scheduler_output
+from stallscope_probe.hooks.vllm import identity, scheduler_output
 from stallscope_probe.imports import when_imported
 from stallscope_probe.journal import folder, layout
-from stallscope_probe.state import STEPS
+from stallscope_probe.recording.state import STEPS
 from stallscope_probe.wrapping import on_assignment, wrap
 
 
@@ -90,7 +90,7 @@ def test_the_probe_can_be_turned_off(monkeypatch, setting, is_on):
 
 
 def test_a_front_end_that_inherited_its_launch_starts_its_own_and_says_that_the_probe_is_on(tmp_path):
-    program = "import logging, types; from stallscope_probe import roles; logging.basicConfig(level='INFO')"
+    program = "import logging, types; from stallscope_probe.hooks.vllm import roles; logging.basicConfig(level='INFO')"
     program += "; roles.adopt_front_end(types.SimpleNamespace())"
     env = {
         "STALLSCOPE_DIR": str(tmp_path),

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from stallscope_probe.journal import layout
-from stallscope_probe.lanes import Channel
+from stallscope_probe.recording.lanes import Channel
 from tests.namespaces import NEEDS_ROOT
 
 ON_A_SMALL_DEV_SHM = """

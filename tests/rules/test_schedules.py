@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from stallscope import rules
 from stallscope.sources.journal import JournalFile
-from stallscope_probe.hooks.operation import transfer
 from stallscope_probe.journal.layout import BUSY, StepKind
+from stallscope_probe.recording.operation import transfer
 from tests.simulation import STEP, Job
 
 ROUNDS, MEETING_EVERY = 9, 3

@@ -6,7 +6,7 @@ from stallscope import rules
 from stallscope.rules import straggler
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
-from stallscope_probe.lanes import wait_word
+from stallscope_probe.recording.lanes import wait_word
 
 # V0's ranks do not mark their steps alike, so there the waits are all that there is to go by.
 WAITS_ALONE = {"runner": "v0"}

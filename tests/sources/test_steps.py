@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from stallscope.sources.steps import StepRing
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.recorder import Recorder
+from stallscope_probe.recording.recorder import Recorder
 
 
 def test_any_run_of_readings_gives_what_one_fresh_reading_does(tmp_path):

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 from stallscope.cli import probe_folder
-from stallscope_probe import releases
+from stallscope_probe.hooks.vllm import releases
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import on

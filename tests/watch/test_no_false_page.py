@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from stallscope_probe.hooks import stops
+from stallscope_probe.hooks.vllm import stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.journal.writer import Journal

@@ -23,7 +23,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from stallscope.model.snapshot import Frame
 from stallscope.watch import recovery
-from stallscope_probe.hooks import stops
+from stallscope_probe.hooks.vllm import stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from tests.lock_holders import LockHolders
@@ -46,7 +46,7 @@ class Clocks:
         monotonic, wall = time.monotonic_ns, time.time_ns
         for name, clock in {
             "time.monotonic_ns": lambda: monotonic() + self.passed,
-            "stallscope_probe.recorder.monotonic_ns": lambda: time.monotonic_ns(),  # noqa: PLW0108
+            "stallscope_probe.recording.recorder.monotonic_ns": lambda: time.monotonic_ns(),  # noqa: PLW0108
             "time.monotonic": lambda: time.monotonic_ns() / 1e9,
             "time.time_ns": lambda: wall() + self.passed + self.stepped,
             "time.time": lambda: time.time_ns() / 1e9,

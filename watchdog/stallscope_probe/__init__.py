@@ -4,6 +4,9 @@ import os
 
 __version__ = "0.1.0"
 
+# A child of vLLM's logger, so that the probe's lines have vLLM's format and destination.
+LOGGER = "vllm.stallscope"
+
 
 def is_turned_off(setting: str | None) -> bool:
     """For a value of STALLSCOPE_PROBE. YAML makes `false` of an unquoted `off`."""
@@ -21,4 +24,4 @@ def register() -> None:
     except Exception:
         import logging
 
-        logging.getLogger("vllm.stallscope").exception("stallscope: the probe did not load; vLLM runs unwatched")
+        logging.getLogger(LOGGER).exception("stallscope: the probe did not load; vLLM runs unwatched")

@@ -7,10 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from stallscope_probe.state import Switch
-
-Function = Callable[..., Any]
-Decorator = Callable[[Function], Function]
+from stallscope_probe.recording.state import Decorator, Function, Switch
 
 
 class NothingToHook(Exception):
@@ -41,12 +38,16 @@ def wrap(owner: Any, name: str, decorator: Decorator, *, purpose: str = "watch",
 
 
 def wrap_everywhere(module: Any, name: str, decorator: Decorator) -> None:
-    """For a function that other modules of vLLM may have imported by name."""
-    original = getattr(module, name, None)
+    """For a function that other modules of the same package may have imported by name."""
+    original, package = getattr(module, name, None), module.__name__.partition(".")[0]
     if wrap(module, name, decorator):
         for other_name, other in list(sys.modules.items()):
-            if other_name.startswith("vllm.") and getattr(other, "__dict__", {}).get(name) is original:
+            if other_name.startswith(f"{package}.") and getattr(other, "__dict__", {}).get(name) is original:
                 setattr(other, name, getattr(module, name))
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name, default)
 
 
 def before(switch: Switch, action: Function) -> Decorator:

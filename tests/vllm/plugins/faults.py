@@ -82,7 +82,7 @@ def _in_all_reduce(all_reduce, group, tensor):
         case "sigstop":
             os.kill(os.getpid(), signal.SIGSTOP)
         case "break_probe":
-            from stallscope_probe import recorder
+            from stallscope_probe.recording import recorder
 
             recorder.locate = None
     return all_reduce(group, tensor)

@@ -6,7 +6,9 @@ import json
 
 import torch
 
-from stallscope_probe import register, releases, state
+from stallscope_probe import register
+from stallscope_probe.hooks.vllm import releases
+from stallscope_probe.recording import state
 
 
 def describe(owner, name):

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from stallscope.demo import parallel
 from stallscope.demo.scenarios import DRAFT_TOKENS, RANKS, SCENARIOS, Scenario
 from stallscope.demo.worker import ModelRunner, SchedulerOutput, Worker
-from stallscope_probe import register, roles
-from stallscope_probe.hooks import groups
+from stallscope_probe import register
+from stallscope_probe.hooks.vllm import groups, roles
 
 _FAULTY_STEP = 6
 _PROMPT_TOKENS = 12

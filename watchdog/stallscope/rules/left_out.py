@@ -11,7 +11,7 @@ from stallscope.model.snapshot import Member, Operation, Process, WaitKind
 from stallscope.rules import partings, reporting, wording
 from stallscope.rules.scene import HISTORY_SECONDS, Cause, Scene
 from stallscope.rules.waits import NEED_EVERYONE
-from stallscope_probe.releases import is_lockstep
+from stallscope_probe.journal.layout import is_lockstep
 
 
 def find(scene: Scene) -> Iterator[Cause]:

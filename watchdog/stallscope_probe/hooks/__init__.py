@@ -1,1 +1,1 @@
-"""One file per thing watched."""
+"""What is watched: one folder for each library, and one file for each thing in it."""

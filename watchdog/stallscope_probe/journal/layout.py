@@ -20,6 +20,9 @@ DEFAULT_FOLDER: Final = "/dev/shm/stallscope"
 # Also the group's id where torch does not give out its store. A deployment has only one such group.
 ENGINE_GROUP: Final = "dp_engines"
 
+# Groups whose members run the same steps. Pipeline stages do not: they post a step's receive in a later step.
+LOCKSTEP_GROUPS: Final = frozenset({"tp", "dp", "ep", "dcp", "pcp", "etp"})
+
 HEADER: Final = struct.Struct("<8sQ")
 
 # Live words: unsigned 64-bit counters, by index from the start of the file. Times are CLOCK_MONOTONIC nanoseconds.
@@ -142,6 +145,10 @@ class Blind(enum.IntFlag):
     STOPS = 16
     NOTES = 32
     DEVICE = 64
+
+
+def is_lockstep(group: str) -> bool:
+    return group.partition(":")[0] in LOCKSTEP_GROUPS
 
 
 def lane_word(lane: int) -> int:

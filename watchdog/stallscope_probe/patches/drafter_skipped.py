@@ -5,7 +5,8 @@ from typing import Any
 from stallscope_probe.bugs import DRAFTER_SKIPPED as BUG
 from stallscope_probe.patches import eagle_dp_dummy_run
 from stallscope_probe.patches.shape import AlreadyFixed, Source
-from stallscope_probe.wrapping import Function, wrap
+from stallscope_probe.recording.state import Function
+from stallscope_probe.wrapping import wrap
 
 
 def check_shape(worker: Any) -> None:

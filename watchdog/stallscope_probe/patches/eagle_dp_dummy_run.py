@@ -4,7 +4,8 @@ from typing import Any
 
 from stallscope_probe.bugs import EAGLE_DP_DUMMY_RUN as BUG
 from stallscope_probe.patches.shape import AlreadyFixed, Source
-from stallscope_probe.wrapping import Function, wrap
+from stallscope_probe.recording.state import Function
+from stallscope_probe.wrapping import wrap
 
 
 def check_shape(worker: Any) -> None:

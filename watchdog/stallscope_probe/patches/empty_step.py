@@ -5,7 +5,8 @@ from typing import Any
 
 from stallscope_probe.bugs import EMPTY_STEP as BUG
 from stallscope_probe.patches.shape import AlreadyFixed, Source
-from stallscope_probe.wrapping import Function, wrap
+from stallscope_probe.recording.state import Function
+from stallscope_probe.wrapping import wrap
 
 _DUMMY_STEP = ("_dummy_run", "execute_dummy_batch")
 

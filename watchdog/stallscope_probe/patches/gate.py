@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stallscope_probe import process
 from stallscope_probe.bugs import BUGS, Bug, Config, Exposure
+from stallscope_probe.hooks.vllm import process
+from stallscope_probe.journal.codes import PatchReason, code_of
 from stallscope_probe.patches.shape import AlreadyFixed, Unfamiliar
-from stallscope_probe.state import log
+from stallscope_probe.recording.state import log
 
 
 class Decision(NamedTuple):
@@ -17,30 +18,38 @@ class Decision(NamedTuple):
     reason: str
 
 
+def decided(state: str, code: PatchReason, reason: str) -> Decision:
+    return Decision(state, code.says(reason))
+
+
 def decide(bug: Bug, config: Config, check_shape: Callable[[], object]) -> Decision:
     """`applied` means that nothing speaks against it. Never raises."""
     version = process.installed_version("vllm")
     exposure = bug.exposure(version, config.get("runner"))
     if not bug.fits(config):
-        return Decision("not_needed", f"the bug needs {bug.needs}")
+        return decided("not_needed", PatchReason.OTHER_CONFIG, f"the bug needs {bug.needs}")
     if exposure is Exposure.UNAFFECTED:
-        return Decision("not_needed", f"vLLM {version} with this model runner does not have the bug")
+        reason = f"vLLM {version} with this model runner does not have the bug"
+        return decided("not_needed", PatchReason.OTHER_RELEASE, reason)
     choice = os.environ.get("STALLSCOPE_PATCHES", "").strip().lower() or "auto"
     named = _named(choice)
     if choice != "auto" and bug.id not in named:
-        return Decision("off", f"STALLSCOPE_PATCHES is {choice[:200]!r}")
+        return decided("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {choice[:200]!r}")
     try:
         check_shape()
     except AlreadyFixed as fixed:
-        return Decision("not_needed", f"this build has a fix of its own: {fixed}")
+        return decided("not_needed", PatchReason.ALREADY_FIXED, f"this build has a fix of its own: {fixed}")
     except Exception as error:
         found = error if isinstance(error, Unfamiliar) else f"reading it raised {type(error).__name__}"
-        return Decision("refused", f"this build's code is not what the patch was written for: {found}")
+        reason = f"this build's code is not what the patch was written for: {found}"
+        return decided("refused", PatchReason.UNFAMILIAR_CODE, reason)
     if exposure is Exposure.UNKNOWN and bug.id not in named:
-        return Decision("refused", f"{version!r} is no known release; name the patch in STALLSCOPE_PATCHES to apply it")
+        reason = f"{version!r} is no known release; name the patch in STALLSCOPE_PATCHES to apply it"
+        return decided("refused", PatchReason.UNKNOWN_RELEASE, reason)
     if config.get("elastic_ep") or config.get("fault_tolerance"):
-        return Decision("refused", "with elastic EP or fault tolerance, a rank that lacks the patch could join later")
-    return Decision("applied", bug.patch[0].lower() + bug.patch[1:].rstrip("."))
+        reason = "with elastic EP or fault tolerance, a rank that lacks the patch could join later"
+        return decided("refused", PatchReason.RANKS_MAY_JOIN, reason)
+    return decided("applied", PatchReason.AFFECTED, bug.patch[:1].lower() + bug.patch[1:].rstrip("."))
 
 
 def announce(bug: Bug, decision: Decision) -> None:
@@ -50,13 +59,13 @@ def announce(bug: Bug, decision: Decision) -> None:
         log.warning("stallscope: the patch %s is %s: %s. %s %s", bug.id, *decision, bug.fix, bug.workaround)
     if recorder := process.current():
         with contextlib.suppress(Exception):  # a full table is reported by the hooks that need it
-            recorder.journal.add_fact("patch", id=bug.id, **decision._asdict())
+            recorder.journal.add_fact("patch", id=bug.id, code=code_of(decision.reason), **decision._asdict())
 
 
 @functools.cache
 def _named(choice: str) -> frozenset[str]:
     named = frozenset(name.strip() for name in choice.split(",")) - {"auto", "off", ""}
-    known = [bug.id for bug in BUGS]
+    known = [bug.id for bug in BUGS if bug.patch]
     if unknown := sorted(named.difference(known)):
         log.warning("stallscope: STALLSCOPE_PATCHES has %r. Use auto, off, or some of: %s.", unknown, ",".join(known))
     return named

@@ -4,9 +4,11 @@ import copy
 from typing import Any
 
 from stallscope_probe.bugs import MEDUSA_TP
+from stallscope_probe.journal.codes import PatchReason
 from stallscope_probe.patches import gate
 from stallscope_probe.patches.shape import AlreadyFixed, Source
-from stallscope_probe.wrapping import Function, wrap
+from stallscope_probe.recording.state import Function
+from stallscope_probe.wrapping import wrap
 
 MODULE = "vllm.spec_decode.spec_decode_worker"
 DECISION = "_stallscope_medusa_tp"
@@ -46,5 +48,5 @@ def _consider(worker: Any, draft: Any) -> gate.Decision:
             parallel.tensor_parallel_size, parallel.world_size = 1, parallel.pipeline_parallel_size
             holder["parallel_config"] = parallel
     except Exception as error:
-        return gate.Decision("refused", f"reading the drafter's config raised {type(error).__name__}")
+        return gate.decided("refused", PatchReason.ERROR, f"reading the drafter's config raised {type(error).__name__}")
     return decision

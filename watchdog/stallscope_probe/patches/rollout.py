@@ -12,12 +12,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stallscope_probe import identity, releases
 from stallscope_probe.bugs import BUGS, DRAFTER_SKIPPED, EAGLE_DP_DUMMY_RUN, EMPTY_STEP, MEDUSA_TP, Bug
+from stallscope_probe.hooks.vllm import identity, releases
+from stallscope_probe.journal.codes import PatchReason
 from stallscope_probe.patches import drafter_skipped, eagle_dp_dummy_run, empty_step, gate, medusa_tp
-from stallscope_probe.patches.gate import Decision
 from stallscope_probe.patches.shape import Unfamiliar
-from stallscope_probe.wrapping import Function, wrap
+from stallscope_probe.recording.state import Function
+from stallscope_probe.wrapping import wrap
 
 
 class _Patch(NamedTuple):
@@ -43,7 +44,7 @@ def adopt(worker: Any) -> None:
     known: identity.Config = {**config, "runner": "v1" if is_v1 else "v0"}
     voted_on = [patch.bug for patch in _DP_PATCHES if is_v1 and patch.bug.fits(config)]
     for bug in BUGS:
-        if bug not in voted_on:
+        if bug.patch and bug not in voted_on:
             made = vars(worker).get(medusa_tp.DECISION) if bug is MEDUSA_TP else None
             gate.announce(bug, made or gate.decide(bug, known, _out_of_reach))
     if voted_on:
@@ -82,7 +83,8 @@ def _vote(worker: Any) -> None:
                 votes.append((patch, key, decision))
                 continue
             except Exception as error:
-                decision = Decision("refused", f"the other ranks cannot be asked ({type(error).__name__})")
+                reason = f"the other ranks cannot be asked ({type(error).__name__})"
+                decision = gate.decided("refused", PatchReason.ERROR, reason)
         gate.announce(patch.bug, decision)
 
 
@@ -96,9 +98,9 @@ def _count(worker: Any) -> None:
                 patch.apply(worker)
             else:
                 reason = f"only {ready} of {ranks} ranks would apply it; give all the same vLLM and STALLSCOPE_PATCHES"
-                decision = Decision("refused", reason)
+                decision = gate.decided("refused", PatchReason.RANKS_DIFFER, reason)
         except Exception as error:
-            decision = Decision("refused", f"applying it raised {type(error).__name__}")
+            decision = gate.decided("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
         gate.announce(patch.bug, decision)
 
 

@@ -1,4 +1,4 @@
-"""Reads the code in hand, since forks and backports make a version number a poor witness."""
+"""Reads the source of the installed vLLM, since a fork or a backport may not behave as its version number says."""
 
 import ast
 import inspect

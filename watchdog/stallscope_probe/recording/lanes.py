@@ -3,7 +3,6 @@
 import threading
 from typing import Any
 
-from stallscope_probe import releases
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import WaitKind
 from stallscope_probe.journal.writer import Journal
@@ -19,7 +18,7 @@ class Group:
 
     def __init__(self, journal: Journal, name: str, size: int, index: int, *, required: bool) -> None:
         """A `required` group has vLLM processes alone as members, so each of them should have a probe."""
-        self.lockstep = releases.is_lockstep(name)
+        self.lockstep = layout.is_lockstep(name)
         wanted = layout.LARGE_RING if self.lockstep else layout.SMALL_RING
         self.ring, self.capacity = journal.new_ring(wanted, required=required)
         self.lane = journal.new_lane()

@@ -6,9 +6,10 @@ import os
 import sys
 from typing import Any
 
+from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import MARKS_FINISHED, MARKS_ISSUED, Phase
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import DEVICE
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import DEVICE
 
 _PORTABLE_AND_MAPPED = 3
 
@@ -28,15 +29,15 @@ def set_up_marks(recorder: Recorder) -> None:
     if not (cuda := _cuda()) or "mark_device" in vars(recorder):
         return
     if os.environ.get("STALLSCOPE_DEVICE_MARKS", "").lower() == "off":
-        recorder.journal.add_fact(
-            "blind_spot", text="has STALLSCOPE_DEVICE_MARKS=off, so a stuck GPU is not told apart"
+        recorder.blind_spot(
+            Unrecorded.DEVICE_MARKS_OFF, "has STALLSCOPE_DEVICE_MARKS=off, so a stuck GPU is not told apart"
         )
     else:
         vars(recorder)["mark_device"] = _Marks(recorder, cuda).queue
 
 
 def _cuda() -> Any:
-    """Never what starts CUDA."""
+    """torch.cuda if it is initialised already. The probe must never be the one to initialise it."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if cuda is not None and cuda.is_initialized() else None
 

@@ -7,11 +7,12 @@ import sys
 import time
 import uuid
 
-from stallscope_probe import __version__, observer
+from stallscope_probe import __version__
+from stallscope_probe.hooks.vllm import helper_thread
 from stallscope_probe.journal import folder
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import SWITCHES, log, threads
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import SWITCHES, log, threads
 
 _LAUNCH = "STALLSCOPE_LAUNCH"
 _ANNOUNCED = "STALLSCOPE_ANNOUNCED_LAUNCH"
@@ -101,7 +102,7 @@ def _open() -> Recorder | None:
     )
     recorder = Recorder(journal)
     recorder.touch()
-    observer.start(recorder)
+    helper_thread.start(recorder)
     if os.environ.get(_ANNOUNCED) != launch:
         os.environ[_ANNOUNCED] = launch
         log.info(

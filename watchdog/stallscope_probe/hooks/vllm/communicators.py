@@ -10,15 +10,14 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from stallscope_probe import releases
-from stallscope_probe.hooks.c10d import reduce_op
-from stallscope_probe.hooks.groups import argument
-from stallscope_probe.hooks.membership import member_of, members
-from stallscope_probe.hooks.operation import Record, in_background, operation, transfer
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.releases import DeviceCall
-from stallscope_probe.state import threads
-from stallscope_probe.wrapping import wrap
+from stallscope_probe.hooks.torch.c10d import reduce_op
+from stallscope_probe.hooks.torch.membership import member_of, members
+from stallscope_probe.hooks.vllm import releases
+from stallscope_probe.hooks.vllm.releases import DeviceCall
+from stallscope_probe.recording.operation import Record, in_background, operation, transfer
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import threads
+from stallscope_probe.wrapping import argument, wrap
 
 
 def watch(module: Any, name: str) -> None:
@@ -55,9 +54,7 @@ def _across_replicas(record: Record) -> Record:
 
 
 def _of_coordinator(variable: str) -> Callable[[Any], Any]:
-    return lambda _: getattr(
-        getattr(sys.modules.get("vllm.distributed.parallel_state"), variable, None), "cpu_group", None
-    )
+    return lambda _: getattr(getattr(sys.modules.get(releases.GROUPS_MODULE), variable, None), "cpu_group", None)
 
 
 def _record(call: DeviceCall, process_group_of: Callable[[Any], Any]) -> Record:
@@ -69,9 +66,8 @@ def _record(call: DeviceCall, process_group_of: Callable[[Any], Any]) -> Record:
         process_group = process_group_of(args[0] if args else None)
         member = members.get(id(process_group))
         if member is None:
-            if not hasattr(
-                process_group, "size"
-            ):  # a stateless group, as for weight sync, has members that are not vLLM
+            # A stateless group, as for weight sync, has members that are not vLLM.
+            if not hasattr(process_group, "size"):
                 return None
             member = member_of(recorder, process_group)
         if (group := member[0]) is None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stallscope_probe.recorder import Recorder
+from stallscope_probe.recording.recorder import Recorder
 
 _MAX_REQUESTS = 128
 _MAX_NEW_REQUESTS = 32

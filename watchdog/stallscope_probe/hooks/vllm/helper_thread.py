@@ -4,22 +4,21 @@ import sys
 import threading
 import time
 
-from stallscope_probe import call_sites, scheduler_output
-from stallscope_probe.journal import layout
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import NOTES, SCHEDULER
+from stallscope_probe.hooks.vllm import scheduler_output
+from stallscope_probe.recording import call_sites, gauges
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import NOTES, SCHEDULER
 
 _TICK_SECONDS = 0.25
-_CLOCK_STEP_NS = 2_000_000
 _OVERSTAY_NS = 400_000_000
 _STACK_EVERY_NS = 1_000_000_000
 
 
 def start(recorder: Recorder) -> None:
-    threading.Thread(target=_Observer(recorder).run, name="stallscope", daemon=True).start()
+    threading.Thread(target=_HelperThread(recorder).run, name="stallscope", daemon=True).start()
 
 
-class _Observer:
+class _HelperThread:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._dumped_at = 0
@@ -27,18 +26,12 @@ class _Observer:
         self._requests_since = 0
 
     def run(self) -> None:
-        words = self._recorder.words
         while True:
-            words[layout.HEARTBEAT] = now = time.monotonic_ns()
-            offset = max(0, time.time_ns() - now)
-            if (
-                abs(offset - words[layout.WALL_OFFSET]) > _CLOCK_STEP_NS
-            ):  # a word that keeps changing unsteadies readings
-                words[layout.WALL_OFFSET] = offset
+            now = gauges.beat(self._recorder)
             if SCHEDULER.recorder and self._recorder.scheduler is not None:
                 with SCHEDULER.guard():
                     self._count_requests(now)
-            progress = words[layout.PROGRESS]
+            progress = gauges.last_progress(self._recorder)
             if NOTES.recorder and now - progress > _OVERSTAY_NS:
                 with NOTES.guard():
                     self._take_notes(progress, now)
@@ -55,13 +48,12 @@ class _Observer:
             recorder.journal.set_note("stack", {"at": now, "frames": frames})
 
     def _count_requests(self, now: int) -> None:
-        recorder, words = self._recorder, self._recorder.words
+        recorder = self._recorder
         scheduler = recorder.scheduler()
         requests = 0 if scheduler is None else scheduler_output.unfinished(scheduler)
         self._requests_since = (self._requests_since or now) if requests else 0
         starved_since = max(self._requests_since, recorder.scheduled_at) if requests else 0
-        words[layout.REQUESTS] = requests
-        words[layout.STARVED_SINCE] = starved_since
-        words[layout.OLDEST_REQUEST_MS] = int(1000 * scheduler_output.oldest_age(scheduler)) if requests else 0
-        starved = requests and now - starved_since > _OVERSTAY_NS
-        words[layout.REMOTE_KV_REQUESTS] = scheduler_output.waiting_for_remote_kv(scheduler) if starved else 0
+        oldest = scheduler_output.oldest_age(scheduler) if requests else 0
+        is_starved = requests and now - starved_since > _OVERSTAY_NS
+        remote_kv = scheduler_output.waiting_for_remote_kv(scheduler) if is_starved else 0
+        gauges.set_backlog(recorder, requests, starved_since, oldest, remote_kv)

@@ -1,21 +1,20 @@
 """An engine core's scheduler, its rounds, and the group in which lockstep DP engines meet."""
 
 import weakref
-from time import monotonic_ns
 from typing import Any
 
-from stallscope_probe import scheduler_output
-from stallscope_probe.hooks import membership, stops
+from stallscope_probe.hooks.torch import membership
+from stallscope_probe.hooks.vllm import releases, scheduler_output, stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import OPERATIONS, SCHEDULER
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import OPERATIONS, SCHEDULER
 from stallscope_probe.wrapping import after, before, wrap
 
 
 def watch(engine: Any) -> None:
     kind = type(engine)
-    for name in ("_initialize_kv_caches", "run_busy_loop"):
+    for name in releases.ENGINE_LOOPS:
         wrap(kind, name, stops.failures)
     wrap(kind, "_has_global_unfinished_reqs", before(SCHEDULER, _end_round))
     if (group := getattr(engine, "dp_group", None)) is not None:
@@ -47,7 +46,6 @@ def _end_round(recorder: Recorder, engine: Any, *args: Any, **kwargs: Any) -> No
 def _scheduled(output: Any, *args: Any, **kwargs: Any) -> None:
     if (recorder := SCHEDULER.recorder) is None:
         return
-    recorder.words[layout.SCHEDULES] += 1
     if isinstance(output, tuple):  # V0, whose driver keeps the output itself
         tokens = output[1].num_batched_tokens
     elif "worker" in recorder.roles:
@@ -56,5 +54,4 @@ def _scheduled(output: Any, *args: Any, **kwargs: Any) -> None:
         tokens, _, kept = scheduler_output.keep(output)
         if tokens:
             recorder.outputs.append((0, kept))
-    if tokens:
-        recorder.words[layout.PROGRESS] = recorder.scheduled_at = monotonic_ns()
+    recorder.scheduled(tokens)

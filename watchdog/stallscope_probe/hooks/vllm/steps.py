@@ -4,14 +4,13 @@ import sys
 import threading
 from typing import Any
 
-from stallscope_probe import device, identity, releases, scheduler_output
-from stallscope_probe.hooks import communicators, stops
-from stallscope_probe.hooks.groups import argument
-from stallscope_probe.journal import layout
+from stallscope_probe.hooks.vllm import communicators, identity, releases, scheduler_output, stops
+from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import Phase, StepKind
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import DEVICE, STEPS, threads
-from stallscope_probe.wrapping import Decorator, Function, after, before, wrap
+from stallscope_probe.recording import device
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import DEVICE, STEPS, Decorator, Function, threads
+from stallscope_probe.wrapping import after, argument, before, wrap
 
 
 def watch(worker: Any) -> None:
@@ -43,16 +42,14 @@ def _work(begin: Function) -> Decorator:
                 begin(recorder, args, kwargs)
             except Exception as error:
                 STEPS.fail(error)
-            words = recorder.words
-            outer, words[layout.BUSY] = words[layout.BUSY], 1
+            outer = recorder.begin_work()
             try:
                 result = original(*args, **kwargs)
             except Exception as error:
                 stops.mark_raise(error)
                 raise
             finally:
-                words[layout.BUSY] = outer
-                recorder.touch()
+                recorder.end_work(outer)
             if DEVICE.recorder is not None:
                 recorder.mark_device()
             return result
@@ -74,7 +71,8 @@ def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any
     config = identity.worker_fields(worker)
     recorder.journal.add_fact("identity", runner=runner_class, config=config)
     if config.get("expert_parallel") and not communicators.sees_experts():
-        recorder.journal.add_fact("blind_spot", text="all-to-all kernels such as DeepEP's are not tracked on this vLLM")
+        text = "all-to-all kernels such as DeepEP's are not tracked on this vLLM"
+        recorder.blind_spot(Unrecorded.ALL_TO_ALL_KERNELS, text)
     with DEVICE.guard():
         device.identify(recorder)
     wrap(type(runner), "capture_model", before(STEPS, _capturing))

@@ -3,15 +3,14 @@
 import weakref
 from typing import Any
 
-from stallscope_probe import releases
-from stallscope_probe.hooks.groups import argument
-from stallscope_probe.hooks.waiting import waiting
-from stallscope_probe.identity import first_of
+from stallscope_probe.hooks.vllm import releases
+from stallscope_probe.hooks.vllm.identity import first_of
 from stallscope_probe.journal.layout import WAIT_MAY_RETURN, WaitKind
-from stallscope_probe.lanes import Channel, wait_word
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import QUEUES, threads
-from stallscope_probe.wrapping import NothingToHook, after, before, wrap
+from stallscope_probe.recording.lanes import Channel, wait_word
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import QUEUES, threads
+from stallscope_probe.recording.waiting import waiting
+from stallscope_probe.wrapping import NothingToHook, after, argument, before, wrap
 
 # A reader that gives up sooner than this has other things to do, so it is not blocked.
 _POLL_SECONDS = 10

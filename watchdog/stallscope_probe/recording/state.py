@@ -3,15 +3,20 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from stallscope_probe import call_sites
+from stallscope_probe import LOGGER
 from stallscope_probe.journal import layout
+from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import Blind
-from stallscope_probe.recorder import Recorder
+from stallscope_probe.recording import call_sites
+from stallscope_probe.recording.recorder import Recorder
 
-# A child of vLLM's logger, so that its lines have vLLM's format and destination.
-log = logging.getLogger("vllm.stallscope")
+log = logging.getLogger(LOGGER)
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
 
 
 class ThreadState:
@@ -58,7 +63,7 @@ class Switch:
             return
         site = "".join(f" in {function} ({file}:{line})" for function, file, line in call_sites.raise_site(error)[:1])
         # Our own errors carry no user data. Any other message might.
-        own = type(error).__module__.startswith("stallscope_probe")
+        own = type(error).__module__.startswith(call_sites.PACKAGE)
         self.failure = str(error) if own else type(error).__name__ + site
         log.warning(
             "stallscope: no longer recording %s in this process (%s). vLLM is not affected. "
@@ -81,7 +86,7 @@ class Switch:
             recorder.words[layout.BLIND] |= self.family
             with contextlib.suppress(Exception):
                 text = f"does not record {str(self.family.name).lower()}: {self.failure}"
-                recorder.journal.add_fact("blind_spot", text=text)
+                recorder.blind_spot(Unrecorded.HOOK_FAILED, text)
 
 
 OPERATIONS = Switch(Blind.OPERATIONS)

@@ -2,34 +2,46 @@
 
 import sys
 import traceback
-from types import FrameType
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
 
 Frames = list[tuple[str, str, int]]
 
-_PLUMBING = (
-    "/torch/",
-    "/stallscope_probe/",
-    "/vllm/distributed/",
-    "/contextlib.py",
-    "/typing_extensions.py",
-    "/warnings.py",
-    "/demo/parallel.py",
-)
+PACKAGE = __name__.partition(".")[0]
+
 # Hardware plugins put functions of these names around torch's.
 _SHIMS = frozenset({"all_gather", "all_reduce", "broadcast", "gather", "reduce_scatter"})
 _MAX_DEPTH = 96
 _MAX_CAUSES = 8
-_WAIT_HOOKS = ("/stallscope_probe/hooks/operation.py", "/stallscope_probe/hooks/waiting.py")
+
+_plumbing = {"/torch/", f"/{PACKAGE}/", "/contextlib.py", "/typing_extensions.py", "/warnings.py", "/demo/parallel.py"}
+_callers: set[str] = set()
+_wait_hooks: set[CodeType] = set()
 
 
 class _PlumbingByFile(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        # Expert rebalancing lives among vLLM's plumbing but is a caller in its own right.
-        self[file] = any(part in file for part in _PLUMBING) and "/eplb/" not in file
+        self[file] = any(part in file for part in _plumbing) and not any(part in file for part in _callers)
         return self[file]
 
 
 _is_plumbing = _PlumbingByFile()
+
+
+def add_plumbing(parts: Iterable[str], but_not: Iterable[str]) -> None:
+    """Files whose paths hold one of `parts` only pass collectives on, unless they also hold one of `but_not`."""
+    _plumbing.update(parts)
+    _callers.update(but_not)
+    _is_plumbing.clear()
+
+
+def is_own(file: str) -> bool:
+    return f"{PACKAGE}/" in file
+
+
+def is_hook(function: str, file: str) -> bool:
+    """Whether a frame is the probe's, of any version, and changes nothing. A patch's own frames do change things."""
+    return is_own(file) and (function == "hooked" or f"{PACKAGE}/patches/" not in file)
 
 
 def locate() -> tuple[FrameType, FrameType, int, int]:
@@ -61,12 +73,16 @@ def stack(frame: FrameType | None) -> Frames:
     return frames
 
 
+def note_wait_hook(hook: Callable[..., object]) -> None:
+    _wait_hooks.add(hook.__code__)
+
+
 def came_from_a_wait(error: BaseException | None) -> bool:
     """Whether the exception, or one that it was raised from, passed through a hook around a blocking call."""
     for _ in range(_MAX_CAUSES):
         if error is None:
             break
-        if any(frame.f_code.co_filename.endswith(_WAIT_HOOKS) for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if any(frame.f_code in _wait_hooks for frame, _ in traceback.walk_tb(error.__traceback__)):
             return True
         error = error.__cause__ or error.__context__
     return False
@@ -77,7 +93,7 @@ def raise_site(error: BaseException) -> Frames:
     frames: Frames = []
     entry = error.__traceback__
     while entry is not None:
-        if "/stallscope_probe/" not in entry.tb_frame.f_code.co_filename:
+        if not is_own(entry.tb_frame.f_code.co_filename):
             frames.append(describe(entry.tb_frame, entry.tb_lineno))
         entry = entry.tb_next
     return frames[::-1][:16]

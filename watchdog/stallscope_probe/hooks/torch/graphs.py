@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stallscope_probe.state import DEVICE, OPERATIONS, threads
-from stallscope_probe.wrapping import Function, after, wrap
+from stallscope_probe.recording.state import DEVICE, OPERATIONS, Function, threads
+from stallscope_probe.wrapping import after, wrap
 
 _REPLAYS = "_stallscope_replays"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import WAIT, WaitKind
-from stallscope_probe.lanes import Channel, Group, wait_word
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import OPERATIONS, threads
-from stallscope_probe.wrapping import Decorator, Function
+from stallscope_probe.recording import call_sites
+from stallscope_probe.recording.lanes import Channel, Group, wait_word
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import OPERATIONS, Decorator, Function, threads
 
 Record = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], int | None]
 """Records a call and returns its wait word: 0 for nothing to wait for, None to leave it to the layers beneath."""
@@ -62,6 +62,7 @@ def operation(record: Record, *, returns_work: bool = False, blocks: bool = True
                     OPERATIONS.fail(error)
             return result
 
+        call_sites.note_wait_hook(hooked)
         return hooked
 
     return decorate

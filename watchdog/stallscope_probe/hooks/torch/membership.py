@@ -5,12 +5,14 @@ import sys
 import threading
 import uuid
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from stallscope_probe.journal import layout
+from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.writer import JournalFull
-from stallscope_probe.lanes import Group
-from stallscope_probe.recorder import Recorder
+from stallscope_probe.recording.lanes import Group
+from stallscope_probe.recording.recorder import Recorder
 
 Member = tuple[Group | None, str]
 """A process group's group (None for one that is not tracked) and its transport."""
@@ -20,9 +22,10 @@ members: dict[int, Member] = {}
 
 
 class _Building(threading.local):
-    """The GroupCoordinator whose constructor is running. It uses its groups before it returns."""
+    """Set while a constructor runs that makes process groups, and uses them before it returns."""
 
-    coordinator: Any = None
+    claim: Callable[[Recorder, Any], None] | None = None
+    """Adds the given process group, if it is one of that constructor's."""
 
 
 building = _Building()
@@ -30,25 +33,18 @@ building = _Building()
 
 def member_of(recorder: Recorder, process_group: Any) -> Member:
     if id(process_group) not in members:
-        coordinator = building.coordinator
-        if any(process_group is getattr(coordinator, name, None) for name in ("cpu_group", "device_group")):
-            add_coordinator(recorder, coordinator)
-        else:
-            add_alone(recorder, process_group)
+        if building.claim:
+            building.claim(recorder, process_group)
+        add_alone(recorder, process_group)
     return members[id(process_group)]
 
 
-def add_coordinator(recorder: Recorder, coordinator: Any) -> None:
-    cpu, device = coordinator.cpu_group, coordinator.device_group
+def add_pair(recorder: Recorder, cpu: Any, device: Any, name: str) -> None:
+    """Two process groups over the same ranks, which share one sequence."""
     if id(cpu) not in members:
-        name = str(getattr(coordinator, "unique_name", None) or _name_in_v0(coordinator)).removesuffix(":0")
         group = _new_group(recorder, cpu, name, required=True)
         _bind(device, (group, "device"))
         _bind(cpu, (group, "cpu"))
-
-
-def _name_in_v0(coordinator: Any) -> str:
-    return "tp" if getattr(coordinator, "mq_broadcaster", None) else "group"
 
 
 def add_alone(recorder: Recorder, process_group: Any, name: str | None = None) -> None:
@@ -78,7 +74,7 @@ def _new_group(recorder: Recorder, process_group: Any, name: str, *, required: b
     except JournalFull:
         if required:
             raise
-        recorder.journal.add_fact("blind_spot", text="has more process groups than its journal can hold")
+        recorder.blind_spot(Unrecorded.JOURNAL_FULL, "has more process groups than its journal can hold")
         return None
     if (store := _store_of(process_group)) is not None:
         # A stopped store blocks past its timeout.

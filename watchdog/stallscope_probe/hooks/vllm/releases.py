@@ -1,9 +1,23 @@
-"""The one table of what differs between vLLM releases and torch versions.
+"""The one table of what differs between vLLM releases.
 
 Hooks take whichever of these names they find, so a fork or a later release needs no entry of its own.
 """
 
 from typing import Final, NamedTuple
+
+# The modules that hold GroupCoordinator, cpu_all_reduce_, the CPU build's communicator, MessageQueue, WorkerProc,
+# EngineArgs and FlashInfer's fused all-reduces.
+GROUPS_MODULE: Final = "vllm.distributed.parallel_state"
+CPU_ALL_REDUCE_MODULE: Final = "vllm.distributed.utils"
+CPU_COMMUNICATOR_MODULE: Final = "vllm.distributed.device_communicators.cpu_communicator"
+QUEUE_MODULE: Final = "vllm.distributed.device_communicators.shm_broadcast"
+REPLIES_MODULE: Final = "vllm.v1.executor.multiproc_executor"
+FRONT_END_MODULE: Final = "vllm.engine.arg_utils"
+FUSED_MODULE: Final = "flashinfer.comm"
+
+# Files that only pass a collective on. Expert rebalancing lives among them, but is a caller in its own right.
+PLUMBING: Final = ("/vllm/distributed/",)
+CALLERS_AMONG_PLUMBING: Final = ("/eplb/",)
 
 WORKER_WRAPPERS: Final = (
     "vllm.worker.worker_base",  # to 0.11.0
@@ -55,39 +69,7 @@ V2_RUNNERS: Final = frozenset({"vllm.v1.worker.gpu.model_runner", "vllm.v1.worke
 
 DRAFTERS: Final = ("drafter", "speculator")  # the V1 and the V2 model runner
 
-# Groups whose members run the same steps. Pipeline stages do not: they post a step's receive in a later step.
-LOCKSTEP_GROUPS: Final = frozenset({"tp", "dp", "ep", "dcp", "pcp", "etp"})
-
-
-def is_lockstep(group: str) -> bool:
-    return group.partition(":")[0] in LOCKSTEP_GROUPS
-
-
-# ProcessGroup method: kind, the argument that sizes it (None where sizes may differ), the position of its options.
-C10D_COLLECTIVES: Final[dict[str, tuple[str, int | None, int]]] = {
-    "allreduce": ("all_reduce", 0, 1),
-    "allreduce_coalesced": ("all_reduce", 0, 1),
-    "broadcast": ("broadcast", 0, 1),
-    "reduce": ("reduce", 0, 1),
-    "allgather": ("all_gather", 0, 2),
-    "allgather_coalesced": ("all_gather", 0, 2),
-    "_allgather_base": ("all_gather", 0, 2),
-    "allgather_into_tensor_coalesced": ("all_gather", 0, 2),
-    "all_gather_single": ("all_gather", 0, 2),  # torch 2.13
-    "all_gather_single_coalesced": ("all_gather", 0, 2),
-    "gather": ("gather", 1, 2),  # the output list is empty off the root
-    "scatter": ("scatter", 0, 2),
-    "reduce_scatter": ("reduce_scatter", 1, 2),
-    "_reduce_scatter_base": ("reduce_scatter", 1, 2),
-    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1, 2),
-    "reduce_scatter_single": ("reduce_scatter", 1, 2),  # torch 2.13
-    "reduce_scatter_single_coalesced": ("reduce_scatter", 1, 2),
-    "alltoall": ("all_to_all", None, 2),
-    "alltoall_base": ("all_to_all", None, 4),
-    "all_to_all_single": ("all_to_all", None, 4),  # torch 2.13
-    "barrier": ("barrier", None, 0),
-    "monitored_barrier": ("monitored_barrier", None, 0),
-}
+ENGINE_LOOPS: Final = ("_initialize_kv_caches", "run_busy_loop")  # an exception in these is the engine's failure
 
 Parameter = tuple[int, str]
 """Its position, counting `self`, and its name."""

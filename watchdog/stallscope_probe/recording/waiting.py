@@ -6,9 +6,9 @@ from time import monotonic_ns
 from typing import Any
 
 from stallscope_probe.journal.layout import WAIT, WAIT_SINCE
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import Switch, threads
-from stallscope_probe.wrapping import Decorator, Function
+from stallscope_probe.recording import call_sites
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import Decorator, Function, Switch, threads
 
 Describe = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], int]
 
@@ -42,6 +42,7 @@ def waiting(switch: Switch, describe: Describe) -> Decorator:
             finally:
                 words[WAIT] = 0
 
+        call_sites.note_wait_hook(hooked)
         return hooked
 
     return decorate

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from stallscope_probe import call_sites, scheduler_output
+from stallscope_probe.hooks.vllm import scheduler_output
 from stallscope_probe.journal import folder, layout
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import NOTES, STOPS
-from stallscope_probe.wrapping import Function, before, wrap, wrap_everywhere
+from stallscope_probe.recording import call_sites
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import NOTES, STOPS, Function
+from stallscope_probe.wrapping import before, wrap, wrap_everywhere
 
 
 class _StopFile:
@@ -29,10 +30,10 @@ def mark(recorder: Recorder, cause: str, **details: object) -> None:
     if cause not in recorder.marks:
         recorder.marks.add(cause)
         at, journal = time.monotonic_ns(), recorder.journal
-        journal.set_note(cause, {"at": at, **_roll_call(journal), **details})
+        journal.set_note(cause, {"at": at, **_who_lives(journal), **details})
 
 
-def _roll_call(journal: Journal) -> dict[str, list[str] | None]:
+def _who_lives(journal: Journal) -> dict[str, list[str] | None]:
     """Only a journal that is there and unlocked shows a death. `alive` is for older sidecars, and whole or absent."""
     alive, dead = folder.living_and_dead(journal.folder, journal.name) or (None, [])
     dead = [name for name in dead if len(name) == len(journal.name)][-layout.MAX_ROLL_CALL :]
@@ -44,8 +45,8 @@ def mark_raise(error: BaseException) -> None:
     if recorder := STOPS.recorder:
         with STOPS.guard():
             if not recorder.marks and not call_sites.came_from_a_wait(error):
-                recorder.words[layout.BROKEN_WAIT] = 0  # an earlier exception broke that wait, and vLLM caught it
-            in_wait = bool(recorder.words[layout.BROKEN_WAIT])
+                recorder.forget_broken_wait()  # an earlier exception broke that wait, and vLLM caught it
+            in_wait = recorder.has_broken_wait
             mark(recorder, "raise", error=type(error).__name__[:80], site=call_sites.raise_site(error), in_wait=in_wait)
     if recorder := NOTES.recorder:
         with NOTES.guard():

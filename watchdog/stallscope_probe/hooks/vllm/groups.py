@@ -1,12 +1,13 @@
 """vLLM's GroupCoordinator, and the collectives of vLLM's own that are not one c10d call."""
 
+from functools import partial
 from typing import Any
 
-from stallscope_probe.hooks import membership
-from stallscope_probe.hooks.operation import Record, in_background, operation
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import OPERATIONS, threads
-from stallscope_probe.wrapping import Function, wrap, wrap_everywhere
+from stallscope_probe.hooks.torch import membership
+from stallscope_probe.recording.operation import Record, in_background, operation
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import OPERATIONS, Function, threads
+from stallscope_probe.wrapping import argument, wrap, wrap_everywhere
 
 
 def watch_coordinator(module: Any) -> None:
@@ -38,20 +39,27 @@ def issue(recorder: Recorder, process_group: Any, kind: str, transport: str, ten
     return recorder.operation(group, (kind, transport, dtype, None, root), size)
 
 
-def argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name, default)
+def add_coordinator(recorder: Recorder, coordinator: Any) -> None:
+    name_in_v0 = "tp" if getattr(coordinator, "mq_broadcaster", None) else "group"
+    name = str(getattr(coordinator, "unique_name", None) or name_in_v0).removesuffix(":0")
+    membership.add_pair(recorder, coordinator.cpu_group, coordinator.device_group, name)
+
+
+def _claim(coordinator: Any, recorder: Recorder, process_group: Any) -> None:
+    if any(process_group is getattr(coordinator, name, None) for name in ("cpu_group", "device_group")):
+        add_coordinator(recorder, coordinator)
 
 
 def _constructor(original: Function) -> Function:
     def hooked(coordinator: Any, *args: Any, **kwargs: Any) -> None:
-        outer, membership.building.coordinator = membership.building.coordinator, coordinator
+        outer, membership.building.claim = membership.building.claim, partial(_claim, coordinator)
         try:
             original(coordinator, *args, **kwargs)
         finally:
-            membership.building.coordinator = outer
+            membership.building.claim = outer
         if recorder := OPERATIONS.recorder:
             with OPERATIONS.guard():
-                membership.add_coordinator(recorder, coordinator)
+                add_coordinator(recorder, coordinator)
 
     return hooked
 

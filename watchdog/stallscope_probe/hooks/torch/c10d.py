@@ -1,16 +1,41 @@
 """Every Python caller of torch.distributed ends in a method of ProcessGroup, whatever it imported and when."""
 
-from typing import Any
+from typing import Any, Final
 
-from stallscope_probe import releases
-from stallscope_probe.hooks.membership import leave, member_of, members
-from stallscope_probe.hooks.operation import Record, in_background, operation, transfer, unwaited
-from stallscope_probe.hooks.waiting import waiting
+from stallscope_probe.hooks.torch.membership import leave, member_of, members
 from stallscope_probe.journal.layout import WaitKind
-from stallscope_probe.lanes import wait_word
-from stallscope_probe.recorder import Recorder
-from stallscope_probe.state import OPERATIONS, threads
+from stallscope_probe.recording.lanes import wait_word
+from stallscope_probe.recording.operation import Record, in_background, operation, transfer, unwaited
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import OPERATIONS, threads
+from stallscope_probe.recording.waiting import waiting
 from stallscope_probe.wrapping import after, wrap
+
+# ProcessGroup method: kind, the argument that sizes it (None where sizes may differ), the position of its options.
+C10D_COLLECTIVES: Final[dict[str, tuple[str, int | None, int]]] = {
+    "allreduce": ("all_reduce", 0, 1),
+    "allreduce_coalesced": ("all_reduce", 0, 1),
+    "broadcast": ("broadcast", 0, 1),
+    "reduce": ("reduce", 0, 1),
+    "allgather": ("all_gather", 0, 2),
+    "allgather_coalesced": ("all_gather", 0, 2),
+    "_allgather_base": ("all_gather", 0, 2),
+    "allgather_into_tensor_coalesced": ("all_gather", 0, 2),
+    "all_gather_single": ("all_gather", 0, 2),  # torch 2.13
+    "all_gather_single_coalesced": ("all_gather", 0, 2),
+    "gather": ("gather", 1, 2),  # the output list is empty off the root
+    "scatter": ("scatter", 0, 2),
+    "reduce_scatter": ("reduce_scatter", 1, 2),
+    "_reduce_scatter_base": ("reduce_scatter", 1, 2),
+    "reduce_scatter_tensor_coalesced": ("reduce_scatter", 1, 2),
+    "reduce_scatter_single": ("reduce_scatter", 1, 2),  # torch 2.13
+    "reduce_scatter_single_coalesced": ("reduce_scatter", 1, 2),
+    "alltoall": ("all_to_all", None, 2),
+    "alltoall_base": ("all_to_all", None, 4),
+    "all_to_all_single": ("all_to_all", None, 4),  # torch 2.13
+    "barrier": ("barrier", None, 0),
+    "monitored_barrier": ("monitored_barrier", None, 0),
+}
 
 _SEQUENCES = (list, tuple)
 _REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
@@ -21,7 +46,7 @@ _names: dict[int, str] = {}  # asking an op for its name takes a microsecond
 
 def watch(distributed: Any) -> None:
     group = distributed.ProcessGroup
-    for method, (kind, sized, options) in releases.C10D_COLLECTIVES.items():
+    for method, (kind, sized, options) in C10D_COLLECTIVES.items():
         hook = operation(_collective(kind, sized, options, distributed), returns_work=True)
         wrap(group, method, hook, required=method == "allreduce")
     wrap(group, "send", operation(_transfer(sends=True), returns_work=True), required=True)

@@ -12,9 +12,10 @@ from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
-from stallscope_probe.call_sites import describe, locate
 from stallscope_probe.journal import layout
+from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import (
+    BUSY,
     CHECK_SALT,
     DIGEST_FACTOR,
     DIGEST_MODULUS,
@@ -26,7 +27,8 @@ from stallscope_probe.journal.layout import (
     StepKind,
 )
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.lanes import Group
+from stallscope_probe.recording.call_sites import describe, locate
+from stallscope_probe.recording.lanes import Group
 
 Form = tuple[str, str, Any, str | None, int]
 """What ranks must agree on besides the size: kind, transport, dtype, reduce op, and root (-1 for none)."""
@@ -169,8 +171,33 @@ class Recorder:
             words[layout.BROKEN_WAIT_SINCE] = words[WAIT_SINCE]
             words[layout.BROKEN_WAIT] = words[WAIT]
 
+    @property
+    def has_broken_wait(self) -> bool:
+        return bool(self.words[layout.BROKEN_WAIT])
+
+    def forget_broken_wait(self) -> None:
+        self.words[layout.BROKEN_WAIT] = 0
+
     def touch(self) -> None:
         self.words[PROGRESS] = monotonic_ns()
+
+    def begin_work(self) -> int:
+        """Marks the process busy, and returns what `end_work` takes, since such calls nest."""
+        outer, self.words[BUSY] = self.words[BUSY], 1
+        return outer
+
+    def end_work(self, outer: int) -> None:
+        self.words[BUSY] = outer
+        self.words[PROGRESS] = monotonic_ns()
+
+    def scheduled(self, tokens: int) -> None:
+        self.words[layout.SCHEDULES] += 1
+        if tokens:
+            self.words[PROGRESS] = self.scheduled_at = monotonic_ns()
+
+    def blind_spot(self, code: Unrecorded, text: str) -> None:
+        """`text` follows the process's name."""
+        self.journal.add_fact("blind_spot", text=text, code=str(code))
 
     @property
     def phase(self) -> int:
@@ -285,7 +312,7 @@ class Recorder:
             term = layout.advance(term, signature)
         if listing := self._graphs.get(listed) or self._new_listing(listed):
             return Replay(group, listing.graph, len(listed), factor, term, listing)
-        self.journal.add_fact("blind_spot", text="has too many graphs to list; the rest are compared as wholes")
+        self.blind_spot(Unrecorded.JOURNAL_FULL, "has too many graphs to list; the rest are compared as wholes")
         return Replay(group, 0, len(listed), factor, term, last=listed[-1])
 
     def _new_listing(self, listed: tuple[tuple[int, int], ...]) -> _Listing | None:

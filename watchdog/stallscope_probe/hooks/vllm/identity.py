@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from stallscope_probe import releases
+from stallscope_probe.hooks.vllm import releases
 
 Config = dict[str, bool | int | str]
 

@@ -1,0 +1,1 @@
+"""Hooks on torch: c10d and CUDA graphs."""

@@ -1,0 +1,90 @@
+"""Notices when a process becomes a front end, an engine or a worker, and hooks what that role needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stallscope_probe.hooks.vllm import engine, identity, process, steps, stops
+from stallscope_probe.journal.codes import Unrecorded
+from stallscope_probe.journal.layout import Phase
+from stallscope_probe.recording.recorder import Recorder
+from stallscope_probe.recording.state import OPERATIONS, SCHEDULER, STEPS, STOPS
+from stallscope_probe.wrapping import after, on_assignment, wrap
+
+_UNSEEN = {
+    Unrecorded.COMPILED_COLLECTIVES: "collectives that torch.compile inlines or fuses never pass through Python",
+    Unrecorded.ASYNC_TP: "the symmetric-memory collectives of async TP are not tracked",
+    Unrecorded.MICRO_BATCHES: "collectives of micro-batch threads are counted but not compared",
+    Unrecorded.KV_TRANSFERS: "KV transfers are not tracked",
+    Unrecorded.RAY_CHANNELS: "waits in Ray's channels are not tracked",
+}
+
+
+def watch_front_end(module: Any) -> None:
+    wrap(module.EngineArgs, "create_engine_config", after(STOPS, adopt_front_end))
+
+
+def watch_engine(module: Any, name: str) -> None:
+    core = getattr(module, name)
+    if core.__module__ == module.__name__:
+        actions: dict[str, Callable[[Any, Any], None]] = {
+            "vllm_config": adopt_engine,
+            "scheduler": _adopt_scheduler,
+            "dp_group": engine.watch_dp_group,
+        }
+        on_assignment(SCHEDULER, core, actions)
+
+
+def watch_worker_wrapper(module: Any, adopt: Callable[[Any, Any], None]) -> None:
+    """`adopt` gets the wrapper and its new worker."""
+    if wrapper := getattr(module, "WorkerWrapperBase", None):
+        on_assignment(STEPS, wrapper, {"worker": adopt})
+
+
+def adopt_front_end(config: Any, *args: Any, **kwargs: Any) -> None:
+    _join("frontend", config)
+
+
+def adopt_engine(core: Any, config: Any) -> None:
+    if _join("engine", config):
+        engine.watch(core)
+
+
+def adopt_worker(worker: Any) -> None:
+    config = identity.worker_config(worker)
+    fields = identity.config_of(config)
+    if recorder := _join("worker", config):
+        rank = identity.global_rank(identity.first_of(worker, ("scorer_worker.rank", "rank")) or 0, fields)
+        recorder.journal.add_fact("identity", rank=rank)
+        recorder.enter_phase(Phase.LOADING)
+        _list_blind_spots(recorder, fields)
+        with STEPS.guard():
+            steps.watch(worker)
+
+
+def _adopt_scheduler(core: Any, scheduler: Any) -> None:
+    if not hasattr(core, "vllm_config"):  # V0 to 0.6.3 carries the parts of one
+        adopt_engine(core, core)
+    engine.watch_scheduler(core, scheduler)
+
+
+def _join(role: str, config: Any) -> Recorder | None:
+    if recorder := process.join(role):
+        name, fields = identity.deployment_name(config), identity.config_of(config)
+        recorder.journal.add_fact("identity", deployment=name, config=fields)
+        with STOPS.guard():
+            stops.watch_process(recorder)
+    return recorder
+
+
+def _list_blind_spots(recorder: Recorder, config: identity.Config) -> None:
+    is_compiled = config.get("compile_mode") and not config.get("eager")
+    applies = {
+        Unrecorded.COMPILED_COLLECTIVES: is_compiled,
+        Unrecorded.ASYNC_TP: config.get("async_tp"),
+        Unrecorded.MICRO_BATCHES: config.get("micro_batches"),
+        Unrecorded.KV_TRANSFERS: config.get("kv_connector"),
+        Unrecorded.RAY_CHANNELS: config.get("executor") == "ray",
+    }
+    with OPERATIONS.guard():
+        for code in (code for code in applies if applies[code]):
+            recorder.blind_spot(code, _UNSEEN[code])

@@ -1,0 +1,1 @@
+"""What a hook may call: operations, waits, steps, call sites and device marks. It knows nothing of vLLM."""
