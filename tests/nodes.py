@@ -2,11 +2,12 @@
 
 from types import SimpleNamespace
 
-from stallscope.sources.peers.link import Address, Link, PeerFailed
+from stallscope.peers import protocol
+from stallscope.peers.client import Address, PeerClient, PeerFailed
 from tests.sidecars import SteppedSidecar
 
 
-class DirectLink(Link):
+class DirectLink(PeerClient):
     def __init__(self, number, other):
         super().__init__(Address(f"node{number}", 9828), None)
         self.other, self.is_cut, self.requests = other, False, []
@@ -16,7 +17,9 @@ class DirectLink(Link):
             raise PeerFailed("cannot be reached")
         self.requests.append(route)
         return self.other.http.request(
-            "POST" if body else "GET", f"/peer/{route}", content=body and body.model_dump_json()
+            "POST" if body else "GET",
+            f"/peer/{route}?version={protocol.VERSION}",
+            content=body and body.model_dump_json(),
         ).content
 
 
@@ -27,12 +30,12 @@ class Node(SteppedSidecar):
         for process in processes:
             (job.folder / f"{process.journal.name}.journal").rename(folder / f"{process.journal.name}.journal")
         super().__init__(job, folder=folder)
-        self.links, self.periods, self._readings.has_peers = [], {}, True
+        self.links, self.periods, self._reader.has_peers = [], {}, True
 
     def meet(self, nodes):
         self.links = [DirectLink(number, other) for number, other in enumerate(nodes)]
-        self._readings.mesh.roster.followers = {
-            link.address: SimpleNamespace(link=link, follow_every=lambda s, n=number: self.periods.update({n: s}))
+        self._reader.mesh.discovery.pollers = {
+            link.address: SimpleNamespace(client=link, follow_every=lambda s, n=number: self.periods.update({n: s}))
             for number, link in enumerate(self.links)
         }
 
@@ -45,7 +48,7 @@ class Node(SteppedSidecar):
             link.refresh()
 
     def compare(self):
-        self._readings.compare_with_peers()
+        self._reader.compare_with_peers()
 
 
 def spread(job, *groups):

@@ -6,12 +6,12 @@ from unittest import mock
 
 from fastapi.testclient import TestClient
 
-from stallscope.incidents.ledger import Ledger
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
-from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
+from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.api import create_app
 from tests.processes import until
 
@@ -21,12 +21,11 @@ class SteppedSidecar(Sidecar):
         folder = folder or jobs[0].folder
         self.jobs, self.state = list(jobs), state or folder.with_name("state")
         super().__init__(
-            Readings(JournalFolder(folder), Limits(**limits)), Ledger(IncidentStore(self.state)), terminates=terminates
+            SnapshotReader(JournalFolder(folder), Limits(**limits)),
+            IncidentTracker(IncidentStore(self.state)),
+            terminates=terminates,
         )
         self.http = TestClient(create_app(self, token))
-
-    def _poll_unless_stopping(self):
-        """Nothing polls behind the test's back."""
 
     def step(self):
         with self.jobs[0].locks(*self.jobs[1:]) if self.jobs else contextlib.nullcontext():
@@ -38,7 +37,7 @@ class SteppedSidecar(Sidecar):
     def step_until_stored(self):
         """Until the evidence is in."""
         self.step()
-        until(lambda: not self._filer.is_gathering and self.step() and not self._filer.is_gathering)
+        until(lambda: not self._loop.is_gathering and self.step() and not self._loop.is_gathering)
         return self.step()
 
     def health(self, deployment=None):

@@ -11,10 +11,11 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
-from stallscope import known_bugs, rules
+from stallscope import rules
 from stallscope.model.snapshot import Vitals
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
+from stallscope.vllm import known_bugs
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
 from stallscope_probe.journal.writer import Journal
@@ -203,7 +204,7 @@ class Job:
         vitals = {process.journal.name: process.vitals for process in self.processes}
         processes = tuple(each._replace(vitals=vitals[each.identity.key]) for each in deployment.processes)
         deployment = replace(deployment, processes=processes, taken=deployment.taken + after)
-        scene, self._before = rules.Scene(deployment, self._before, **more), deployment
+        scene, self._before = rules.RuleContext(deployment, self._before, **more), deployment
         return scene
 
     def diagnose(self, after=0.5):

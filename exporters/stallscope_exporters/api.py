@@ -128,19 +128,20 @@ def _guarded_routes(backend: Backend) -> APIRouter:
 def _peer_routes(backend: Backend) -> APIRouter:
     routes = APIRouter(prefix="/peer")
 
-    async def answer(request: Request, desk: Callable[[bytes], bytes]) -> Response:
+    async def answer(request: Request, reply: Callable[[bytes], bytes]) -> Response:
         body = b""
         async for chunk in request.stream():
             if len(body := body + chunk) > _MAX_REQUEST_BYTES:
                 raise HTTPException(413, "This route is for other sidecars, whose requests are small.")
         try:
-            return Response(await run_in_threadpool(desk, body), media_type="application/json")
+            return Response(await run_in_threadpool(reply, body), media_type="application/json")
         except ValueError:
-            raise HTTPException(400, "This route is for other sidecars of the same version.") from None
+            raise HTTPException(400, "This route is for other sidecars, and this is no request of theirs.") from None
 
     @routes.get("/snapshot")
-    async def snapshot() -> Response:
-        return Response(backend.peers.snapshot(), media_type="application/json")
+    async def snapshot(version: int | None = None) -> Response:
+        body = backend.peers.snapshot() if version is None else backend.peers.snapshot(version)
+        return Response(body, media_type="application/json")
 
     @routes.post("/operations")
     async def operations(request: Request) -> Response:

@@ -14,10 +14,10 @@ from unittest import mock
 import psutil
 
 from stallscope import rules
+from stallscope.peers import protocol, transit
+from stallscope.peers.answers import PeerAnswers
 from stallscope.sources.folder import JournalFolder
-from stallscope.sources.peers import wire
-from stallscope.watch.peering import PeerDesk
-from stallscope.watch.readings import Readings
+from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
 from tests.benchmarks.rows import Row
 from tests.processes import Sidecar
@@ -83,14 +83,14 @@ def _peer(stack, job, node, ranks):
     (folder := job.folder / f"node{node}").mkdir()
     for rank in ranks:
         (job.folder / f"{rank.journal.name}.journal").rename(folder / f"{rank.journal.name}.journal")
-    readings = Readings(JournalFolder(folder), rules.Limits())
-    desk = PeerDesk(readings, None)
+    readings = SnapshotReader(JournalFolder(folder), rules.Limits())
+    desk = PeerAnswers(readings, None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             with job.turn:
                 readings.next()
-                self.answer(desk.snapshot())
+                self.answer(desk.snapshot(protocol.VERSION if "version" in self.path else 1))
 
         def do_POST(self):
             self.answer(desk.operations(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -125,10 +125,10 @@ def _widened(scene, ranks):
     *_, first, last = workers = [each for each in scene.now.processes if each.is_worker]
     clones = [
         each._replace(name=f"rank{n}", groups=tuple(side._replace(position=n, size=ranks) for side in each.groups))
-        for n, each in enumerate([workers[0]] + [first] * 6 + [wire.in_brief(first, {})] * (ranks - 8) + [last])
+        for n, each in enumerate([workers[0]] + [first] * 6 + [transit.in_brief(first, {})] * (ranks - 8) + [last])
     ]
     whole = replace(scene.now, processes=(*clones, *(each for each in scene.now.processes if each not in workers)))
-    return rules.Scene(whole, replace(whole))
+    return rules.RuleContext(whole, replace(whole))
 
 
 def _milliseconds(scene, ranks):

@@ -55,4 +55,5 @@ def test_the_incident_and_the_bundle_open_whole(tmp_path, folder):
     opened = IncidentStore(tmp_path).get(stored["id"])
 
     assert holds(DIAGNOSIS.dump_python(opened.diagnosis, mode="json"), stored["diagnosis"])
-    assert holds(json.loads(stallscope("explain", "--json", folder / "bundle.tar.gz").stdout), stored["diagnosis"])
+    explained = json.loads(stallscope("explain", "--json", folder / "bundle.tar.gz").stdout)
+    assert holds(explained, {**stored["diagnosis"], "events": stored.get("events", [])})

@@ -10,12 +10,12 @@ from dataclasses import replace
 import pytest
 
 from stallscope.incidents.event_log import LineFormatter
-from stallscope.incidents.ledger import Ledger
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
-from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
+from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
 from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
 
@@ -134,7 +134,7 @@ def test_a_hang_and_a_restart_while_no_sidecar_ran_leave_one_incident(a_job, han
 def test_an_open_incident_is_never_evicted(a_job, tmp_path):
     sidecar = SteppedSidecar(with_wrong_dtype(a_job(tp=2)))
     incident = sidecar.incidents.get(sidecar.step()["findings"][0]["incident"])
-    store = Ledger(IncidentStore(sidecar.state, max_incidents=3)).store
+    store = IncidentTracker(IncidentStore(sidecar.state, max_incidents=3)).store
 
     for number in range(5):
         store.put(replace(incident, id=f"i{number}", opened=incident.opened + 1 + number, closed=1))
@@ -161,10 +161,10 @@ def test_an_incident_closes_when_its_deployment_vanishes(a_job, is_restarted):
 def test_a_sidecar_leaves_the_incidents_of_another_folder_open(a_job, tmp_path):
     job, store = with_wrong_dtype(a_job(tp=2)), IncidentStore(tmp_path / "state")
     with job.locks():
-        Sidecar(Readings(JournalFolder(job.folder), Limits()), Ledger(store, str(job.folder))).stop()
+        Sidecar(SnapshotReader(JournalFolder(job.folder), Limits()), IncidentTracker(store, str(job.folder))).stop()
 
     for folder, is_closed in (("/elsewhere", False), (str(job.folder), True)):
-        Ledger(store, folder).close_absent([], lambda run: False)
+        IncidentTracker(store, folder).close_absent([], lambda run: False)
         assert [each.closed is not None for each in store.summaries()] == [is_closed]
 
 

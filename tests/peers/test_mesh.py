@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from stallscope.sources.peers import mesh, roster
-from stallscope.sources.peers.link import Address
+from stallscope.peers import discovery, mesh
+from stallscope.peers.client import Address
 from stallscope_probe.journal.layout import StepKind
 from tests.nodes import Node, settle, spread
 from tests.rules.test_schedules import ROUNDS, layouts, running
@@ -104,7 +104,7 @@ def test_steps_that_a_peer_ran_after_its_last_reading_prove_nothing(a_job):
     nodes[1].read()
 
     # Node 0 fetches a history from now, while its reading of rank1 is from before the gather.
-    with mock.patch("stallscope.watch.sidecar.is_troubled", lambda _: True):
+    with mock.patch("stallscope.watch.loop.is_troubled", lambda _: True):
         nodes[0].read()
         nodes[0].compare()
 
@@ -184,9 +184,9 @@ def act_at_random(schedule, nodes):
     chance, alarm_rate = schedule.chance, schedule.chance.choice((0, 0.5, 1))
     actions = [(action, node) for node in nodes for action in (Node.read, Node.read, Node.pull, Node.compare)]
     with (
-        mock.patch("stallscope.rules.deadlock._LEAST_WAIT_SECONDS", 0),
-        mock.patch("stallscope.rules.left_out.HISTORY_SECONDS", 0),
-        mock.patch("stallscope.watch.sidecar.is_troubled", lambda _: chance.random() < alarm_rate),
+        mock.patch("stallscope.rules.verdicts.deadlock._LEAST_WAIT_SECONDS", 0),
+        mock.patch("stallscope.rules.verdicts.left_out.HISTORY_SECONDS", 0),
+        mock.patch("stallscope.watch.loop.is_troubled", lambda _: chance.random() < alarm_rate),
         mock.patch.multiple(mesh, CALM_SECONDS=60, _GRACE_SECONDS=60, _FRESH_SECONDS=60),
     ):
         while schedule.advance(chance.choice((0, 1, 3, 20))):
@@ -222,8 +222,8 @@ def test_one_divergence_on_two_nodes_gives_the_right_first_operation(layout, see
 
 
 def test_peers_are_parsed_and_names_resolved():
-    assert roster.parse("a, b:1,[::1]:2,::1,") == [("a", 9828), ("b", 1), ("::1", 2), ("::1", 9828)]
-    assert roster.resolve(Address("localhost", 1)) == {("127.0.0.1", 1)}
+    assert discovery.parse("a, b:1,[::1]:2,::1,") == [("a", 9828), ("b", 1), ("::1", 2), ("::1", 9828)]
+    assert discovery.resolve(Address("localhost", 1)) == {("127.0.0.1", 1)}
     for bad in ("http://a:1", "a:b", ":1", "a:70000"):
         with pytest.raises(ValueError, match="HOST:PORT"):
-            roster.parse(bad)
+            discovery.parse(bad)

@@ -11,7 +11,7 @@ import pytest
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
-from stallscope.watch.readings import Readings
+from stallscope.watch.snapshot_reader import SnapshotReader
 from tests.processes import Job, until
 
 
@@ -20,7 +20,7 @@ class Pair:
         self.jobs, self.folder = jobs, JournalFolder(journals)
 
     def diagnose(self):
-        return once.diagnose(Readings(self.folder, Limits()))
+        return once.diagnose(SnapshotReader(self.folder, Limits()))
 
     def operations(self, rank):
         process = self.folder.read().deployments[0].by_name[f"rank{rank}"]

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from stallscope import rules
-from stallscope.rules import straggler
+from stallscope.rules.verdicts import straggler
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
 from stallscope_probe.recording.lanes import wait_word

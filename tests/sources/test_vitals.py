@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from stallscope.evidence import py_spy
-from stallscope.hindsight import live
 from stallscope.model.snapshot import Frame, Identity, Process
+from stallscope.probeless import live
 from stallscope.sources.vitals import VitalsSampler
 from tests.processes import Job, until
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stallscope.sources import process_trees
+from stallscope.probeless import process_trees
 from tests.processes import Sidecar, by_name, stallscope
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import TP, BareServer

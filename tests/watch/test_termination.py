@@ -11,7 +11,7 @@ import pytest
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
-from stallscope.watch.readings import Readings
+from stallscope.watch.snapshot_reader import SnapshotReader
 from tests.lock_holders import LockHolders
 from tests.processes import until
 from tests.sidecars import SteppedSidecar, later
@@ -56,7 +56,7 @@ def test_our_own_kill_is_no_crash_to_any_reader(start):
     sidecar = watch(terminating(job))
 
     until(lambda: not job.holders.living())
-    alone = once.diagnose(Readings(JournalFolder(job.folder), Limits()))
+    alone = once.diagnose(SnapshotReader(JournalFolder(job.folder), Limits()))
     for diagnosis in (watch(sidecar).diagnosis(), watch(terminating(job)).diagnosis(), alone):
         assert (diagnosis.status, [each.verdict for each in diagnosis.findings]) == ("hung", ["collective_mismatch"])
     [incident] = sidecar.incidents.summaries()

@@ -1,9 +1,9 @@
-"""The known bugs: which releases and configs have them. The patches and the sidecar's catalogue both read this."""
+"""The known bugs: one entry each, with its releases, its config and its signature. Probe and sidecar both read this."""
 
 import enum
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Config = Mapping[str, bool | int | str]
 Release = tuple[int, int, int]
@@ -23,6 +23,46 @@ class Span:
     runner: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class SidePattern:
+    """What some ranks do at the operation where their group diverges. Whatever is left out may have any value."""
+
+    kinds: tuple[str, ...] = ()
+    called_from: str = ""
+    """Part of the call site's file name or folder."""
+    has: Mapping[str, object] = field(default_factory=dict)
+    """Fields of a divergence's side, with their values."""
+    is_drafting: bool = False
+    has_left_step: bool = False
+    asks_if_unfinished: bool = False
+    skipped_drafter_near_limit: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtDivergence:
+    """Some of a divergence's sides fit `some`, and all the others, of which there must be one, fit `rest`."""
+
+    some: SidePattern = field(default_factory=SidePattern)
+    rest: SidePattern | None = None
+    """None where every side fits `some`."""
+    blames_rest: bool = False
+    groups: tuple[str, ...] = ()
+    from_stacks: bool = False
+    """Only for a divergence that stacks show. Stacks say little, so the config must be known to fit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InFinding:
+    """Any finding, by its verdict and its culprits. That says little, so release and config must be known to fit."""
+
+    verdicts: tuple[str, ...]
+    role: str | None = None
+    error: str | None = None
+    """The type of the exception that a culprit raised."""
+    waits: str | None = None
+    """`collective`, `read`, `write` or `rendezvous`."""
+
+
 @dataclass(frozen=True)
 class Bug:
     id: str
@@ -33,7 +73,10 @@ class Bug:
     conditions: Mapping[str, Callable[[bool | int | str], bool]]
     fix: str
     workaround: str
-    patch: str
+    patch: str = ""
+    """What the bundled patch does, if there is one."""
+    signatures: tuple[AtDivergence | InFinding, ...] = ()
+    """A finding that fits any of them gets the bug's name."""
 
     def exposure(self, version: str | None, runner: object = None) -> Exposure:
         found = re.match(r"v?(\d+)\.(\d+)\.(\d+)(rc|a|b|\.dev)?", version or "")
@@ -77,6 +120,13 @@ MEDUSA_TP = Bug(
     fix="No release fixes it; the V1 engine does not have it.",
     workaround="Set the draft model's tensor parallel size to 1.",
     patch="Runs the Medusa heads on the driver alone.",
+    signatures=(
+        # The driver gathers for the heads while the others wait for its next broadcast.
+        AtDivergence(
+            some=SidePattern(kinds=("gather", "all_gather"), called_from="medusa"),
+            rest=SidePattern(kinds=("broadcast_object",)),
+        ),
+    ),
 )
 
 EAGLE_DP_DUMMY_RUN = Bug(
@@ -89,6 +139,16 @@ EAGLE_DP_DUMMY_RUN = Bug(
     fix="vLLM 0.12.0 fixes it.",
     workaround="Use one speculative token, or no data parallelism.",
     patch="Has an idle rank make as many draft passes as a busy one.",
+    signatures=(
+        # Some ranks are past their first draft pass; the others have left a dummy step after theirs.
+        AtDivergence(
+            some=SidePattern(has={"step_kind": "real", "draft_pass": 2}),
+            rest=SidePattern(has_left_step=True, has={"previous_step_kind": "dummy", "previous_draft_passes": 1}),
+            blames_rest=True,
+        ),
+        # Stacks show only the later deadlock. Where the bug can strike, it does so at the first request.
+        AtDivergence(groups=("dp", "dp_engines"), from_stacks=True),
+    ),
 )
 
 DRAFTER_SKIPPED = Bug(
@@ -101,6 +161,13 @@ DRAFTER_SKIPPED = Bug(
     fix="vLLM 0.25.0 fixes it.",
     workaround="Keep every request shorter than the drafter's length limit less the speculative tokens.",
     patch="Has a rank that skipped drafting make dummy draft passes.",
+    signatures=(
+        AtDivergence(
+            some=SidePattern(is_drafting=True),
+            rest=SidePattern(has_left_step=True, skipped_drafter_near_limit=True),
+            blames_rest=True,
+        ),
+    ),
 )
 
 EMPTY_STEP = Bug(
@@ -113,6 +180,12 @@ EMPTY_STEP = Bug(
     fix="vLLM 0.11.1 fixes it, and 0.34.0 for the V2 model runner.",
     workaround="Run DP with `vllm serve` instead of the external launcher.",
     patch="Follows a step that has no tokens with a dummy step.",
+    signatures=(
+        AtDivergence(
+            some=SidePattern(asks_if_unfinished=True, has={"follows_empty_step": True}),
+            rest=SidePattern(has={"opens_step": True}),
+        ),
+    ),
 )
 
 BUGS = (MEDUSA_TP, EAGLE_DP_DUMMY_RUN, DRAFTER_SKIPPED, EMPTY_STEP)

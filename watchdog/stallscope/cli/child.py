@@ -22,15 +22,15 @@ _PASSED_ON = signal.valid_signals().difference(_OUR_OWN)
 _OF_THIS_THREAD = 0x20000000
 
 _REPORT = struct.Struct("=Bd")
-_WITNESS = f"""
+_LISTENER = f"""
 import os, signal, struct, threading, time
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(0))).start()
 os.write(1, struct.pack({_REPORT.format!r}, 0, 0))
 while True:
     os.write(1, struct.pack({_REPORT.format!r}, signal.sigwait({sorted(map(int, _PASSED_ON))}), time.monotonic()))
 """
-_WITNESS_START_SECONDS = 2.0
-_WITNESS_SECONDS = 0.2
+_LISTENER_START_SECONDS = 2.0
+_LISTENER_SECONDS = 0.2
 _SAME_SIGNAL_SECONDS = 1.0
 
 
@@ -48,7 +48,7 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
         self._process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=restore)  # noqa: PLW1509
-        self._witness = _Witness()
+        self._listener = _GroupListener()
         threading.Thread(target=self._pass_on_signals, name="signals", daemon=True).start()
 
     def wait(self) -> int:
@@ -66,12 +66,12 @@ class Child:
             number = signal.sigwaitinfo(_PASSED_ON).si_signo
             with contextlib.suppress(OSError):
                 # A second SIGINT would cut vLLM's shutdown short.
-                if not (self._witness.also_got(number) and os.getpgid(self._process.pid) == os.getpgrp()):
+                if not (self._listener.also_got(number) and os.getpgid(self._process.pid) == os.getpgrp()):
                     os.kill(self._process.pid, number)
 
 
-class _Witness:
-    """An idle process in our group. A signal does not say whether it went to the whole group, but then it gets it too.
+class _GroupListener:
+    """An idle process in our process group. If it gets a signal too, then the signal went to the whole group.
 
     It inherits our blocked signals, and ends when we do. Its command line does not name us, so `pkill` passes it by.
     """
@@ -82,7 +82,7 @@ class _Witness:
         self._has_started = False
         with contextlib.suppress(OSError):
             self._process = subprocess.Popen(
-                ["/proc/self/exe", "-I", "-S", "-c", _WITNESS],
+                ["/proc/self/exe", "-I", "-S", "-c", _LISTENER],
                 executable=sys.executable,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -99,7 +99,7 @@ class _Witness:
 
     def _next_report(self) -> tuple[int, float] | None:
         reports = self._process and self._process.stdout
-        patience = _WITNESS_SECONDS if self._has_started else _WITNESS_START_SECONDS
+        patience = _LISTENER_SECONDS if self._has_started else _LISTENER_START_SECONDS
         self._has_started = True
         if not reports or not select.select([reports], [], [], patience)[0]:
             return None

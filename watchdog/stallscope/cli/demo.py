@@ -13,14 +13,14 @@ from pathlib import Path
 
 from stallscope.cli.errors import UsageError
 from stallscope.demo.scenarios import RANKS, SCENARIOS
-from stallscope.incidents.ledger import Ledger
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.finding import Confidence, Status
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
-from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
+from stallscope.watch.snapshot_reader import SnapshotReader
 
 _PATIENCE_SECONDS = 120
 _HEALTHY_STEPS = 600
@@ -57,7 +57,8 @@ def run_demo(name: str) -> tuple[Diagnosis, bool]:
     with tempfile.TemporaryDirectory(prefix="stallscope-demo-") as scratch:
         folder = Path(scratch)
         sidecar = Sidecar(
-            Readings(JournalFolder(folder / "journals"), Limits()), Ledger(IncidentStore(folder / "state"))
+            SnapshotReader(JournalFolder(folder / "journals"), Limits()),
+            IncidentTracker(IncidentStore(folder / "state")),
         )
         sidecar.start()
         with _ranks(name, folder, folder / "journals") as ranks:

@@ -8,22 +8,24 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from stallscope.cli.settings import Settings
+from stallscope import reports
 from stallscope.evidence import gather, py_spy
 from stallscope.evidence.errors import SourceFailed
+from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Deployment, Process
+from stallscope.peers import discovery
+from stallscope.peers.client import PeerClient
+from stallscope.probeless import process_trees
 from stallscope.rules import coverage
-from stallscope.sources import process_trees
+from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
-from stallscope.sources.peers import roster
-from stallscope.sources.peers.link import Link
-from stallscope.watch import reports
-from stallscope.watch.readings import Readings
+from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.report import plain
 from stallscope_probe import is_turned_off
 from stallscope_probe.journal import folder, layout
 
 _LEAST_ROOM = 40 << 20
+_MAY_BE_ON_A_PEER = (Unseen.MEMBERS_MISSING, Unseen.NO_WORKER)
 
 
 class Check(NamedTuple):
@@ -33,15 +35,15 @@ class Check(NamedTuple):
 
 
 def run(settings: Settings) -> bool:
-    readings = Readings(JournalFolder(settings.dir), settings.limits)
-    readings.next()
-    living = [each for each in readings.snapshot.deployments if each.is_alive]
+    reader = SnapshotReader(JournalFolder(settings.dir), settings.limits)
+    reader.next()
+    living = [each for each in reader.snapshot.deployments if each.is_alive]
     processes = [process for each in living for process in each.processes if process.alive]
     passed = True
     for checks in (
         _folders(settings),
-        (Check("FAIL", "journals", problem) for problem in readings.snapshot.problems),
-        _probes(living, processes, readings, settings),
+        (Check("FAIL", "journals", problem) for problem in reader.snapshot.problems),
+        _probes(living, processes, reader, settings),
         _ptrace(processes, settings),
         _nvml(processes),
         _peers(settings),
@@ -73,11 +75,11 @@ def _folders(settings: Settings) -> Iterator[Check]:
 
 
 def _probes(
-    living: Sequence[Deployment], processes: Sequence[Process], readings: Readings, settings: Settings
+    living: Sequence[Deployment], processes: Sequence[Process], reader: SnapshotReader, settings: Settings
 ) -> Iterator[Check]:
     for deployment in living:
         yield Check("ok", "probe", f"{deployment.name}: {', '.join(process.name for process in deployment.processes)}.")
-        gaps = (gap for gap in coverage.gaps(deployment) if not (settings.peers and "in sight" in gap))
+        gaps = (gap for gap in coverage.gaps(deployment) if not (settings.peers and gap.code in _MAY_BE_ON_A_PEER))
         yield from (Check("FAIL", "probe", f"{deployment.name}: {gap}") for gap in gaps)
         for patch in reports.patches(deployment):
             if patch.state in ("off", "refused"):
@@ -89,7 +91,7 @@ def _probes(
             "FAIL", "probe", f"The vLLM with PID {root.pid} has no journal here. {_why_no_probe(root, settings)}"
         )
     if not living and not unprobed:
-        yield Check("FAIL", "probe", readings.no_probe())
+        yield Check("FAIL", "probe", reader.no_probe())
 
 
 def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
@@ -142,12 +144,12 @@ def _nvml(processes: Sequence[Process]) -> Iterator[Check]:
 def _peers(settings: Settings) -> Iterator[Check]:
     if not settings.peers:
         yield Check("skip", "peers", "None is configured, which is right for one node.")
-    for name in roster.parse(settings.peers):
+    for name in discovery.parse(settings.peers):
         try:
-            addresses = sorted(roster.resolve(name))
+            addresses = sorted(discovery.resolve(name))
         except (OSError, UnicodeError):
             yield Check("FAIL", "peers", f"{name.host} does not resolve. Check --peers.")
             continue
-        for link in (Link(address, settings.token) for address in addresses):
-            link.refresh()
-            yield Check("FAIL" if link.failure else "ok", "peers", f"{link.name} {link.failure or 'answers'}.")
+        for client in (PeerClient(address, settings.token) for address in addresses):
+            client.refresh()
+            yield Check("FAIL" if client.failure else "ok", "peers", f"{client.name} {client.failure or 'answers'}.")

@@ -12,38 +12,24 @@ import typer
 from stallscope import __version__
 from stallscope.cli import settings
 from stallscope.cli.errors import UsageError
+from stallscope.cli.options import (
+    Dir,
+    Json,
+    OnHang,
+    Only,
+    Peers,
+    SidecarOptions,
+    Stall,
+    StateDir,
+    Token,
+    Url,
+    with_sidecar_options,
+)
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
 from stallscope.model.finding import Status
 from stallscope_exporters import report
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Dir = Annotated[Path | None, typer.Option("--dir", help="The folder of journals. [env: STALLSCOPE_DIR]")]
-StateDir = Annotated[Path | None, typer.Option(help="Where incidents are kept. [env: STALLSCOPE_STATE_DIR]")]
-Stall = Annotated[
-    float | None, typer.Option(help="The least wait before a stall is suspected. [env: STALLSCOPE_STALL_SECONDS]")
-]
-Hang = Annotated[
-    float | None, typer.Option(help="The least wait before a suspicion is `hung`. [env: STALLSCOPE_HANG_SECONDS]")
-]
-Token = Annotated[str | None, typer.Option(help="The sidecar's bearer token. [env: STALLSCOPE_TOKEN]")]
-Peers = Annotated[
-    str | None,
-    typer.Option(
-        help="The other nodes' sidecars, as HOST:PORT,... A name may have many addresses. [env: STALLSCOPE_PEERS]"
-    ),
-]
-OnHang = Annotated[
-    str | None, typer.Option(help="`report`, or `terminate` to end a proved hang. [env: STALLSCOPE_ON_HANG]")
-]
-Kills = Annotated[
-    int | None, typer.Option(help="How often `terminate` may end one deployment. [env: STALLSCOPE_KILLS_PER_HOUR]")
-]
-Url = Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")]
-Only = Annotated[str | None, typer.Option(help="Only this deployment.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -62,62 +48,26 @@ def main(
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
+@with_sidecar_options
 def run(
-    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")],
-    host: Host = "127.0.0.1",
-    port: Port = 9828,
-    folder: Dir = None,
-    state_dir: StateDir = None,
-    stall_seconds: Stall = None,
-    hang_seconds: Hang = None,
-    token: Token = None,
-    peers: Peers = None,
-    on_hang: OnHang = None,
-    kills_per_hour: Kills = None,
+    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")], options: SidecarOptions
 ) -> None:
     """Start COMMAND with the probe, and the sidecar beside it."""
     from stallscope.cli.run import run
 
-    chosen = settings.load(
-        dir=folder,
-        state_dir=state_dir,
-        stall_seconds=stall_seconds,
-        hang_seconds=hang_seconds,
-        token=token,
-        peers=peers,
-        on_hang=on_hang,
-        kills_per_hour=kills_per_hour,
-    )
-    raise typer.Exit(run(command, chosen, host, port))
+    raise typer.Exit(run(command, options.settings, options.host, options.port))
 
 
 @app.command()
+@with_sidecar_options
 def serve(
-    host: Host = "127.0.0.1",
-    port: Port = 9828,
-    folder: Dir = None,
-    state_dir: StateDir = None,
-    stall_seconds: Stall = None,
-    hang_seconds: Hang = None,
-    token: Token = None,
-    peers: Peers = None,
-    on_hang: OnHang = None,
+    options: SidecarOptions,
     attach: Annotated[bool, typer.Option("--attach", help="Also sample vLLMs that have no probe.")] = False,
-    kills_per_hour: Kills = None,
 ) -> None:
     """Run the sidecar alone."""
     from stallscope.cli import serving
 
-    chosen = settings.load(
-        dir=folder,
-        state_dir=state_dir,
-        stall_seconds=stall_seconds,
-        hang_seconds=hang_seconds,
-        token=token,
-        peers=peers,
-        on_hang=on_hang,
-        kills_per_hour=kills_per_hour,
-    )
+    host, port, chosen = options
     try:
         listener = serving.listen(host, port)
     except OSError as error:
@@ -170,9 +120,9 @@ def diagnose(
     else:
         from stallscope.sources.folder import JournalFolder
         from stallscope.watch import once
-        from stallscope.watch.readings import Readings
+        from stallscope.watch.snapshot_reader import SnapshotReader
 
-        diagnosis = once.diagnose(Readings(JournalFolder(chosen.dir), chosen.limits))
+        diagnosis = once.diagnose(SnapshotReader(JournalFolder(chosen.dir), chosen.limits))
     _conclude(diagnosis if deployment is None else diagnosis.only(deployment), as_json)
 
 
@@ -231,13 +181,13 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
     from stallscope.cli import remote, top
     from stallscope.sources.folder import JournalFolder
     from stallscope.watch import once
-    from stallscope.watch.readings import Readings
+    from stallscope.watch.snapshot_reader import SnapshotReader
 
     chosen = settings.load(dir=folder, token=token)
-    readings = Readings(JournalFolder(chosen.dir), chosen.limits)
+    reader = SnapshotReader(JournalFolder(chosen.dir), chosen.limits)
 
     def read() -> Diagnosis:
-        diagnosis = remote.diagnosis(url, chosen.token) if url else once.diagnose(readings, evidence=False)
+        diagnosis = remote.diagnosis(url, chosen.token) if url else once.diagnose(reader, evidence=False)
         return diagnosis if deployment is None else diagnosis.only(deployment)
 
     top.show(read)

@@ -3,9 +3,9 @@
 import json
 from dataclasses import asdict
 
-from stallscope.cli.settings import Settings
+from stallscope import reports
+from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
-from stallscope.watch import reports
 from stallscope_exporters.report import plain
 from stallscope_probe.bugs import BUGS
 
@@ -15,7 +15,7 @@ def render(settings: Settings, *, as_json: bool) -> str:
     living = [each for each in deployments if each.is_alive]
     states = [patch for deployment in living for patch in reports.patches(deployment)]
     entries, lines = [], []
-    for bug in BUGS:
+    for bug in (bug for bug in BUGS if bug.patch):
         facts = {
             "bug": bug.title,
             "releases": bug.releases,

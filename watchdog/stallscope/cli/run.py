@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stallscope.cli import probe_folder
 from stallscope.cli.child import Child
-from stallscope.cli.settings import Settings
+from stallscope.settings import Settings
 from stallscope.watch.sidecar import Sidecar
 
 log = logging.getLogger("stallscope")

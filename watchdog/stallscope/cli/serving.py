@@ -11,15 +11,15 @@ import socket
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from stallscope.cli.settings import Settings
 from stallscope.incidents.event_log import LineFormatter
-from stallscope.incidents.ledger import Ledger
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
+from stallscope.peers import discovery
+from stallscope.probeless.sampling import Attacher
+from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
-from stallscope.sources.peers import roster
-from stallscope.watch.readings import Readings
 from stallscope.watch.sidecar import Sidecar
-from stallscope.watch.unprobed import Attacher
+from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.api import create_app
 
 log = logging.getLogger("stallscope")
@@ -38,12 +38,12 @@ def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each journal is kept open
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    peers = roster.Roster(roster.parse(settings.peers), settings.token)
-    readings = Readings(JournalFolder(settings.dir, supervisor), settings.limits, peers)
-    ledger = Ledger(IncidentStore(settings.state_dir / "incidents"), str(settings.dir))
+    peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
+    reader = SnapshotReader(JournalFolder(settings.dir, supervisor), settings.limits, peers)
+    tracker = IncidentTracker(IncidentStore(settings.state_dir / "incidents"), str(settings.dir))
     sidecar = Sidecar(
-        readings,
-        ledger,
+        reader,
+        tracker,
         terminates=settings.on_hang == "terminate",
         kills_per_hour=settings.kills_per_hour,
         attacher=Attacher(settings.limits) if attach else None,

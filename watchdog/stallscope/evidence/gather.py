@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from stallscope.evidence import nccl_ras, nvml, process_state, py_spy, scheduler_output, stacks
 from stallscope.evidence.errors import SourceFailed
+from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import ProcessEvidence
 from stallscope.model.finding import Finding, in_order
 from stallscope.model.snapshot import Deployment, Frame, Process
@@ -167,6 +168,8 @@ def _run(tasks: Sequence[Task], seconds: float) -> Evidence:
             failures.setdefault(str(result), []).append(process.name)
         else:
             fields.setdefault(process.name, {}).update(result)
-    problems = tuple(f"{', '.join(in_order(names))}: {reason}." for reason, names in failures.items())
+    problems = tuple(
+        Unseen.EVIDENCE_FAILED.says(f"{', '.join(in_order(who))}: {why}.") for why, who in failures.items()
+    )
     ras = next(filter(None, [each.pop("nccl_ras", None) for each in fields.values()]), None)
     return Evidence({name: ProcessEvidence(**each) for name, each in fields.items()}, problems, up, ras)

@@ -7,29 +7,17 @@ import shutil
 import subprocess
 import sysconfig
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from stallscope.evidence.errors import SourceFailed
+from stallscope.evidence.py_spy_dump import THREADS, DumpedThread, stack_of
 from stallscope.model.snapshot import Frame
+from stallscope.vllm.frames import is_in_worker_method
 
 _DEADLINE_SECONDS = 2.0
 _NATIVE_DEADLINE_SECONDS = 10.0
 _ATTEMPTS = 3
 _RAW_FRAME = re.compile(r";([^;]+?) \(([^;]+):(\d+)\)(?=;|$)")
-
-
-class _Frame(BaseModel):
-    name: str
-    filename: str
-    line: int
-
-
-class _Thread(BaseModel):
-    thread_name: str | None = None
-    frames: list[_Frame]
-
-
-_THREADS = TypeAdapter(list[_Thread])
 
 
 def main_stack(pid: int, *, native: bool = False) -> tuple[Frame, ...]:
@@ -42,7 +30,7 @@ def main_stack(pid: int, *, native: bool = False) -> tuple[Frame, ...]:
         try:
             done = subprocess.run(command, capture_output=True, timeout=deadline, check=False, stdin=subprocess.DEVNULL)
             if done.returncode == 0:
-                return _main(_THREADS.validate_json(done.stdout))
+                return _main(THREADS.validate_json(done.stdout))
         except subprocess.TimeoutExpired:
             raise SourceFailed(f"py-spy did not answer within {deadline:.0f} s") from None
         except (OSError, ValidationError) as error:
@@ -88,17 +76,14 @@ def _complaint(stderr: bytes) -> str:
     return complaint
 
 
-def _main(threads: list[_Thread]) -> tuple[Frame, ...]:
+def _main(threads: list[DumpedThread]) -> tuple[Frame, ...]:
     """The thread in a step if there is one, as V0's server and Ray run steps off the main thread."""
     if not threads:
         raise SourceFailed("py-spy found no Python thread")
 
-    def rank(thread: _Thread) -> tuple[bool, bool]:
-        in_step = any(frame.filename.endswith("stallscope_probe/hooks/steps.py") for frame in thread.frames)
-        return in_step, thread.thread_name == "MainThread"
-
-    # Threads are listed newest first, and a forked process's main thread may have no name.
-    return tuple(Frame(frame.name, frame.filename, frame.line) for frame in max(reversed(threads), key=rank).frames)
+    # A forked process's main thread may have no name, and is then the oldest.
+    chosen = max(reversed(threads), key=lambda each: (is_in_worker_method(stack_of(each.frames)), each.is_main))
+    return stack_of(chosen.frames)
 
 
 @functools.cache

@@ -1,19 +1,14 @@
 """Groups equal stacks, and marks the frame where the ranks part."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from stallscope.model.diagnosis import ProcessReport, StackGroup
-from stallscope.model.snapshot import Frame
-
-Stack = tuple[Frame, ...]
-
-# A patch's frames stay, since a patch changes what vLLM does.
-_HOOK = re.compile(r"/stallscope_probe/(hooks/|wrapping|patches/rollout)")
+from stallscope.model.snapshot import Stack
+from stallscope_probe.recording import call_sites
 
 
 def without_probe(stack: Stack) -> Stack:
-    return tuple(frame for frame in stack if not _HOOK.search(frame.file))
+    return tuple(frame for frame in stack if not call_sites.is_hook(frame.function, frame.file))
 
 
 def grouped(processes: Iterable[ProcessReport]) -> tuple[StackGroup, ...]:

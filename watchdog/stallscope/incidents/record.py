@@ -4,9 +4,9 @@ import time
 from dataclasses import replace
 
 from stallscope.evidence import stacks
-from stallscope.incidents.findings import is_proof, subject
 from stallscope.model.diagnosis import Diagnosis, Event, Incident, ProcessEvidence, ProcessReport
 from stallscope.model.finding import Status
+from stallscope.rules.earlier import is_proof, subject
 
 # A deployment may go in and out of a stall for months under one outlived proof.
 _MAX_FINDINGS = 16
@@ -27,6 +27,7 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
         *latest.values(),
     )
     ras = next((each.nccl_ras for each in now.deployments), None)
+    details = dict.fromkeys((*stored.blind_spot_details, *now.blind_spot_details))
     return replace(
         stored,
         status=now.status,
@@ -34,6 +35,7 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
         processes=processes,
         stack_groups=stacks.grouped(processes),
         blind_spots=tuple(dict.fromkeys((*stored.blind_spots, *now.blind_spots)))[:_MAX_BLIND_SPOTS],
+        blind_spot_details=tuple(details)[:_MAX_BLIND_SPOTS],
         deployments=tuple(
             replace(each, status=now.status, nccl_ras=each.nccl_ras or ras) for each in stored.deployments
         ),
@@ -49,7 +51,7 @@ def with_event(incident: Incident, event: str, status: Status | None = None, det
     return replace(incident, events=(*incident.events, Event(_next_time(incident), event, status, detail=detail)))
 
 
-def with_news(incident: Incident, now: Diagnosis) -> Incident:
+def with_changes(incident: Incident, now: Diagnosis) -> Incident:
     """With an event for each process that has ended, and for a change of status."""
     listed = {event.process for event in incident.events}
     ended = (process.name for process in now.processes if not process.alive and process.name not in listed)

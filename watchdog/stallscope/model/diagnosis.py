@@ -1,13 +1,15 @@
 """What is reported: the object behind /diagnose and every --json. Times are seconds since the epoch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from stallscope.model.blind_spots import Unseen
 from stallscope.model.finding import Finding, Status, Verdict, worst
 from stallscope.model.snapshot import Frame
+from stallscope_probe.journal.codes import code_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +90,18 @@ class PatchReport:
     id: str
     state: str
     reason: str
+    code: str = "other"
+    """Of the reason."""
+
+
+@dataclass(frozen=True)
+class BlindSpot:
+    code: str
+    text: str
+
+
+def details_of(blind_spots: Iterable[str]) -> tuple[BlindSpot, ...]:
+    return tuple(BlindSpot(code_of(text), str(text)) for text in blind_spots)
 
 
 @dataclass(frozen=True)
@@ -106,6 +120,7 @@ class DeploymentReport:
     """It has ended and another runs in its place, so it no longer counts toward the node's status."""
     replaced_by: str | None = None
     """The name of a later start of it that overlapped this one."""
+    blind_spot_details: tuple[BlindSpot, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -145,6 +160,8 @@ class Diagnosis:
     next_steps: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()
     """Of a stored incident."""
+    blind_spot_details: tuple[BlindSpot, ...] = ()
+    """`blind_spots` with their codes."""
 
     def serving_as(self, name: str) -> str:
         """The deployment that now does the work of the one that was called `name`."""
@@ -153,16 +170,17 @@ class Diagnosis:
     def only(self, name: str) -> "Diagnosis":
         deployments = tuple(each for each in self.deployments if each.name == name)
         known = ", ".join(each.name for each in self.deployments) or "none"
-        missing = (
-            f"No deployment is called {name!r}. In sight: {known}.",
-            *(() if self.deployments else self.blind_spots),
-        )
+        missing = Unseen.NO_SUCH_DEPLOYMENT.says(f"No deployment is called {name!r}. In sight: {known}.")
+        # With none in sight, the diagnosis's own blind spots say why.
+        about = deployments[0] if deployments else Diagnosis(status=self.status) if self.deployments else self
+        first = () if deployments else (missing,)
         return Diagnosis(
             status=worst(each.status for each in deployments),
             findings=tuple(each for each in self.findings if each.deployment == name),
             processes=tuple(each for each in self.processes if each.deployment == name),
             patches=tuple(each for each in self.patches if each.deployment == name),
-            blind_spots=deployments[0].blind_spots if deployments else missing,
+            blind_spots=(*first, *about.blind_spots),
+            blind_spot_details=(*details_of(first), *about.blind_spot_details),
             deployments=deployments,
             stack_groups=tuple(each for each in self.stack_groups if each.deployment == name),
             taken=self.taken,

@@ -26,6 +26,49 @@ class Verdict(_Word):
     STRAGGLER = "straggler"
 
 
+PROOFS = frozenset({Verdict.COLLECTIVE_MISMATCH, Verdict.STEP_SKEW, Verdict.DEADLOCK, Verdict.RANK_FAILED})
+"""The verdicts that need no timeout. The others are suspicions."""
+
+ADVICE = {
+    Verdict.COLLECTIVE_MISMATCH: (
+        "These ranks will not get back in step, and where nothing hangs their outputs are wrong. Restart the "
+        "deployment. Then compare the call sites: a branch on per-rank state usually decides whether the call is made."
+    ),
+    Verdict.STEP_SKEW: (
+        "The ranks now pair up operations of different steps, and will hang or give wrong outputs. Restart the "
+        "deployment. Then look for a path on which a step makes fewer or more forward passes than its peers' steps."
+    ),
+    Verdict.DEADLOCK: (
+        "Nothing but a timeout will end this wait. Restart the deployment. Then look at what the culprit did in the "
+        "step at fault."
+    ),
+    Verdict.RANK_FAILED: (
+        "Read the culprit's lines in vLLM's log; the errors of other ranks follow from it. If it died without a word, "
+        "look for the out-of-memory killer or an Xid error in `dmesg`. Restart the deployment."
+    ),
+    Verdict.RANK_STALLED: (
+        "Read the culprit's stack. Compiling and loading end by themselves, and this clears when they do. A stopped "
+        "process needs SIGCONT. For a lock or a disk wait, look at shared caches and network storage."
+    ),
+    Verdict.DEVICE_STALLED: (
+        "A long kernel ends by itself, and this clears when it does. Otherwise check the GPU's errors and throttling "
+        "in the evidence, `dmesg` for Xid errors, and the links between the GPUs; then restart the deployment."
+    ),
+    Verdict.ENGINE_STALLED: (
+        "Read the engine's stack. Requests that wait for remote KV point to the prefill side or the KV connector; "
+        "otherwise check free KV blocks, LoRA slots and grammar compilation."
+    ),
+    Verdict.STARTUP_STALLED: (
+        "Read the culprit's stack. If it is a rendezvous, check that every rank was started and can reach the master "
+        "address; otherwise look for a stale lock file in a shared cache."
+    ),
+    Verdict.STRAGGLER: (
+        "The deployment serves, at the pace of this rank. Check its GPU's throttling, its CPU affinity, and what else "
+        "runs beside it."
+    ),
+}
+
+
 class Confidence(_Word):
     PROVED = "proved"
     SUSPECTED = "suspected"
@@ -58,7 +101,7 @@ def _place_in_order(name: str) -> tuple[bool, str]:
 
 @dataclass(frozen=True)
 class Side:
-    """What some of a group's members did where the group parted."""
+    """What some of a group's members did where the group diverged."""
 
     processes: tuple[str, ...]
     operation: str | None
@@ -86,10 +129,6 @@ class Departure:
     number: int
     call_site: tuple[Frame, ...]
     step: int
-
-
-UNNUMBERED = 0
-"""In place of an operation's number, which a stack does not give."""
 
 
 @dataclass(frozen=True)

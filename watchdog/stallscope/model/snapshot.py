@@ -1,14 +1,22 @@
 """One reading of every watched process. Times are seconds on the reader's monotonic clock."""
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from stallscope.model.observed import Observed
+
 Config = Mapping[str, bool | int | str]
 Phase = Literal["loading", "compiling", "capturing", "serving", "sleeping"]
 ENGINE_GROUP = "dp_engines"
+
+UNNUMBERED = 0
+"""In place of the number of an operation or a message, which a stack does not give."""
+UNTIMED = -math.inf
+"""In place of a time before the reading that logs and stacks do not give."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,10 @@ class Frame:
     function: str
     file: str
     line: int
+
+
+Stack = tuple[Frame, ...]
+"""Innermost frame first."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +51,9 @@ class Operation(NamedTuple):
     call: Call
     size: int
     """Elements; 0 for the kinds whose sizes may differ."""
-    digest: int
-    """Of the forms and sizes of the group's operations up to this one."""
-    openings: int
+    digest: int | None
+    """Of the forms and sizes of the group's operations up to this one. Only the probe gives it, and the next."""
+    openings: int | None
     """Of the numbers of the operations that were the group's first in a step."""
     opens_step: bool
     entered: float
@@ -82,6 +94,8 @@ class Membership(NamedTuple):
     """Ascending, with gaps: a source reads more only where ranks differ or wait."""
     background: int = 0
     required: bool = True
+    is_counted: bool = True
+    """Otherwise `issued` is not known, and `operations` holds at most the one that the process was seen in."""
 
     def at(self, number: int) -> Operation | None:
         return next((operation for operation in reversed(self.operations) if operation.number == number), None)
@@ -122,7 +136,7 @@ class Wait(NamedTuple):
 
 @dataclass(frozen=True)
 class Mark:
-    """The first time that a process got a stop signal, ended others, exited, or raised."""
+    """The first time that a process got a stop signal, ended others, exited, or raised; and who lived then."""
 
     cause: Literal["signal", "teardown", "exit", "raise"]
     at: float
@@ -166,6 +180,7 @@ class PatchState:
     id: str
     state: Literal["applied", "not_needed", "off", "refused"]
     reason: str
+    code: str = "other"
 
 
 @dataclass(frozen=True)
@@ -195,6 +210,8 @@ class Identity:
     """Times of two boots cannot be compared."""
     ended_groups: frozenset[str] = frozenset()
     """The ids of groups that it has destroyed. Their other members may have forgotten them."""
+    blind_spot_codes: Mapping[str, str] = field(default_factory=dict)
+    """By text."""
 
     @property
     def order(self) -> tuple[float, str]:
@@ -247,9 +264,13 @@ class Process(NamedTuple):
     seen: float | None = None
     """On another node: a time no later than its reading."""
     remote_pid: int | None = None
+    observed: Observed | None = None
+    """For a process without the probe. Its counters are unused, and its times are UNTIMED unless a log has them."""
 
     @property
     def device_is_behind(self) -> bool:
+        if self.observed:
+            return self.observed.waits_for_device
         return self.device_finished < self.device_issued and "device" not in self.blind
 
     @property
@@ -274,6 +295,15 @@ class Process(NamedTuple):
 class Member(NamedTuple):
     process: Process
     side: Membership
+
+    def has_issued(self, number: int) -> bool:
+        """Where nothing is counted: whether it has reached the operation that its peers are in."""
+        if self.side.is_counted:
+            return self.side.issued >= number
+        # A host that waits for its GPU has issued the step's TP collectives.
+        observed = self.process.observed
+        is_past_them = self.side.name == "tp" and observed is not None and observed.doing == "device"
+        return bool(self.side.operations) or is_past_them
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 
+from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Deployment, Member
-from stallscope.rules import wording
+from stallscope.rules import messages
+from stallscope_probe.journal.codes import Coded
 
 _NEEDED_FOR_HEALTH = frozenset({"operations", "queues", "steps", "scheduler", "stops"})
 
 
-def gaps(deployment: Deployment) -> Iterator[str]:
+def gaps(deployment: Deployment) -> Iterator[Coded]:
     for process in deployment.processes:
         if unseen := process.blind & _NEEDED_FOR_HEALTH:
-            yield f"{process.name} does not record {' or '.join(sorted(unseen))}, so it cannot be vouched for."
+            text = f"{process.name} does not record {' or '.join(sorted(unseen))}, so it cannot be vouched for."
+            yield Unseen.NOT_RECORDED.says(text)
     if deleted := [process.name for process in deployment.processes if "journal" in process.blind]:
-        yield (
-            f"The journal of {wording.names(deleted)} was deleted, so only this sidecar still sees it. "
+        yield Unseen.JOURNAL_DELETED.says(
+            f"The journal of {messages.names(deleted)} was deleted, so only this sidecar still sees it. "
             "Restart vLLM, and keep whatever cleans up away from STALLSCOPE_DIR."
         )
     if deployment.is_starting:
@@ -22,15 +25,16 @@ def gaps(deployment: Deployment) -> Iterator[str]:
     for process in deployment.core:
         for side in process.groups:
             if side.required and side.id is None:
-                yield f"{process.name} has no id for its group {side.name}, so that group cannot be compared."
+                text = f"{process.name} has no id for its group {side.name}, so that group cannot be compared."
+                yield Unseen.GROUP_WITHOUT_ID.says(text)
     incomplete = {
         f"Only {len(members)} of the {members[0].side.size} members of group {members[0].side.name} are in sight. "
         "The others run without the probe, or on a node whose sidecar is not among the --peers that answer."
         for members in _incomplete_groups(deployment)
     }
-    yield from sorted(incomplete)
+    yield from map(Unseen.MEMBERS_MISSING.says, sorted(incomplete))
     if not any(process.is_worker for process in deployment.core):
-        yield "No worker is in sight. The workers run on another node or without the probe."
+        yield Unseen.NO_WORKER.says("No worker is in sight. The workers run on another node or without the probe.")
 
 
 def lacks_members(deployment: Deployment) -> bool:
@@ -51,11 +55,12 @@ def _incomplete_groups(deployment: Deployment) -> Iterator[tuple[Member, ...]]:
             yield members
 
 
-def blind_spots(deployment: Deployment) -> Iterator[str]:
+def blind_spots(deployment: Deployment) -> Iterator[Coded]:
     """What the probes say they cannot see."""
     by_text: dict[str, list[str]] = {}
     for process in deployment.processes:
         for text in process.identity.blind_spots:
             by_text.setdefault(text, []).append(process.name)
     for text, names in by_text.items():
-        yield f"{wording.names(names)}: {text}."
+        code = deployment.by_name[names[0]].identity.blind_spot_codes.get(text, "other")
+        yield Coded(code, f"{messages.names(names)}: {text}.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from stallscope.model.snapshot import Member, Process
-from stallscope.rules.partings import Parting
+from stallscope.rules.divergence import Difference
 from stallscope.rules.stops import RUN_AHEAD_STEPS
 from stallscope.rules.waits import is_idle, owes_reply
 
@@ -11,7 +11,7 @@ from stallscope.rules.waits import is_idle, owes_reply
 _RUN_AHEAD_SECONDS = 1.0
 
 
-def parting(found: Parting) -> bool:
+def difference(found: Difference) -> bool:
     return all(_is_past(member, found) for member in found.members)
 
 
@@ -21,7 +21,7 @@ def failure(processes: Iterable[Process], at: float) -> bool:
     return bool(firsts) and all(step and _has_finished(process, step.serial, step.opened) for process, step in firsts)
 
 
-def _is_past(member: Member, found: Parting) -> bool:
+def _is_past(member: Member, found: Difference) -> bool:
     process, side = member
     if (operation := found.operations.get(process.name)) is None:  # it has yet to issue it, or is on another node
         return side.issued > found.number

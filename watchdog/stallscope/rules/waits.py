@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stallscope.model.snapshot import Channel, Deployment, Member, Process, Wait, WaitKind
-from stallscope.rules import partings, stops
+from stallscope.rules import stops
+from stallscope.rules.divergence import comparable
 
 NEED_EVERYONE = frozenset(
     {"all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv", "barrier", "dispatch", "combine"}
@@ -83,15 +84,15 @@ class Graph:
     def _members_behind(self, group: str, number: int) -> list[Member]:
         if (group, number) not in self._behind:
             members = self._deployment.groups[group]
-            trusted = {member.process.name for member in partings.comparable(members)}
-            behind = [m for m in members if m.side.issued < number and m.process.name in trusted]
+            trusted = {member.process.name for member in comparable(members)}
+            behind = [m for m in members if not m.has_issued(number) and m.process.name in trusted]
             self._behind[group, number] = behind
         return self._behind[group, number]
 
     def laggards(self, process: Process) -> Iterator[Edge]:
         """A host that blocks where no hook sees it most likely waits for whoever has not matched its operations."""
         for side in process.groups:
-            if side.id is not None:
+            if side.id is not None and Member(process, side).has_issued(side.issued):
                 yield from (Edge(m.process.name, firm=False) for m in self._members_behind(side.id, side.issued))
 
     def _to_members(self, process: Process, wait: Wait) -> Iterator[Edge]:
@@ -120,7 +121,9 @@ class Graph:
         elif wait.kind is WaitKind.READ:
             ends = self._writers.get(wait.target or "", ())
         for other, end in ends:
-            if wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
+            if process.observed:  # nothing is counted, so whatever it waits for is taken not to have been written
+                yield Edge(other.name, _is_firm(process, wait, other))
+            elif wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
                 firm = end.begun < wait.number and not end.background and _is_firm(process, wait, other)
                 yield Edge(other.name, firm)
             elif wait.kind is WaitKind.WRITE and not end.writes and end.passed < wait.number - end.is_queue:

@@ -98,9 +98,8 @@ def unframe(data: bytes | memoryview) -> tuple[Any, int] | None:
     if not length or len(body) != length or zlib.crc32(body) != checksum:
         return None
     content = json.loads(body)
-    if (
-        b"\\ud" in body
-    ):  # Python holds the bytes of a name that is not UTF-8 as lone surrogates, which no report can carry
+    # Python holds the bytes of a name that is not UTF-8 as lone surrogates, which no report can carry.
+    if b"\\ud" in body:
         content = json.loads(json.dumps(content, ensure_ascii=False).encode(errors="replace"))
     return content, layout.FRAME.size + length
 
@@ -154,7 +153,10 @@ class Facts:
             case "ended" | "forgotten":
                 self._end(_OfLane.model_validate(fact).lane, forget=fact["fact"] == "forgotten")
             case "blind_spot" if fact["text"] not in self.identity.blind_spots:
-                self.identity = replace(self.identity, blind_spots=(*self.identity.blind_spots, str(fact["text"])))
+                text = str(fact["text"])
+                codes = {**self.identity.blind_spot_codes, text: str(fact.get("code", "other"))}
+                spots = (*self.identity.blind_spots, text)
+                self.identity = replace(self.identity, blind_spots=spots, blind_spot_codes=codes)
             case "patch":
                 patch = _PATCH.validate_python(fact)
                 others = tuple(each for each in self.identity.patches if each.id != patch.id)

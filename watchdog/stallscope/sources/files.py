@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Process
 from stallscope.sources.facts import DamagedJournal
 from stallscope.sources.journal import UNREADABLE, JournalFile
@@ -56,7 +57,8 @@ class JournalFiles:
         except FileNotFoundError:
             return set()
         except OSError as error:
-            problems.append(f"Cannot list {self._path} ({error.strerror}). Check STALLSCOPE_DIR and its permissions.")
+            text = f"Cannot list {self._path} ({error.strerror}). Check STALLSCOPE_DIR and its permissions."
+            problems.append(Unseen.JOURNAL_UNREADABLE.says(text))
             return None
         return {name.removesuffix(layout.SUFFIX) for name in names if name.endswith(layout.SUFFIX)}
 
@@ -87,5 +89,6 @@ class _reporting(contextlib.AbstractContextManager[None]):
         if not isinstance(error, FileNotFoundError):
             reason = error.strerror if isinstance(error, OSError) else "its content is not valid"
             reason = str(error) if isinstance(error, DamagedJournal) else reason
-            self._problems.append(f"Cannot read the journal {self._key}{layout.SUFFIX}: {reason}.")
+            text = f"Cannot read the journal {self._key}{layout.SUFFIX}: {reason}."
+            self._problems.append(Unseen.JOURNAL_UNREADABLE.says(text))
         return True

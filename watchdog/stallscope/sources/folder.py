@@ -29,6 +29,9 @@ class JournalFolder:
     def journal(self, process: Process) -> JournalFile | None:
         return self._files.open.get(process.identity.key)
 
+    def journals(self) -> dict[str, JournalFile]:
+        return dict(self._files.open)
+
     def rings(self) -> dict[tuple[str, str], Ring]:
         """As of the last reading, for other threads: by process key and group id."""
         return {

@@ -42,7 +42,9 @@ class JournalFile:
         self.rings: dict[int, OperationRing] = {}
         self._marks: dict[str, Mark] = {}
         self._notes_seen = 0
-        self._last_words: Process | None = None
+        self._killed_at: float | None = None
+        """The only field that another thread than the reader's may set."""
+        self._final: Process | None = None
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -50,7 +52,7 @@ class JournalFile:
 
     def holder(self) -> int | None:
         """The PID that holds the journal's lock, as our namespace sees it (0 if hidden); None once it has died."""
-        if self._last_words is not None:
+        if self._final is not None:
             return None
         answer = fcntl.fcntl(self._fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0))
         kind, _, _, _, pid = _FLOCK.unpack(answer)
@@ -59,7 +61,7 @@ class JournalFile:
     @property
     def is_final(self) -> bool:
         """It has been read since its writer died."""
-        return self._last_words is not None
+        return self._final is not None
 
     @property
     def is_misnamed(self) -> bool:
@@ -69,14 +71,14 @@ class JournalFile:
     def mark_kill(self) -> None:
         """Notes that we are about to kill the writer, also for other readers, so that none takes it for a crash."""
         now = time.monotonic_ns()
-        self._marks.setdefault("kill", Mark("signal", now / 1e9, by_sidecar=True))
+        self._killed_at = self._killed_at or now / 1e9
         with contextlib.suppress(OSError):  # a link holds the time without a page, which a full tmpfs would refuse
             self.path.with_suffix(layout.KILL_SUFFIX).symlink_to(str(now))
 
     def read(self, holder: int | None) -> Process:
         """The process with its counters. Its groups are in the order of `rings`, and have no operations yet."""
-        if self._last_words is not None:
-            return self._last_words
+        if self._final is not None:
+            return self._final
         first, second = self._two_readings()
         first[layout.HEARTBEAT] = second[layout.HEARTBEAT]
         steady = first == second
@@ -111,7 +113,7 @@ class JournalFile:
         )
         process = _without_survived_wait(process)
         if holder is None:
-            self._last_words = process
+            self._final = process
         return process
 
     def stack(self) -> tuple[float, tuple[Frame, ...]] | None:
@@ -228,14 +230,14 @@ class JournalFile:
                     self._marks[cause] = _mark(cause, MarkNote.model_validate(content))
         if dead and "signal" not in self._marks and (at := self._fatal_signal(words)) is not None:
             self._marks["signal"] = Mark("signal", at)
-        if dead and self._beside(layout.KILL_SUFFIX):
+        killed_at = self._killed_at
+        if dead and not killed_at and self._beside(layout.KILL_SUFFIX):
             with contextlib.suppress(OSError, ValueError):
-                at = int(os.readlink(self.path.with_suffix(layout.KILL_SUFFIX))) / 1e9
-                self._marks.setdefault("kill", Mark("signal", at, by_sidecar=True))
-        return tuple(self._marks.values())
+                killed_at = int(os.readlink(self.path.with_suffix(layout.KILL_SUFFIX))) / 1e9
+        return (*self._marks.values(), *([Mark("signal", killed_at, by_sidecar=True)] if killed_at else ()))
 
     def _fatal_signal(self, words: "array.array[int]") -> float | None:
-        """When a SIGTERM without a handler ended the process, which leaves a word in the stop file.
+        """When a SIGTERM without a handler ended the process, which leaves a few bytes in the stop file.
 
         The file's time is the wall clock's. If that may have stepped, the process's last sign of life stands in.
         """

@@ -2,26 +2,24 @@
 
 import time
 
-from stallscope import known_bugs, rules
+from stallscope import reports, rules
 from stallscope.evidence.gather import Evidence, gather, steps_at_fault
 from stallscope.model.diagnosis import Diagnosis
-from stallscope.watch import reports
-from stallscope.watch.readings import Readings
+from stallscope.watch.snapshot_reader import SnapshotReader
 
 _BETWEEN_READINGS_SECONDS = 0.25
 
 
-def diagnose(readings: Readings, *, evidence: bool = True) -> Diagnosis:
-    readings.next()
-    readings.sample_vitals()
+def diagnose(reader: SnapshotReader, *, evidence: bool = True) -> Diagnosis:
+    reader.next()
+    reader.sample_vitals()
     time.sleep(_BETWEEN_READINGS_SECONDS)
     assessments = []
-    for scene in readings.next():
-        findings = known_bugs.name(scene.now, rules.findings_of(scene))
-        found = Evidence()
-        if findings and evidence:
-            found = gather(scene.now, steps_at_fault(findings[0]), readings.notes(scene.now))
-        assessments.append(reports.Assessment(scene, tuple(findings), rules.status_of(scene, findings), found))
-    snapshot = readings.snapshot
-    problems = snapshot.problems or (() if assessments else (readings.no_probe(),))
+    for context in reader.next():
+        judged, found = rules.assess(context), Evidence()
+        if judged.findings and evidence:
+            found = gather(context.now, steps_at_fault(judged.findings[0]), reader.notes(context.now))
+        assessments.append(reports.assessment(context, judged, found))
+    snapshot = reader.snapshot
+    problems = snapshot.problems or (() if assessments else (reader.no_probe(),))
     return reports.diagnosis(assessments, problems, snapshot.taken, snapshot.wall_offset)

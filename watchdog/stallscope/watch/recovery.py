@@ -6,18 +6,18 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
 from stallscope.incidents.event_log import log_event
-from stallscope.incidents.findings import is_proof
-from stallscope.incidents.ledger import Ledger
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.snapshot import Deployment, Process
+from stallscope.reports import Assessment
+from stallscope.rules.earlier import is_proof
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
-from stallscope.watch.reports import Assessment
 
 log = logging.getLogger("stallscope")
 
@@ -33,8 +33,8 @@ class _Due(NamedTuple):
 
 
 class Terminator:
-    def __init__(self, folder: JournalFolder, ledger: Ledger, max_per_hour: int = MAX_PER_HOUR) -> None:
-        self._folder, self._ledger, self._max_per_hour = folder, ledger, max_per_hour
+    def __init__(self, folder: JournalFolder, tracker: IncidentTracker, max_per_hour: int = MAX_PER_HOUR) -> None:
+        self._folder, self._tracker, self._max_per_hour = folder, tracker, max_per_hour
         self._due: dict[str, _Due] = {}
         self._ended: set[str] = set()
         self._refused: set[tuple[str, str]] = set()
@@ -44,8 +44,8 @@ class Terminator:
         return bool(self._due)
 
     def consider(self, assessment: Assessment, *, has_evidence: bool, neighbours: Sequence[Deployment] = ()) -> None:
-        deployment = assessment.scene.now
-        incident = self._ledger.open_incident(deployment.run)
+        deployment = assessment.context.now
+        incident = self._tracker.open_incident(deployment.run)
         if incident is None or incident.id in self._ended:
             return
         # A hang stays due until the ranks serve again, since another node may end its ranks first and leave ours hung.
@@ -62,42 +62,48 @@ class Terminator:
         hung = [process for process in deployment.local if process.identity.key in due.keys]
         if not any(process.alive for process in hung):
             return
-        if not self._ledger.store.works:
+        if not self._tracker.store.works:
             self._refuse(incident.id, "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
         elif not incident.terminated and self._recent(incident.deployment) >= self._max_per_hour:
             ended = f"it was ended {self._max_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
             self._refuse(incident.id, f"{ended}. A restart is no cure")
-        elif self._ledger.store.is_saved(incident.id):
+        elif self._tracker.store.is_saved(incident.id):
             if not incident.terminated:  # otherwise an earlier sidecar was itself ended before it could act
-                self._ledger.mark_terminated(deployment.run)
+                self._tracker.mark_terminated(deployment.run)
             self._ended.add(incident.id)
-            arguments = (incident.id, deployment, hung, neighbours)
+            arguments = (incident.id, deployment, hung, neighbours, self._folder.journals())
             threading.Thread(target=self._end, args=arguments, name="terminate", daemon=True).start()
 
     def _recent(self, name: str) -> int:
         """From the stored incidents, since the sidecar may restart with vLLM."""
-        times = (each.terminated for each in self._ledger.store.summaries() if each.deployment == name)
+        times = (each.terminated for each in self._tracker.store.summaries() if each.deployment == name)
         return sum(1 for at in times if at and abs(time.time() - at) < 3600)
 
     def _refuse(self, incident: str, reason: str) -> None:
-        """For as long as the reason holds."""
+        """Logs each reason once. `consider` goes on trying, and acts once the reason is gone."""
         if (incident, reason) not in self._refused:
             self._refused.add((incident, reason))
             log.error("Not ending the hung deployment of incident %s: %s.", incident, reason)
 
     def _end(
-        self, incident: str, deployment: Deployment, hung: list[Process], neighbours: Sequence[Deployment]
+        self,
+        incident: str,
+        deployment: Deployment,
+        hung: list[Process],
+        neighbours: Sequence[Deployment],
+        journals: Mapping[str, JournalFile],
     ) -> None:
         """A hung rank ignores SIGTERM. The front end is given time to see its engine die, and to end its helpers."""
-        self._ledger.store.flush()
+        self._tracker.store.flush()
         log_event(logging.ERROR, "terminating", incident=incident, deployment=deployment.name)
-        front_ends = self._files(_front_ends_of(hung, deployment, neighbours))
-        _kill(self._files(hung))
+        front_ends = _files(_front_ends_of(hung, deployment, neighbours), journals)
+        _kill(_files(hung, journals))
         time.sleep(_FRONT_END_SECONDS)
         _kill(front_ends)
 
-    def _files(self, processes: Iterable[Process]) -> list[JournalFile]:
-        return [file for process in processes if (file := self._folder.journal(process))]
+
+def _files(processes: Iterable[Process], journals: Mapping[str, JournalFile]) -> list[JournalFile]:
+    return [file for process in processes if (file := journals.get(process.identity.key))]
 
 
 def _front_ends_of(hung: Sequence[Process], deployment: Deployment, neighbours: Sequence[Deployment]) -> list[Process]:

@@ -1,0 +1,50 @@
+"""What the rules are told of a vLLM that has no probe, in place of counters and times."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Doing = Literal[
+    "collective", "transfer", "device", "rendezvous", "awaits_rpc", "awaits_reply", "idle", "busy", "moving", "unknown"
+]
+
+EndingKind = Literal["raised", "died", "lost_peer", "timed_out", "sizes_differ", "follows"]
+"""All but the first two are what happens to a process because of another."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    """What logs and stacks show of one process."""
+
+    doing: Doing = "unknown"
+    group: str = ""
+    """Of the collective that it is in."""
+    activity: str = ""
+    """`doing` in words, to follow "is"."""
+    dumps: int = 0
+    """How many dumps or samples of its stack there are."""
+    ending: EndingKind | None = None
+    timed_out_at_rendezvous: bool = False
+    numbered_groups: frozenset[str] = frozenset()
+    """The groups of which NCCL's watchdog or the Flight Recorder gave its operations, with their numbers."""
+    waits_for_device: bool = False
+    may_follow_empty_step: bool = False
+    """It asks whether any DP rank is unfinished, and is not known to have run a token before that."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservedPeriod:
+    """What logs and stacks show of the whole deployment."""
+
+    sampled_seconds: float | None = None
+    """For how long it was sampled live. None for files, which do not say how long a stack stood still."""
+    unchanged_seconds: float | None = None
+    """When it is sampled round after round: for how long its stacks have been the same."""
+    needs_second_round: bool = False
+    """It was sampled so sparsely that a suspicion counts only once the next round shows one too."""
+    waited_seconds: float = 0.0
+    """The longest wait that the log itself reports."""
+    has_start: bool = False
+    has_gaps: bool = False
+    has_served: bool = False
+    is_starved: bool = False
+    """Its last statistics show requests and no token, though it is neither asleep nor stopping."""

@@ -1,0 +1,152 @@
+"""Asks one other sidecar."""
+
+import contextlib
+import json
+import math
+import re
+import time
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from stallscope.model.snapshot import Process
+from stallscope.peers import protocol, protocol_v1, transit
+
+if TYPE_CHECKING:
+    import httpx
+
+_READING_SECONDS = 1.5
+_OPERATIONS_SECONDS = 0.7
+_EVIDENCE_SECONDS = 6.0
+_MAX_BYTES = 16 << 20
+_DRIFT_SECONDS = 0.05
+# Well under uvicorn's 5 s, so that no request goes into a connection that the peer is just closing.
+_KEEP_ALIVE_SECONDS = 2.0
+
+Answer = TypeVar("Answer", bound=BaseModel)
+OlderAnswer = TypeVar("OlderAnswer", bound=BaseModel)
+
+
+class PeerFailed(Exception):
+    """The message follows the peer's address, and says what to change."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class PeerView(NamedTuple):
+    sidecar: str
+    seen: float
+    """The peer's reading was taken no earlier than this, on our clock."""
+    alarmed: bool
+    runs: tuple[tuple[Process, ...], ...]
+
+
+class PeerClient:
+    def __init__(self, address: Address, token: str | None) -> None:
+        self.address, self.name = address, str(address)
+        self.view: PeerView | None = None
+        self.failure: str | None = None
+        self.offset = math.inf
+        """Add it to the peer's times. It comes from our own timing of replies, so the clocks need not agree."""
+        self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
+
+    def refresh(self) -> None:
+        try:
+            sent = time.monotonic()
+            self.view, self.failure = self.view_of(self._ask("snapshot", None, _READING_SECONDS), sent), None
+        except PeerFailed as error:
+            self.failure = str(error)
+
+    def view_of(self, body: bytes, sent: float) -> PeerView:
+        received = time.monotonic()
+        reading = _parse_any_version(protocol.Reading, protocol_v1.Reading, body)
+        # The quickest reply gives the best bound. A slow one must not shift times that we already hold.
+        latest, earliest = received - reading.taken - reading.age, sent - reading.taken - reading.age
+        if latest < self.offset or earliest > self.offset + _DRIFT_SECONDS:
+            self.offset = latest
+        seen, slack = sent - reading.age, max(0.0, self.offset - earliest)
+        runs = tuple(
+            tuple(transit.as_remote(each, self.name, self.offset, slack, seen) for each in run)
+            for run in reading.processes()
+        )
+        return PeerView(reading.sidecar, seen, reading.alarmed, runs)
+
+    def operations(self, wanted: protocol.OperationsWanted) -> protocol_v1.Operations:
+        """As the model's own tuples, whichever version they came in."""
+        try:
+            body = self._ask("operations", wanted.model_copy(update={"version": protocol.VERSION}), _OPERATIONS_SECONDS)
+            found, steps = _parse_any_version(protocol.Operations, protocol_v1.Operations, body).unpacked()
+        except PeerFailed as error:
+            self.failure = str(error)
+            raise
+        return protocol_v1.Operations.model_construct(operations=found, steps=steps)
+
+    def evidence(self, wanted: protocol.EvidenceWanted) -> protocol.Evidence:
+        return _parse(protocol.Evidence, self._ask("evidence", wanted, _EVIDENCE_SECONDS))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    @cached_property
+    def _transport(self) -> "httpx.HTTPTransport":
+        """It heeds no proxy setting, and loads no certificates, since sidecars speak plain HTTP."""
+        import httpx  # only here, so that a sidecar without peers does not pay its memory
+
+        return httpx.HTTPTransport(verify=False, limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS))
+
+    def _ask(self, route: str, body: BaseModel | None, seconds: float) -> bytes:
+        import httpx
+
+        deadline, chunks, size = time.monotonic() + seconds, [], 0
+        try:
+            request = httpx.Request(
+                "POST" if body else "GET",
+                f"http://{self.address}/peer/{route}{'' if body else f'?version={protocol.VERSION}'}",
+                headers=self._headers,
+                content=body.model_dump_json() if body else None,
+                extensions={"timeout": httpx.Timeout(seconds).as_dict()},
+            )
+            with contextlib.closing(self._transport.handle_request(request)) as response:
+                for chunk in response.iter_raw():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    if size > _MAX_BYTES or time.monotonic() > deadline:
+                        raise TimeoutError
+        except (TimeoutError, httpx.TimeoutException):
+            raise PeerFailed(f"did not answer within {seconds:g} s; check the network and its load") from None
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            reason = re.sub(r"^\[Errno -?\d+\] ", "", str(error)[:100]) or type(error).__name__
+            raise PeerFailed(f"cannot be reached ({reason}); check that it listens with --host 0.0.0.0") from None
+        if response.status_code == 401:
+            raise PeerFailed("refuses our token; give every sidecar the same STALLSCOPE_TOKEN")
+        if response.status_code != 200:
+            raise PeerFailed(f"answered {response.status_code}; check that it is a sidecar")
+        return b"".join(chunks)
+
+
+def _parse_any_version(current: type[Answer], first: type[OlderAnswer], body: bytes) -> Answer | OlderAnswer:
+    with contextlib.suppress(ValidationError):
+        return current.model_validate_json(body)
+    return _parse(first, body)
+
+
+def _parse(kind: type[Answer], body: bytes) -> Answer:
+    other_version = PeerFailed("speaks another format; upgrade this sidecar")
+    try:
+        answer = kind.model_validate_json(body)
+    except ValidationError:
+        with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+            found = json.loads(body)
+            if found.get("format", 1) != protocol_v1.FORMAT or found.get("version", 1) > protocol.VERSION:
+                raise other_version from None
+        raise PeerFailed("sent something that is not valid; check that it is a sidecar") from None
+    if getattr(answer, "format", protocol_v1.FORMAT) != protocol_v1.FORMAT:
+        raise other_version
+    return answer

@@ -1,0 +1,1 @@
+"""A diagnosis without the probe: logs, dumps and live stacks become observations, which the same rules assess."""

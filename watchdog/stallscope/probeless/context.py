@@ -1,0 +1,211 @@
+"""Puts observations in the form that the rules take. What was not observed is marked as not known.
+
+Stacks give no number (UNNUMBERED, or `is_counted` is false), no digest (None) and no time (UNTIMED). The few times that
+a log does give count back from the end of the observations, which is 0.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from stallscope.model.observed import Observed, ObservedPeriod
+from stallscope.model.snapshot import (
+    ENGINE_GROUP,
+    UNNUMBERED,
+    UNTIMED,
+    Backlog,
+    Call,
+    Channel,
+    Deployment,
+    Identity,
+    Mark,
+    Membership,
+    Operation,
+    Process,
+    Vitals,
+    Wait,
+    WaitKind,
+)
+from stallscope.probeless import inferences, messages
+from stallscope.probeless.observations import Ending, Issued, Observations
+from stallscope.probeless.topology import ObservedProcess, Topology
+from stallscope.rules.probeless import UNNAMED_GROUP
+from stallscope.vllm import frames
+
+
+def period_of(topology: Topology, observations: Observations) -> ObservedPeriod:
+    has_backlog = any(not last.tokens and last.running + last.waiting for _, last in observations.throughput.values())
+    return ObservedPeriod(
+        sampled_seconds=observations.sampled_seconds,
+        waited_seconds=inferences.waited_seconds(topology, observations),
+        has_start=observations.has_start,
+        has_gaps=observations.has_gaps,
+        has_served=observations.ready is not None,
+        is_starved=has_backlog and not observations.is_asleep and not observations.stopped,
+    )
+
+
+class DeploymentBuilder:
+    def __init__(self, topology: Topology, observations: Observations, failures: dict[str, Ending]) -> None:
+        self._topology, self._observations, self._failures = topology, observations, failures
+        self._order = sorted(failures, key=lambda name: failures[name].at)
+        self._groups: dict[str, list[Membership]] = {process.name: [] for process in topology.processes}
+        self._waits: dict[str, Wait] = {}
+        self._channels: dict[str, list[Channel]] = {process.name: [] for process in topology.processes}
+        self._on_device = {process.name for process in topology.processes if process.place.doing == "device"}
+        for key, name, members in self._groups_by_layout():
+            self._add_placed(key, name, members)
+        for group in sorted({group for process in topology.processes for group in process.sighting.operations}):
+            self._add_numbered(group)
+        for engine in topology.processes:
+            if engine.is_engine and not engine.is_worker:
+                self._add_queues(engine)
+
+    def deployment(self, name: str, backlogs: dict[int, Backlog]) -> Deployment:
+        return Deployment(name, tuple(self._process(process, backlogs) for process in self._topology.processes), 0.0)
+
+    def _groups_by_layout(self) -> Iterator[tuple[str, str, Sequence[ObservedProcess]]]:
+        topology = self._topology
+        workers = [process for process in topology.processes if process.is_worker]
+        by_tp: dict[int, list[ObservedProcess]] = {}
+        for process in workers:
+            is_laid_out = process.rank is not None and (
+                "tp" in topology.config or "dp" in topology.config or "pp" in topology.config
+            )
+            by_tp.setdefault((process.rank or 0) // topology.size("tp") if is_laid_out else 0, []).append(process)
+        yield from ((f"tp{index}", "tp", members) for index, members in by_tp.items())
+        # All of a replica's ranks take the same path, so the DP groups of one stage can be taken as one.
+        for stage in range(topology.size("pp")):
+            members = [
+                each for each in workers if (each.rank or 0) // topology.size("tp") % topology.size("pp") == stage
+            ]
+            yield from ((f"{name}{stage}", name, members) for name in ("dp", "ep"))
+        yield ENGINE_GROUP, ENGINE_GROUP, [process for process in topology.processes if process.is_engine]
+
+    def _add_placed(self, key: str, name: str, members: Sequence[ObservedProcess]) -> None:
+        """A group that stacks show. Those of its members that are in a collective are taken to be in the same one."""
+        inside = {each.name for each in members if each.place.doing == "collective" and each.place.group == name}
+        on_device = name == "tp" and any(each.place.doing == "device" for each in members)
+        if len(members) < 2 or not (inside or on_device):
+            return
+        for position, process in enumerate(members):
+            place, operations = process.place, tuple[Operation, ...]()
+            if process.name in inside:
+                root = 0 if place.kind in ("gather", "broadcast", "broadcast_object") else None
+                call = Call(place.kind, place.purpose, root=root, site=place.site)
+                opens_step = place.purpose == "batch" and not place.is_drafting
+                operations = (_operation(UNNUMBERED, call, 0, opens_step=opens_step),)
+                self._waits[process.name] = _wait(WaitKind.COLLECTIVE, key)
+            side = Membership(key, name, len(members), position, UNNUMBERED, operations, is_counted=False)
+            self._groups[process.name].append(side)
+
+    def _add_numbered(self, group: str) -> None:
+        topology = self._topology
+        known = {
+            process.name: each for process in topology.processes if (each := process.sighting.operations.get(group))
+        }
+        pending = {
+            name: min(n) for name, each in known.items() if (n := [k for k, op in each.items() if op.is_pending])
+        }
+        # A rank that no watchdog line speaks of has not got that far, if it is in the same TP group.
+        blocks = {
+            (process.rank or 0) // topology.size("tp") for process in topology.processes if process.name in pending
+        }
+        silent = [a for a in topology.processes if a.is_worker and not a.sighting.operations and a.rank is not None]
+        members = [
+            a
+            for a in topology.processes
+            if a.name in known or (a in silent and (a.rank or 0) // topology.size("tp") in blocks)
+        ]
+        for position, process in enumerate(members):
+            own: dict[int, Issued] = known.get(process.name, {})
+            operations = tuple(
+                _operation(number, Call(op.kind, "", op.dtype, site=frames.call_site(op.site)), op.size)
+                for number, op in sorted(own.items())
+            )
+            name = UNNAMED_GROUP if group.startswith("?") else group
+            issued = max(own, default=UNNUMBERED)
+            side = Membership(f"#{group}", name, len(members), position, issued, operations, is_counted=bool(own))
+            self._groups[process.name].append(side)
+            if process.name in pending and process.name not in self._waits:
+                self._on_device.add(process.name)
+
+    def _add_queues(self, engine: ObservedProcess) -> None:
+        workers = [each for each in self._topology.processes if each.is_worker and each.replica == engine.replica]
+        rpc, reply = f"rpc{engine.name}", f"reply{engine.name}"
+        self._channels[engine.name] += (_end_of(rpc, writes=True), _end_of(reply, writes=False))
+        for worker in workers:
+            self._channels[worker.name].append(_end_of(rpc, writes=False))
+            if worker.place.doing == "awaits_rpc":
+                self._waits[worker.name] = _wait(WaitKind.READ, rpc)
+        # A stack does not say whose reply is awaited.
+        at_work = [each for each in workers if each.place.doing != "awaits_rpc" or _is_stopped(each)] or workers
+        is_turning = any(each.place.doing == "moving" for each in workers) and not any(map(_is_held, workers))
+        if engine.place.doing == "awaits_reply" and at_work and not is_turning:
+            self._channels[at_work[0].name].append(_end_of(reply, writes=True))
+            self._waits[engine.name] = _wait(WaitKind.READ, reply)
+
+    def _process(self, process: ObservedProcess, backlogs: dict[int, Backlog]) -> Process:
+        name, place, failure = process.name, process.place, self._failures.get(process.name)
+        wait = _wait(WaitKind.RENDEZVOUS) if place.doing == "rendezvous" else self._waits.get(name)
+        if place.doing == "transfer":  # the pipeline's other stages are not known to be behind
+            wait = _wait(WaitKind.READ)
+        marks = tuple[Mark, ...]()
+        if failure and failure.kind == "raised":
+            alive = frozenset(self._order[self._order.index(name) :])
+            marks = (Mark("raise", UNTIMED, alive, failure.error or "an exception", failure.stack),)
+        config = {**self._topology.config, "dp_rank": process.replica}
+        versions = {"vllm": self._observations.version} if self._observations.version else {}
+        state, has_worked = process.sighting.vitals or ("unknown", 0)
+        return Process(
+            name=name,
+            identity=Identity(name, process.roles, process.rank, config=config, versions=versions, has_loop=True),
+            alive=not (failure and failure.kind == "died"),
+            pid=process.pid,
+            phase="loading" if place.is_starting else "serving",
+            heartbeat=UNTIMED,
+            progress=UNTIMED,
+            left_real_step=UNTIMED,
+            busy=process.is_worker and (place.doing == "busy" or name in self._on_device),
+            wait=wait,
+            groups=tuple(self._groups[name]),
+            channels=tuple(self._channels[name]),
+            backlog=backlogs.get(process.replica, Backlog()) if process.is_engine else Backlog(),
+            marks=marks,
+            vitals=Vitals(state, 0.0 if has_worked or place.doing == "moving" else UNTIMED),
+            observed=_observed(process, waits_for_device=name in self._on_device),
+        )
+
+
+def _observed(process: ObservedProcess, *, waits_for_device: bool) -> Observed:
+    place, sighting, ending = process.place, process.sighting, process.sighting.ending
+    has_run_tokens = (sighting.scheduler_output or {}).get("total_num_scheduled_tokens")
+    return Observed(
+        doing=place.doing,
+        group=place.group,
+        activity=messages.activity(process),
+        dumps=len(sighting.samples),
+        ending=ending.kind if ending else None,
+        timed_out_at_rendezvous=ending is not None and ending.error == "rendezvous",
+        numbered_groups=frozenset(sighting.operations),
+        waits_for_device=waits_for_device,
+        may_follow_empty_step=place.purpose == "finish" and not has_run_tokens,
+    )
+
+
+def _is_stopped(process: ObservedProcess) -> bool:
+    return process.sighting.vitals is not None and process.sighting.vitals.is_stopped
+
+
+def _is_held(process: ObservedProcess) -> bool:
+    return process.place.doing in ("collective", "device", "transfer")
+
+
+def _operation(number: int, call: Call, size: int, *, opens_step: bool = False) -> Operation:
+    return Operation(number, call, size, digest=None, openings=None, opens_step=opens_step, entered=UNTIMED, step=0)
+
+
+def _wait(kind: WaitKind, target: str | None = None) -> Wait:
+    return Wait(kind, target, UNNUMBERED, UNTIMED)
+
+
+def _end_of(queue: str, *, writes: bool) -> Channel:
+    return Channel(queue, writes, begun=UNNUMBERED, passed=UNNUMBERED)

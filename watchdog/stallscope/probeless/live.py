@@ -1,0 +1,63 @@
+"""The observations of a running vLLM that has no probe. No process is paused."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from stallscope.evidence import py_spy, stacks
+from stallscope.evidence.errors import SourceFailed
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.snapshot import Identity, Process, Stack, Vitals
+from stallscope.probeless import process_trees
+from stallscope.probeless.observations import Observations
+from stallscope.probeless.text import stack_dumps
+from stallscope.sources.vitals import VitalsSampler
+from stallscope.vllm import config_fields, frames, processes
+
+
+def observe(root: psutil.Process, seconds: int, rate: int) -> Observations:
+    """A healthy GPU worker is waiting 95 % of the time, so it takes a hundred samples to tell it from a hung one."""
+    members, command = process_trees.members(root), process_trees.command(root)
+    name = config_fields.deployment_name(command)
+    observations = Observations(config=config_fields.fields(command), name=name, sampled_seconds=seconds)
+    sampler, pids = VitalsSampler(lambda _: None), [member.pid for member in members]
+    watched = [Process(str(pid), Identity(str(pid)), pid=pid) for pid in pids]
+    first = sampler.sample(watched, pids)
+    began = time.monotonic()
+
+    def sample(member: psutil.Process) -> list[list[Stack]] | SourceFailed:
+        try:
+            return py_spy.samples(member.pid, seconds, rate)
+        except SourceFailed as error:
+            return error
+
+    with ThreadPoolExecutor(max(1, len(members))) as pool:
+        results = list(pool.map(sample, members))
+    vitals = sampler.sample(watched, pids)
+    for member, result in zip(members, results, strict=True):
+        if isinstance(result, SourceFailed):
+            observations.notes.append(Unseen.EVIDENCE_FAILED.says(f"PID {member.pid}: {result}."))
+            observations.has_gaps = True
+            continue
+        rank = process_trees.environment(member).get("RANK", "")
+        who = stack_dumps.who_is(member.pid, process_trees.command(member))
+        sighting = observations.of(who._replace(rank=int(rank)) if rank.isdecimal() and not who.title else who)
+        sighting.samples = [[stacks.without_probe(stack) for stack in threads] for threads in result]
+        state, last_work = vitals[str(member.pid)]
+        if state == psutil.STATUS_STOPPED and not first[str(member.pid)].is_stopped:
+            state = "paused"  # a finding would say that it had been stopped all along
+        sighting.vitals = Vitals(state, last_work if last_work > began else 0)
+        observations.version = observations.version or _version(member.pid, result[-1][0])
+    return observations
+
+
+def _version(pid: int, stack: Stack) -> str | None:
+    site = frames.site_packages(stack)
+    with contextlib.suppress(OSError):
+        for found in Path(f"/proc/{pid}/root{site}").glob("*.dist-info") if site else ():
+            if named := processes.DISTRIBUTION.fullmatch(found.name):
+                return named[1]
+    return None

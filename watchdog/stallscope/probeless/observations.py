@@ -1,0 +1,141 @@
+"""What logs, dumps and samples say of a vLLM that had no probe. Readers fill it in as they go."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stallscope.model.diagnosis import Quote
+from stallscope.model.observed import EndingKind
+from stallscope.model.snapshot import Stack, Vitals
+
+MAX_PROCESSES = 4096
+MAX_SAMPLES = 512
+
+
+class Who(NamedTuple):
+    """A process, by whatever its lines or its dump call it."""
+
+    title: str = ""
+    pid: int | None = None
+    host: str = ""
+    rank: int | None = None
+
+
+class Moment(NamedTuple):
+    """Logs have no year and no zone, so only differences mean anything."""
+
+    seconds: float
+    line: int
+
+
+@dataclass
+class Ending:
+    """An exception, a death or a timeout."""
+
+    kind: EndingKind
+    at: Moment
+    quote: Quote
+    error: str | None = None
+    stack: Stack = ()
+
+
+class Issued(NamedTuple):
+    """An operation that NCCL's watchdog or the Flight Recorder gave with its number."""
+
+    number: int
+    kind: str
+    size: int = 0
+    dtype: str | None = None
+    is_pending: bool = True
+    site: Stack = ()
+
+
+@dataclass
+class Sighting:
+    """All that was observed of one process."""
+
+    samples: list[list[Stack]] = field(default_factory=list)
+    """Each is the threads of one dump, the main thread first."""
+    quotes: list[Quote] = field(default_factory=list)
+    """For its latest stack and its operations."""
+    notices: list[tuple[Moment, Quote]] = field(default_factory=list)
+    """The first and the last time that it said it had waited a minute on a queue."""
+    ending: Ending | None = None
+    operations: dict[str, dict[int, Issued]] = field(default_factory=dict)
+    """By group and number. A group whose name begins with `?` is only a guess."""
+    scheduler_output: dict[str, Any] | None = None
+    vitals: Vitals | None = None
+    """Its `last_work` is 0 if it showed no sign of work while it was sampled."""
+
+    def add(self, other: "Sighting") -> None:
+        self.samples = [*self.samples, *other.samples][-MAX_SAMPLES:]
+        self.quotes = [*self.quotes, *other.quotes][-4:]
+        notices = sorted([*self.notices, *other.notices], key=lambda notice: notice[0])
+        self.notices = notices[:1] + notices[1:][-1:]
+        endings = [each for each in (self.ending, other.ending) if each]
+        # Its own last words say more than the line in which its parent notes its death.
+        self.ending = min(endings, key=lambda ending: (ending.kind == "died", ending.at), default=None)
+        if self.ending and not self.ending.stack:
+            self.ending.stack = next((each.stack for each in endings if each.stack), ())
+        for group, operations in other.operations.items():
+            self.operations.setdefault(group, {}).update(operations)
+        self.scheduler_output = other.scheduler_output or self.scheduler_output
+        self.vitals = other.vitals or self.vitals
+
+
+class Throughput(NamedTuple):
+    """One line of an engine's statistics."""
+
+    at: Moment
+    quote: Quote
+    tokens: bool
+    running: int
+    waiting: int
+    remote_kv: int
+
+
+@dataclass
+class Observations:
+    """Of one start of one deployment."""
+
+    sightings: dict[Who, Sighting] = field(default_factory=dict)
+    config: dict[str, bool | int | str] = field(default_factory=dict)
+    version: str | None = None
+    name: str | None = None
+    throughput: dict[int, tuple[Throughput, Throughput]] = field(default_factory=dict)
+    """By engine: the line since which it has had requests and no token, and its last line."""
+    ready: Quote | None = None
+    stopped: Moment | None = None
+    is_asleep: bool = False
+    has_start: bool = False
+    """The log reaches back to the start, so that a rank's silence means something."""
+    has_gaps: bool = False
+    sampled_seconds: float | None = None
+    """For how long a live process was sampled, closely enough to see every step."""
+    notes: list[str] = field(default_factory=list)
+
+    def of(self, who: Who) -> Sighting:
+        if who not in self.sightings and len(self.sightings) >= MAX_PROCESSES:
+            return Sighting()
+        return self.sightings.setdefault(who, Sighting())
+
+    @property
+    def is_troubled(self) -> bool:
+        starves = any(first is not last for first, last in self.throughput.values())
+        return starves or any(s.ending or s.notices or s.samples or s.operations for s in self.sightings.values())
+
+
+def merged(parts: Iterable[Observations]) -> Observations:
+    whole = Observations()
+    for part in parts:
+        for who, sighting in part.sightings.items():
+            whole.of(who).add(sighting)
+        whole.config = {**part.config, **whole.config}
+        whole.throughput.update(part.throughput)
+        whole.version, whole.name = whole.version or part.version, whole.name or part.name
+        whole.ready, whole.stopped = whole.ready or part.ready, whole.stopped or part.stopped
+        whole.is_asleep |= part.is_asleep
+        whole.has_start |= part.has_start
+        whole.has_gaps |= part.has_gaps
+        whole.notes += part.notes
+    return whole

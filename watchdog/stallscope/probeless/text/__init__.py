@@ -1,0 +1,1 @@
+"""Reads logs and dumps, as people have them, into observations."""

@@ -1,0 +1,159 @@
+"""How processes ended: exceptions with their tracebacks, deaths, and the complaints of gloo and NCCL."""
+
+import re
+from dataclasses import dataclass, field
+
+from stallscope.model.diagnosis import Quote
+from stallscope.model.observed import EndingKind
+from stallscope.model.snapshot import Frame
+from stallscope.probeless.observations import Ending, Issued, Moment, Observations, Who
+from stallscope.probeless.text.stack_dumps import PYTHON_FRAME
+from stallscope.probeless.text.wrappers import Line
+from stallscope.vllm import log_lines, processes
+from stallscope.vllm.frames import operation_kind
+
+_OPENERS = (*log_lines.TRACEBACK_OPENERS, "]: Traceback")
+TRIGGERS = ("]: Traceback", "ProcessGroupNCCL", "op.preamble", "CollectiveFingerPrint", "Fatal Python error")
+
+_ERROR = re.compile(r"(?:^|[\s\]:|)>])((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception|Interrupt|Exit))(?::|$)")
+_WATCHDOG = re.compile(
+    r"\[Rank (\d{1,6})\] Watchdog caught collective operation timeout: "
+    r"WorkNCCL\(SeqNum=(\d{1,15}), OpType=(\w+)(?:, NumelIn=(\d{1,18}))?"
+)
+_GROUP = re.compile(
+    r"\[PG (?:ID \d+ PG GUID )?(\w{1,60})\S{0,60} Rank \d+\] +(?:failure|Timeout|Exception|Process group)"
+)
+_FINGERPRINT = re.compile(
+    r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\(SequenceNumber=(\d{1,15}),? ?OpType=(\w+)"
+    r"(?:, TensorShape=\[([\d, ]{0,80})\])?(?:, TensorDtypes=(\w+))?"
+)
+_SIZED = frozenset({"all_reduce", "all_gather", "reduce_scatter", "broadcast", "gather", "reduce"})
+_PATIENCE = 40
+_MAX_FRAMES = 256
+
+
+def issued(number: int, name: str, size: int, dtype: str | None = None) -> Issued:
+    kind = operation_kind(name)
+    return Issued(number, kind, size, dtype) if kind in _SIZED else Issued(number, kind)
+
+
+@dataclass
+class _Traceback:
+    ending: Ending
+    frames: list[Frame] = field(default_factory=list)
+    patience: int = _PATIENCE
+
+
+class EndingReader:
+    def __init__(self) -> None:
+        self._open: dict[Who, _Traceback] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
+    def read(self, line: Line, at: Moment, quote: Quote, observations: Observations) -> None:
+        text, who = line.text[:4000], line.who
+        self._follow_traceback(text, who, quote)
+        if observations.stopped or re.search(r"\braise \w|^Api", f"{who.title} {text}", re.IGNORECASE):
+            return
+        if any(opener in text for opener in _OPENERS) and (who.rank is not None or "]: Traceback" not in text):
+            if ending := _end(observations, who, Ending("raised", at, quote)):
+                self._open[who] = _Traceback(ending)
+        elif "ProcessGroupNCCL" in text or "Watchdog caught" in text:
+            _watchdog(text, who, at, quote, observations)
+        elif prints := _FINGERPRINT.findall(text):
+            for rank, number, name, shape, dtype in prints:
+                size = 1
+                for extent in re.findall(r"\d+", shape):
+                    size *= int(extent)
+                sighting = observations.of(Who(rank=int(rank)))
+                sighting.operations.setdefault("default", {})[int(number)] = issued(
+                    int(number), name, size, dtype or None
+                )
+                sighting.quotes = [quote]
+        elif "op.preamble.length" in text:
+            _end(observations, who, Ending("sizes_differ", at, quote))
+        elif log_lines.TIMEOUT.search(text):
+            _end(observations, who, Ending("timed_out", at, quote, _timeout_name(text)))
+        elif log_lines.LOST_PEER.search(text) and "gloo" in text:
+            _end(observations, who, Ending("lost_peer", at, quote))
+        elif "Fatal Python error" in text:
+            _end(observations, who, Ending("died", at, quote))
+        elif death := next(filter(None, (each.search(text) for each in log_lines.DEATHS)), None):
+            _end(observations, _victim(death.groupdict(), who), Ending("died", at, quote))
+
+    def _follow_traceback(self, text: str, who: Who, quote: Quote) -> None:
+        for each in list(self._open):
+            self._open[each].patience -= 1
+            if self._open[each].patience < 0:
+                del self._open[each]
+        # Recent releases print a raw traceback without the process's prefix.
+        trace = self._open.get(who) or (next(reversed(self._open.values()), None) if who == Who() else None)
+        if trace is None:
+            return
+        ending = trace.ending
+        if frame := PYTHON_FRAME.search(text):
+            if ending.error is None and len(trace.frames) < _MAX_FRAMES:  # of chained exceptions, the first
+                trace.frames.append(Frame(frame[3], frame[1], int(frame[2])))
+                ending.stack = tuple(trace.frames[::-1])
+        elif (error := _ERROR.search(text)) and not re.search(r"\b(raise|except) ", text[: error.end()]):
+            kind = _kind_of_error(text)
+            if ending.error is None or (ending.kind == "follows" and kind == "timed_out"):
+                ending.kind, ending.quote = kind, quote
+                ending.error = _timeout_name(text) if kind == "timed_out" else error[1].rpartition(".")[2]
+        else:
+            return
+        trace.patience = _PATIENCE + 8 * len(self._open)
+
+
+def _kind_of_error(text: str) -> EndingKind:
+    if "op.preamble.length" in text:
+        return "sizes_differ"
+    kinds: tuple[tuple[EndingKind, re.Pattern[str]], ...] = (
+        ("timed_out", log_lines.TIMEOUT),
+        ("lost_peer", log_lines.LOST_PEER),
+        ("follows", log_lines.FOLLOWS),
+    )
+    return next((kind for kind, words in kinds if words.search(text)), "raised")
+
+
+def _timeout_name(text: str) -> str:
+    return "rendezvous" if log_lines.RENDEZVOUS.search(text) else "RPC" if log_lines.RPC_TIMEOUT in text else "timeout"
+
+
+def _end(observations: Observations, who: Who, ending: Ending) -> Ending | None:
+    """Only a process's first ending counts."""
+    sighting = observations.of(who)
+    if sighting.ending is None:
+        sighting.ending = ending
+        return ending
+    return None
+
+
+def _victim(named: dict[str, str], speaker: Who) -> Who:
+    if "local" in named:
+        return Who(processes.worker_title(speaker.title, named["local"]))
+    pid, rank = (int(named[key]) if key in named else None for key in ("pid", "rank"))
+    return Who(named.get("title", ""), pid, rank=rank)
+
+
+def _watchdog(text: str, who: Who, at: Moment, quote: Quote, observations: Observations) -> None:
+    """The counters in a `dump signal` line are the default group's, and so are not read."""
+    if found := _WATCHDOG.search(text):
+        position, number = int(found[1]), int(found[2])
+        who = who._replace(rank=position) if who.rank is None else who
+        sighting = observations.of(who)
+        if not any(number in operations for operations in sighting.operations.values()):
+            # Until a line names the group, the first rank of a block of neighbours stands for it.
+            guess = f"?{(who.rank or 0) - position}"
+            sighting.operations.setdefault(guess, {})[number] = issued(number, found[3], int(found[4] or 0))
+            sighting.quotes = [*sighting.quotes[:1], quote]
+        _end(observations, who, Ending("timed_out", at, quote, "watchdog"))
+    elif "terminated with exception" in text and (error := re.search(r"exception: (\w+ error)", text)):
+        _end(observations, who, Ending("raised", at, quote, error[1]))
+    if named := _GROUP.search(text):
+        operations = observations.of(who).operations
+        for guess in [group for group in operations if group.startswith("?")]:
+            name = named[1] if "GUID" in named[0] else f"{named[1]} of rank {guess[1:]}"
+            operations.setdefault(name, {}).update(operations.pop(guess))

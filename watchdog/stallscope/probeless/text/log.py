@@ -1,0 +1,160 @@
+"""Reads a log. Nearly all of it says nothing of a hang, so only the lines around certain words are taken apart."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.diagnosis import Quote
+from stallscope.probeless.observations import Moment, Observations, Throughput, Who
+from stallscope.probeless.text import endings, stack_dumps, wrappers
+from stallscope.probeless.text.wrappers import Line
+from stallscope.vllm import config_fields, log_lines, processes, scheduler_dump
+
+_MERGED_BY_RAY = "across cluster]"
+_TRIGGERS = (*log_lines.TRIGGERS, *endings.TRIGGERS, *stack_dumps.TRIGGERS, _MERGED_BY_RAY)
+_LAST_STATISTICS = 128
+_LINES_BEFORE_A_STACK = 5
+_RECOVERED_SECONDS = 30
+_MAX_QUOTE = 300
+
+
+class LogReader:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._run = Observations()
+        self._troubled: Observations | None = None
+        self._restarts = 0
+        self._starters: set[tuple[str, Who]] = set()
+        self._has_served = False
+        self._seconds = 0.0
+        self._stacks, self._endings = stack_dumps.StackReader(name), endings.EndingReader()
+
+    def read(self, pieces: Iterable[str]) -> Observations:
+        """Of the last start that shows trouble, or else of the last."""
+        number = 1
+        for piece in wrappers.rejoined(pieces):
+            position, starts = 0, _starts_of_interest(piece)
+            while position < len(piece):
+                if not (self._stacks.is_open or self._endings.is_open):
+                    start = next((each for each in starts if each >= position), len(piece))
+                    number, position = number + piece.count("\n", position, start), start
+                if position < len(piece):
+                    end = piece.index("\n", position)
+                    if (raw := piece[position:end]) != wrappers.JOINED:
+                        self._line(wrappers.unwrap(raw), number)
+                    number, position = number + 1, end + 1
+        self._stacks.close()
+        if self._run.is_troubled or self._troubled is None:
+            return self._run
+        later = "once" if self._restarts == 1 else f"{self._restarts} times"
+        text = f"This is about an earlier start: in {self._name}, vLLM starts again {later} after it."
+        self._troubled.notes.append(Unseen.EARLIER_START.says(text))
+        return self._troubled
+
+    def _line(self, line: Line, number: int) -> None:
+        self._seconds = line.seconds or self._seconds
+        text, at = line.text, Moment(self._seconds, number)
+        quote = Quote(self._name, number, text if len(text) <= _MAX_QUOTE else text[:_MAX_QUOTE] + "...")
+        if self._stacks.read(line, quote, self._run):
+            return
+        if found := log_lines.STATISTICS.search(text):
+            self._statistics(found, at, quote)
+        elif found := log_lines.START.search(text):
+            self._start(found, line)
+        elif all(words in text for words in log_lines.QUEUE_NOTICE):
+            notices = self._run.of(line.who).notices
+            notices[1:] = [(at, quote)]
+        elif log_lines.SCHEDULER_DUMP in text:
+            self._run.of(line.who).scheduler_output = scheduler_dump.fields(text)
+        else:
+            self._endings.read(line, at, quote, self._run)
+            self._life(text, at, quote)
+        if line.who.pid and processes.is_worker(line.who.title):
+            self._run.of(line.who)
+        self._run.has_gaps |= _MERGED_BY_RAY in text
+
+    def _start(self, found: re.Match[str], line: Line) -> None:
+        """Each engine and each externally launched rank announces a start, but none does so twice."""
+        starter = (found[0][:8], line.who._replace(pid=None))
+        self._stacks.close()
+        is_over = any(each.ending or each.samples for each in self._run.sightings.values())
+        has_ended = self._has_served or self._run.stopped or is_over
+        if has_ended or (starter in self._starters and line.who.title):
+            self._restarts = 1 if self._run.is_troubled else self._restarts + 1
+            self._troubled = self._run if self._run.is_troubled else self._troubled
+            self._run, self._starters, self._has_served = Observations(), set(), False
+            self._endings = endings.EndingReader()
+        run = self._run
+        self._starters.add(starter)
+        run.config.update(config_fields.fields(line.text))
+        if found[2]:
+            run.version, run.name, run.has_start = found[2], config_fields.model_name(line.text), True
+            if found[1] != "V1 ":
+                run.config["runner"] = "v0"
+
+    def _life(self, text: str, at: Moment, quote: Quote) -> None:
+        run = self._run
+        if log_lines.READY.search(text):
+            if log_lines.REQUEST_ADDED not in text:
+                self._forget_waits(None)
+            run.ready = quote
+            self._has_served |= log_lines.SERVER_IS_UP in text
+        elif log_lines.STOP.search(text):
+            run.stopped = run.stopped or at
+        elif log_lines.FALLS_ASLEEP in text or log_lines.WAKES_UP in text:
+            run.is_asleep = log_lines.FALLS_ASLEEP in text
+        elif log_lines.V0_SPECULATION in text:
+            run.config.update(runner="v0", spec_method="medusa" if log_lines.V0_MEDUSA in text else "other")
+        elif found := log_lines.REPEATED_CONFIG.search(text):
+            run.version, run.name = found[1], config_fields.model_name(text)
+            run.config.update(config_fields.fields(text))
+
+    def _statistics(self, found: re.Match[str], at: Moment, quote: Quote) -> None:
+        run, engine = self._run, int(found[1] or 0)
+        has_tokens = bool((found[2] + found[3]).strip("0."))
+        latest = Throughput(at, quote, has_tokens, int(found[4]), int(found[5]), int(found[6] or 0))
+        first = run.throughput.get(engine, (latest,))[0]
+        goes_on = (
+            not has_tokens and not first.tokens and first.running + first.waiting and latest.running + latest.waiting
+        )
+        run.throughput[engine] = (first if goes_on else latest, latest)
+        run.ready, self._has_served = run.ready or quote, True
+        if has_tokens:
+            self._forget_waits(engine)
+
+    def _forget_waits(self, engine: int | None) -> None:
+        """What came before the end of start-up, or before more tokens, was slow and not hung."""
+        for who, sighting in self._run.sightings.items():
+            replica = processes.index(who.title, "DP") if sighting.notices or sighting.ending else None
+            if engine is None or replica is None or replica == engine:
+                sighting.notices = []
+                ending = sighting.ending
+                if ending and engine is not None and self._seconds - ending.at.seconds > _RECOVERED_SECONDS:
+                    sighting.ending = None
+
+
+def _starts_of_interest(piece: str) -> Iterator[int]:
+    starts = {start for word in _TRIGGERS for start in _lines_with(piece, word)}
+    statistics = list(_lines_with(piece, log_lines.STATISTICS_WORD))
+    if not starts and len(statistics) > _LAST_STATISTICS:
+        # Where nothing else happens, only the last tokens and what follows them can matter.
+        earlier = reversed(statistics[:-_LAST_STATISTICS])
+        busy = (start for start in earlier if log_lines.NO_NEW_TOKENS not in piece[start : piece.index("\n", start)])
+        statistics = [next(busy, statistics[0]), *statistics[-_LAST_STATISTICS:]]
+    for frame in stack_dumps.FRAME_TRIGGER.finditer(piece):
+        start = piece.rfind("\n", 0, frame.start()) + 1
+        for _ in range(_LINES_BEFORE_A_STACK):
+            if start in starts:
+                break
+            starts.add(start)
+            start = piece.rfind("\n", 0, max(0, start - 1)) + 1
+    # With native frames, a dump's first Python frame may be far below its header.
+    starts.update(piece.rfind("\n", 0, header.start()) + 1 for header in stack_dumps.PROCESS_TRIGGER.finditer(piece))
+    return iter(sorted({*starts, *statistics}))
+
+
+def _lines_with(piece: str, word: str) -> Iterator[int]:
+    position = piece.find(word)
+    while position >= 0:
+        yield piece.rfind("\n", 0, position) + 1
+        position = piece.find(word, piece.index("\n", position))

@@ -1,0 +1,131 @@
+"""Stacks in text: py-spy's, also as people trim them, faulthandler's, and vLLM's own."""
+
+import re
+
+from stallscope.model.diagnosis import Quote
+from stallscope.model.snapshot import Frame
+from stallscope.probeless.observations import Observations, Sighting, Who
+from stallscope.probeless.text.wrappers import Line
+from stallscope.vllm import config_fields, log_lines, processes
+from stallscope.vllm.frames import is_vllm
+
+TRIGGERS = ("most recent call first",)
+PROCESS_TRIGGER = re.compile(r"Process \d+: ")
+FRAME_TRIGGER = re.compile(r"\.py:\d+(?![\d\]])")
+
+PYTHON_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})')
+_SPY_FRAME = re.compile(r"(?<!\S)(\S{1,200}) +\(?([^\s()]{1,500}\.py|<[\w .]{1,60}>):(\d{1,9})\)? *(?:$|<[-=]|←|#)")
+_PROCESS = re.compile(r"\bProcess (\d{1,9}): (.*)")
+_THREAD = re.compile(r"\bThread (?:0x[0-9A-Fa-f]+|\d+) \(|Current thread 0x|--- (?:\(Main\))?thread \d+")
+_LABEL = re.compile(r"\b(?:rank|tp|worker)[ _=]?(\d{1,5})\b", re.IGNORECASE)
+_MAX_FRAMES, _MAX_THREADS, _MAX_DUMPS = 256, 64, 8
+_PATIENCE = 200
+"""Lines of locals or of native frames that may lie between two Python frames."""
+
+
+def who_is(pid: int | None, command: str) -> Who:
+    title = processes.TITLE.match(command)
+    return Who(title[1] if title else "", pid)
+
+
+class StackReader:
+    def __init__(self, file_name: str) -> None:
+        named = log_lines.STACK_DUMP_FILE.search(file_name) or _LABEL.search(file_name.rpartition("/")[2])
+        self._of_file = (
+            Who(named[1], int(named[2])) if named and named.lastindex == 2 else Who(rank=named and int(named[1]))
+        )
+        self._sighting: Sighting | None = None
+        self._threads: list[tuple[bool, list[Frame]]] = []
+        self._quotes: list[Quote] = []
+        self._order = "py-spy"
+        self._label: Who | None = None
+        self._unnamed = self._patience = 0
+        self._lacks_header = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._sighting is not None
+
+    def read(self, line: Line, quote: Quote, observations: Observations) -> bool:
+        """Whether the line was part of a dump."""
+        text = line.text[:2000]
+        if frame := self._frame(text):
+            if self._sighting is None:  # its header was left out
+                self._unnamed += self._label is None
+                self._open(observations, self._label or self._of_file._replace(host=f"{quote.source}#{self._unnamed}"))
+                self._lacks_header = True  # so an empty line ends it
+            self._add(frame, quote)
+        elif found := _PROCESS.search(text):
+            self._open(observations, who_is(int(found[1]), found[2]))
+            observations.config = {**config_fields.fields(found[2]), **observations.config}
+            observations.name = observations.name or config_fields.model_name(found[2])
+        elif log_lines.STACK_DUMP in text:
+            if log_lines.STACK_DUMP_AT_SHUTDOWN in text:
+                self.close()
+                return True
+            self._open(
+                observations, self._of_file._replace(host="" if self._of_file.pid else quote.source), "outermost"
+            )
+        elif _THREAD.search(text):
+            self._begin_thread(text, line.who, observations)
+        else:
+            self._other(text)
+            return False
+        self._patience = _PATIENCE
+        return True
+
+    def close(self) -> None:
+        sighting, self._sighting = self._sighting, None
+        threads = [frames for _, frames in sorted(self._threads, key=lambda thread: not thread[0]) if frames]
+        if sighting is not None and threads:
+            stacks = [tuple(frames[::-1] if self._order == "outermost" else frames) for frames in threads]
+            if self._order == "fatal" and sighting.ending:
+                sighting.ending.stack = max(stacks, key=lambda stack: sum(map(is_vllm, stack)))
+            else:
+                sighting.samples = [*sighting.samples[1 - _MAX_DUMPS :], stacks]
+            sighting.quotes = self._quotes[-1:] if self._order == "outermost" else self._quotes[:1]
+        self._threads, self._quotes, self._order = [], [], "py-spy"
+
+    def _frame(self, text: str) -> Frame | None:
+        if self._order == "py-spy":
+            found = _SPY_FRAME.search(text) if ".py:" in text or ">:" in text else None
+            return found and Frame(found[1], found[2], int(found[3]))
+        found = PYTHON_FRAME.search(text)
+        if found is None or (self._order == "fatal" and ", in " in found[0]):  # with a comma, it is a traceback's
+            return None
+        return Frame(found[3], found[1], int(found[2]))
+
+    def _open(self, observations: Observations, who: Who, order: str = "py-spy") -> None:
+        self.close()
+        self._sighting, self._order, self._label = observations.of(who), order, None
+        self._lacks_header = False
+
+    def _add(self, frame: Frame, quote: Quote) -> None:
+        if not self._threads:
+            self._threads.append((True, []))
+        is_main, frames = self._threads[-1]
+        if len(frames) < _MAX_FRAMES:
+            frames.append(frame)
+            if is_vllm(frame) and (is_main or self._order == "fatal"):
+                self._quotes = [*self._quotes[:1], quote]
+
+    def _begin_thread(self, text: str, who: Who, observations: Observations) -> None:
+        if "most recent call first" in text:
+            if self._order != "fatal" or self._sighting is not observations.of(who):
+                self._open(observations, who, "fatal")
+        elif "MainThread" in text and any(is_main for is_main, _ in self._threads):
+            self.close()
+        if len(self._threads) < _MAX_THREADS:
+            self._threads.append(
+                ("MainThread" in text or "(Main)" in text or (not self._threads and '"' not in text), [])
+            )
+
+    def _other(self, text: str) -> None:
+        self._patience -= 1
+        is_label = len(text) < 80 and self._order == "py-spy" and not re.search(r"\.so\b|\.cpp|: \S|pid=", text)
+        title, rank = (processes.TITLE.search(text), _LABEL.search(text)) if is_label else (None, None)
+        if title or rank:
+            self.close()
+            self._label = Who(title[1]) if title and not rank else Who(rank=rank and int(rank[1]))
+        elif self._patience < 0 or (self._lacks_header and not text.strip("> ")):
+            self.close()

@@ -1,0 +1,192 @@
+"""Works out which process is which, and where each was last seen."""
+
+from dataclasses import dataclass, field
+
+from stallscope.model.blind_spots import Unseen
+from stallscope.probeless.observations import MAX_PROCESSES, Observations, Sighting, Who
+from stallscope.vllm import frames, log_lines
+from stallscope.vllm import processes as titles
+from stallscope.vllm.frames import Place
+
+
+@dataclass
+class ObservedProcess:
+    name: str
+    roles: tuple[str, ...]
+    rank: int | None = None
+    replica: int = 0
+    pid: int | None = None
+    sighting: Sighting = field(default_factory=Sighting)
+    place: Place = Place("unknown")  # noqa: RUF009
+
+    @property
+    def is_worker(self) -> bool:
+        return "worker" in self.roles
+
+    @property
+    def is_engine(self) -> bool:
+        return "engine" in self.roles
+
+
+@dataclass
+class Topology:
+    processes: list[ObservedProcess]
+    config: dict[str, bool | int | str]
+    notes: list[str]
+
+    def size(self, name: str) -> int:
+        return int(self.config.get(name, 1))
+
+    @property
+    def replica_size(self) -> int:
+        return self.size("tp") * self.size("pp") * self.size("pcp")
+
+
+def _roles(who: Who, sighting: Sighting, is_v0: bool) -> set[str]:
+    stacks = [frames.main_thread(sample) for sample in sighting.samples[-1:]]
+    seen = set().union(*map(frames.roles, stacks or [sighting.ending.stack if sighting.ending else ()]))
+    if titles.is_engine(who.title):
+        return {"engine"} | seen
+    if titles.is_front_end(who.title):
+        return set()
+    if titles.is_worker(who.title) or who.rank is not None:
+        return {"worker"} | seen
+    if who == Who() and not stacks and (sighting.notices or sighting.ending or sighting.scheduler_output):
+        return seen or ({"engine", "worker"} if is_v0 else {"engine"})  # these print with no prefix
+    return seen
+
+
+def _by_process(observations: Observations) -> list[tuple[Who, Sighting]]:
+    """One process goes by several names: before it has its groups, after, and in a dump."""
+    found: list[tuple[Who, Sighting]] = []
+    by_pid: dict[tuple[int, str], int] = {}
+    for who, sighting in sorted(observations.sightings.items(), key=lambda item: -len(item[0].title)):
+        position = by_pid.get((who.pid or 0, who.host)) if who.pid else None
+        if position is None or not found[position][0].title.startswith(who.title):
+            by_pid[who.pid or 0, who.host] = position = len(found)
+            found.append((who, Sighting()))
+        known, whole = found[position]
+        whole.add(sighting)
+        found[position] = (known._replace(rank=who.rank) if known.rank is None else known), whole
+    return found
+
+
+def _config(observations: Observations, seen: list[tuple[Who, Sighting]]) -> dict[str, bool | int | str]:
+    config = dict(observations.config)
+    for axis in titles.AXES:
+        if indexes := [index for who, _ in seen if (index := titles.index(who.title, axis)) is not None]:
+            config[axis.lower()] = max(int(config.get(axis.lower(), 1)), min(max(indexes) + 1, MAX_PROCESSES))
+    stacks = [
+        each
+        for _, s in seen
+        for each in (*(t for sample in s.samples[-1:] for t in sample), s.ending.stack if s.ending else ())
+    ]
+    if runner := frames.runner(stacks) or ("v0" if any(titles.is_v0_worker(who.title) for who, _ in seen) else None):
+        config.setdefault("runner", runner)
+    return config
+
+
+def topology_of(observations: Observations) -> Topology:
+    seen = _by_process(observations)
+    topology = Topology([], _config(observations, seen), [])
+    found = [(who, s, roles) for who, s in seen if (roles := _roles(who, s, topology.config.get("runner") == "v0"))]
+    if "tp" not in observations.config and topology.config.keys() & {"tp", "pp", "dp"} == {"tp"}:  # only titles gave it
+        topology.config["tp"] = max(topology.size("tp"), sum("worker" in roles for _, _, roles in found))
+    has_own_workers = any(roles == {"worker"} for _, _, roles in found)
+    is_one_process = not has_own_workers and (
+        any(len(roles) == 2 for _, _, roles in found) or ("tp" in topology.config and topology.replica_size == 1)
+    )
+    named: dict[str, ObservedProcess] = {}
+    unranked = []
+    for who, sighting, roles in found:
+        process = _process(who, roles | {"worker"} if is_one_process else roles, topology)
+        process.sighting = sighting
+        if process.is_worker and process.rank is None:
+            unranked.append(process)
+        else:
+            _add(named, process)
+    _guess_ranks(unranked, named, topology)
+    topology.processes = list(named.values())
+    for process in topology.processes:
+        process.place = _place(process, observations)
+    return topology
+
+
+def _process(who: Who, roles: set[str], topology: Topology) -> ObservedProcess:
+    replica = titles.replica(who.title)
+    ordered = tuple(role for role in ("worker", "engine") if role in roles)
+    if "worker" not in roles:
+        return ObservedProcess(f"engine{replica}", ordered, None, replica, who.pid)
+    rank = who.rank
+    if (local := titles.local_rank(who.title)) is not None:
+        rank = replica * topology.replica_size + local
+    elif titles.is_engine(who.title) or any(titles.index(who.title, axis) is not None for axis in titles.AXES):
+        rank = 0
+        for axis in titles.AXES:
+            rank = rank * topology.size(axis.lower()) + (
+                replica if axis == "DP" else titles.index(who.title, axis) or 0
+            )
+    elif rank is None and "engine" in roles and topology.config.get("runner") == "v0":
+        rank = 0
+    replica = rank // topology.replica_size if rank is not None and topology.size("dp") > 1 else 0
+    return ObservedProcess(f"rank{rank}", ordered, rank, replica, who.pid)
+
+
+def _add(named: dict[str, ObservedProcess], process: ObservedProcess) -> None:
+    known = named.setdefault(process.name, process)
+    if known is not process:
+        known.sighting.add(process.sighting)
+        known.roles, known.pid = max(known.roles, process.roles, key=len), known.pid or process.pid
+
+
+def _guess_ranks(unranked: list[ObservedProcess], named: dict[str, ObservedProcess], topology: Topology) -> None:
+    """PIDs usually rise with rank. Where ranks are missing even that says nothing, and a process keeps its PID."""
+    taken = {process.rank for process in named.values()} | ({0} if topology.config.get("runner") == "v0" else set())
+    world = min(topology.replica_size * topology.size("dp"), MAX_PROCESSES) if "tp" in topology.config else 0
+    free = [rank for rank in range(world or len(taken) + len(unranked) + 1) if rank not in taken]
+    is_whole = not world or len(free) == len(unranked)
+    for position, process in enumerate(sorted(unranked, key=lambda each: each.pid or 0)):
+        if is_whole:
+            process.rank, process.name = free[position], f"rank{free[position]}"
+            process.replica = process.rank // topology.replica_size if topology.size("dp") > 1 else 0
+        else:
+            process.name = f"pid{process.pid}" if process.pid else f"process{position}"
+        _add(named, process)
+    if len(unranked) > 1 and is_whole:
+        text = "Some workers do not give their rank, so it is guessed from the order of their PIDs."
+        topology.notes.append(Unseen.RANKS_GUESSED.says(text))
+
+
+def _place(process: ObservedProcess, observations: Observations) -> Place:
+    sighting = process.sighting
+    # A stack that was read while it changed may be cut short.
+    samples = [sample for sample in sighting.samples if frames.anchor(sample)] or sighting.samples
+    if samples:
+        last = frames.of(samples[-1])
+        has_moved = len({frames.anchor(sample) for sample in samples}) > 1
+        is_idle = last.doing == "idle" and all(frames.of(sample).doing == "idle" for sample in samples)
+        # Dumps from a file may begin before the hang did.
+        if (
+            has_moved
+            and not is_idle
+            and (observations.sampled_seconds or frames.anchor(samples[-1]) != frames.anchor(samples[-2]))
+        ):
+            return Place("moving", is_starting=last.is_starting)
+        return last
+    ending = sighting.ending
+    if ending and ending.error == "rendezvous":
+        return Place("rendezvous", is_starting=True)
+    if ending and ending.kind in ("lost_peer", "timed_out", "sizes_differ") and ending.stack:
+        place = frames.of([ending.stack])
+        if place.doing != "busy":
+            return place
+    if process.is_engine and not process.is_worker and (sighting.notices or (ending and ending.error == "RPC")):
+        return Place("awaits_reply", is_starting=observations.has_start and observations.ready is None)
+    if sighting.notices and not process.is_engine and observations.ready and _is_v0_notice(sighting):
+        return Place("collective", "tp", "broadcast_object")
+    return Place("unknown")
+
+
+def _is_v0_notice(sighting: Sighting) -> bool:
+    """V1's workers print theirs when they are merely idle."""
+    return log_lines.V0_QUEUE_NOTICE in sighting.notices[0][1].text

@@ -1,0 +1,191 @@
+"""Puts readings, findings and evidence together as a Diagnosis."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from stallscope import rules
+from stallscope.evidence import stacks
+from stallscope.evidence.gather import Evidence
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.diagnosis import (
+    DeploymentReport,
+    Diagnosis,
+    PatchReport,
+    ProcessEvidence,
+    ProcessReport,
+    StepReport,
+    details_of,
+)
+from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
+from stallscope.model.snapshot import Deployment, Membership, PatchState, Process
+from stallscope.rules import coverage, messages
+from stallscope_probe.journal.codes import Coded, PatchReason, code_of
+
+# A patch that is missing on one rank matters more than that it is on the others.
+_PATCH_STATES = ("refused", "off", "applied", "not_needed")
+_RECENT_STEPS = 32
+_MAX_WAITS = 16
+
+
+@dataclass(frozen=True)
+class Assessment:
+    context: rules.RuleContext
+    findings: tuple[Finding, ...]
+    status: Status
+    evidence: Evidence
+    activities: Mapping[str, str] | None = None
+    """Only for a vLLM that has no probe, and so no counters."""
+    held: tuple[Process, ...] = ()
+    """The engines and workers of a hang that this very reading proves."""
+    phase: str | None = None
+    """As the rules judged it. If it is left out, they are asked."""
+
+
+def assessment(context: rules.RuleContext, judged: rules.Judgement, evidence: Evidence) -> Assessment:
+    return Assessment(context, judged.findings, judged.status, evidence, held=judged.held, phase=judged.phase)
+
+
+def diagnosis(
+    assessments: Sequence[Assessment], problems: Sequence[str], taken: float, wall_offset: float
+) -> Diagnosis:
+    """The worst deployment comes first, so that the first finding is the cause that matters most.
+
+    `problems` keep the whole sidecar from seeing, so while there are any, it vouches for no deployment.
+    """
+    # They may quote any file's name.
+    problems = [Coded(code_of(text), text.encode(errors="replace").decode()) for text in problems]
+    at_best = Status.UNKNOWN if problems else Status.HEALTHY
+    ranked = sorted((replace(each, status=worst((each.status, at_best))) for each in assessments), key=_urgency)
+    counted = [each for each in ranked if not each.context.now.succeeded] or ranked
+    processes = tuple(report for each in ranked for report in _processes(each, wall_offset))
+    own = [(each, _blind_spots(each)) for each in ranked]
+    spots = list(problems)
+    for each, texts in own:
+        prefix = f"{each.context.now.name}: " * (len(own) > 1)
+        spots += (Coded(code_of(text), prefix + text) for text in texts)
+    return Diagnosis(
+        status=worst(each.status for each in counted),
+        findings=tuple(finding for each in ranked for finding in each.findings),
+        processes=processes,
+        patches=tuple(patch for each in ranked for patch in patches(each.context.now)),
+        blind_spots=tuple(spots),
+        blind_spot_details=details_of(spots),
+        deployments=tuple(_deployment(each, (*problems, *texts)) for each, texts in own),
+        stack_groups=stacks.grouped(processes),
+        taken=taken + wall_offset,
+    )
+
+
+def _urgency(assessment: Assessment) -> tuple[bool, int, bool]:
+    proved = any(finding.confidence is Confidence.PROVED for finding in assessment.findings)
+    return assessment.context.now.succeeded, list(Status).index(assessment.status), not proved
+
+
+def _phase(assessment: Assessment) -> str:
+    return assessment.phase or rules.phase_of(assessment.context)
+
+
+def _blind_spots(assessment: Assessment) -> tuple[str, ...]:
+    deployment = assessment.context.now
+    has_ended = _phase(assessment) in ("stopping", "stopped")
+    gaps = () if has_ended or assessment.activities is not None else coverage.gaps(deployment)
+    return *gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems
+
+
+def _deployment(assessment: Assessment, spots: tuple[str, ...]) -> DeploymentReport:
+    deployment = assessment.context.now
+    identity = deployment.identity
+    return DeploymentReport(
+        name=deployment.name,
+        status=assessment.status,
+        phase=_phase(assessment),
+        versions=identity.versions,
+        config=identity.config,
+        runner=identity.runner,
+        blind_spots=spots,
+        blind_spot_details=details_of(spots),
+        nccl_ras=assessment.evidence.nccl_ras,
+        run=deployment.shared_run,
+        succeeded=deployment.succeeded,
+        replaced_by=deployment.replaced_by,
+    )
+
+
+def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessReport]:
+    deployment = assessment.context.now
+    leaders: dict[tuple[str | None, str | None], int] = {}
+
+    def peers(process: Process, side: Membership) -> tuple[str | None, str | None]:
+        """While all moves, readings from two nodes are too far apart for their difference to mean anything."""
+        return side.id, None if assessment.findings else process.origin
+
+    for process, side in (member for members in deployment.groups.values() for member in members):
+        leaders[peers(process, side)] = max(side.issued, leaders.get(peers(process, side), 0))
+    edges = assessment.context.graph.edges
+    for process in deployment.processes:
+        collectives: dict[str, int] = {}
+        lag: dict[str, int] = {}
+        for side in process.groups:
+            collectives[side.name] = collectives.get(side.name, 0) + side.issued
+            lag[side.name] = max(lag.get(side.name, 0), leaders.get(peers(process, side), side.issued) - side.issued)
+        report = ProcessReport(
+            deployment=deployment.name,
+            name=process.name,
+            roles=process.identity.roles,
+            host=process.identity.host,
+            pid=process.pid or process.remote_pid,
+            peer=process.origin,
+            alive=process.alive,
+            phase=process.phase,
+            steps={"real": process.real_steps, "dummy": process.dummy_steps, "empty": process.empty_steps},
+            collectives=collectives,
+            transfers={
+                direction: sum(end.passed for end in process.channels if not end.is_queue and end.writes == writes)
+                for direction, writes in (("sent", True), ("received", False))
+            },
+            sequence_lag=lag,
+            device_marks={"issued": process.device_issued, "finished": process.device_finished}
+            if process.device_issued
+            else None,
+            last_progress=process.progress + wall_offset,
+            activity=messages.activity(process),
+            waits_for=in_order(edge.target for edge in edges.get(process.name, ()))[:_MAX_WAITS],
+            recent_steps=tuple(
+                StepReport(step.serial, step.kind, step.opened + wall_offset, step.tokens)
+                for step in process.steps[-_RECENT_STEPS:]
+            ),
+            requests=process.backlog.requests if process.is_engine else None,
+            oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
+            **vars(assessment.evidence.processes.get(process.name, ProcessEvidence())),
+        )
+        if assessment.activities is not None:
+            activity = assessment.activities.get(process.name, "")
+            report = replace(report, steps={}, transfers={}, last_progress=None, activity=activity)
+            report = replace(report, requests=None, oldest_request_seconds=None)
+        yield report
+
+
+def _patch_states(deployment: Deployment) -> dict[str, dict[PatchState, list[str]]]:
+    """By patch, the processes that have each state of it."""
+    states: dict[str, dict[PatchState, list[str]]] = {}
+    for process in deployment.core:
+        for patch in process.identity.patches:
+            states.setdefault(patch.id, {}).setdefault(patch, []).append(process.name)
+    return states
+
+
+def patches(deployment: Deployment) -> Iterator[PatchReport]:
+    for by_state in _patch_states(deployment).values():
+        first, *_ = ordered = sorted(by_state, key=lambda each: _PATCH_STATES.index(each.state))
+        reason, code = first.reason, first.code
+        if len({each.state for each in ordered}) > 1:
+            told = (f"{each.state} on {messages.names(by_state[each])} ({each.reason})" for each in ordered)
+            reason, code = f"uneven: {'; '.join(told)}", str(PatchReason.RANKS_DIFFER)
+        yield PatchReport(deployment.name, first.id, first.state, reason, code)
+
+
+def _uneven_patches(deployment: Deployment) -> Iterator[str]:
+    for patch, by_state in _patch_states(deployment).items():
+        if len({each.state for each in by_state}) > 1:
+            advice = "Give all of them the same vLLM and STALLSCOPE_PATCHES."
+            yield Unseen.PATCHES_DIFFER.says(f"The ranks differ over the patch {patch}. {advice}")

@@ -1,0 +1,100 @@
+"""Findings in plain words."""
+
+from collections.abc import Iterable, Sequence
+
+from stallscope.model.finding import Departure, Side, in_order
+from stallscope.model.snapshot import Frame, Operation, Process, Wait, WaitKind
+
+_MAX_NAMES = 6
+
+
+def names(processes: Iterable[str]) -> str:
+    listed = in_order(processes)
+    if len(listed) > _MAX_NAMES:
+        return f"{', '.join(listed[: _MAX_NAMES - 1])} and {len(listed) - _MAX_NAMES + 1} others"
+    return " and ".join(filter(None, (", ".join(listed[:-1]), *listed[-1:])))
+
+
+def agree(subjects: Sequence[object], one: str, many: str) -> str:
+    return one if len(subjects) == 1 else many
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+
+
+def kind(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def operation(issued: Operation) -> str:
+    call = issued.call
+    details = (
+        f"{issued.size} x {call.dtype or 'elements'}" if issued.size else call.dtype,
+        call.reduce_op,
+        call.root is not None and f"root {call.root}",
+        call.transport and f"over {call.transport}",
+    )
+    return f"{kind(call.kind)} ({', '.join(detail for detail in details if detail)})".removesuffix(" ()")
+
+
+def site(frames: Sequence[Frame]) -> str:
+    return ", called from ".join(f"{f.function} ({f.file.rpartition('/')[2]}:{f.line})" for f in frames[:2])
+
+
+def departure(culprits: Sequence[str], found: Departure | None) -> str:
+    if found is None:
+        return ""
+    where = f" at {site(found.call_site)}" if found.call_site else ""
+    article = (
+        "an" if found.change == "added" and found.kind.startswith("a") else "a" if found.change == "added" else "the"
+    )
+    return f" In step {found.step}, {names(culprits)} {found.change} {article} {kind(found.kind)}{where}."
+
+
+def issues(side: Side) -> str:
+    if side.operation is None:
+        return f"{names(side.processes)} never {agree(side.processes, 'issues', 'issue')} it"
+    return f"{names(side.processes)} {agree(side.processes, 'issues', 'issue')} {side.operation}"
+
+
+def place_in_step(side: Side, spec_tokens: object) -> str:
+    who, step = names(side.processes), " ".join(filter(None, (side.step_kind, "step")))
+    if side.opens_step:
+        return f"{who} {agree(side.processes, 'opens', 'open')} a new {step}"
+    verb = agree(side.processes, "is", "are")
+    if side.draft_pass:
+        return f"{who} {verb} in draft pass {side.draft_pass}" + (f" of {spec_tokens}" if spec_tokens else "")
+    return f"{who} {verb} in the middle of a {step}"
+
+
+def activity(process: Process) -> str:
+    """What a process is doing, to follow its name."""
+    if not process.alive:
+        return "has ended"
+    if process.is_stopped:
+        return "is stopped by a signal"
+    if process.vitals and process.vitals.state == "disk-sleep":
+        return "is in disk wait"
+    if process.wait:
+        return f"waits {waiting_place(process, process.wait)}"
+    if process.device_is_behind and not process.busy:
+        return "has work queued on its GPU"
+    if process.busy:
+        return f"is busy in step {process.steps[-1].serial}" if process.steps else f"is {process.phase}"
+    return "is outside any step"
+
+
+def waiting_place(process: Process, wait: Wait) -> str:
+    """To follow "waits"."""
+    if wait.kind is WaitKind.COLLECTIVE:
+        side = next((side for side in process.groups if side.id == wait.target), None)
+        issued = side and side.at(wait.number)
+        place = f"in {kind(issued.call.kind) if issued else 'operation'} {wait.number}"
+        return f"{place} of group {side.name}" if side else place
+    if wait.kind is WaitKind.RENDEZVOUS:
+        return "at the rendezvous"
+    if any(channel.id == wait.target and channel.is_queue for channel in process.channels):
+        reading = "on its RPC queue" if process.is_worker else "on a reply queue"
+        return reading if wait.kind is WaitKind.READ else "on a full queue"
+    return f"in {'receive' if wait.kind is WaitKind.READ else 'send'} {wait.number}"

@@ -1,0 +1,116 @@
+"""From findings to a status, and the deployment's phase. This alone decides that something is hung."""
+
+import math
+from collections.abc import Sequence
+
+from stallscope.model.finding import Confidence, Finding, Status, Verdict
+from stallscope.model.links import linked_to
+from stallscope.model.observed import ObservedPeriod
+from stallscope.model.snapshot import Process
+from stallscope.rules import coverage, probeless
+from stallscope.rules.context import Limits, RuleContext
+from stallscope.rules.verdicts import engine_stalled
+from stallscope.rules.waits import is_idle, owes_reply
+
+_PROOF_HANG_SECONDS = 1.0
+
+
+def status_of(context: RuleContext, findings: Sequence[Finding]) -> Status:
+    deployment = context.now
+    if not findings:
+        return _without_finding(context)
+    if _has_crashed(context, findings):
+        return Status.CRASHED
+    if context.period:
+        seconds = _observed_still(context.period, context.limits)
+        return Status.HUNG if seconds >= context.limits.hang_seconds else Status.DEGRADED
+    if deployment.was_terminated or held_by_proof(context, findings):
+        return Status.HUNG
+    present = [finding for finding in findings if not finding.outlived]
+    is_suspicion = bool(present) and present[0].confidence is Confidence.SUSPECTED
+    return Status.HUNG if is_suspicion and _shows_no_work(context, present[0]) else Status.DEGRADED
+
+
+def held_by_proof(context: RuleContext, findings: Sequence[Finding]) -> list[Process]:
+    """The engines and workers that are linked to a proof which still holds, once one of them has waited a while."""
+    proofs = [finding for finding in findings if finding.confidence is Confidence.PROVED and not finding.outlived]
+    if not proofs:
+        return []
+    names = {name for proof in proofs for name in (*proof.culprits, *proof.waiting)}
+    involved = linked_to(context.now, names) if names else list(context.now.core)
+    # After a death vLLM shuts down by itself, and is given the time to.
+    is_crash = all(proof.verdict is Verdict.RANK_FAILED for proof in proofs) and _has_crashed(context, proofs)
+    patience = context.limits.stall_seconds if is_crash else _PROOF_HANG_SECONDS
+    return involved if _longest_wait(context, involved) >= patience else []
+
+
+def _without_finding(context: RuleContext) -> Status:
+    deployment = context.now
+    if context.period:
+        if probeless.doubt(context):
+            return Status.UNKNOWN
+        is_starting = context.period.sampled_seconds and any(each.phase == "loading" for each in deployment.core)
+        return Status.STARTING if is_starting else Status.HEALTHY
+    if context.stopped_at < math.inf:
+        return Status.HEALTHY
+    if next(coverage.gaps(deployment), None) or not deployment.is_alive:
+        return Status.UNKNOWN
+    return Status.STARTING if deployment.is_starting else Status.HEALTHY
+
+
+def _observed_still(period: ObservedPeriod, limits: Limits) -> float:
+    """Files do not say for how long, but people collect them of a server that they have given up on."""
+    if period.unchanged_seconds is not None:
+        return period.unchanged_seconds
+    return max(period.sampled_seconds, limits.stall_seconds) if period.sampled_seconds else math.inf
+
+
+def _has_crashed(context: RuleContext, findings: Sequence[Finding]) -> bool:
+    if context.period:
+        return any(p.observed and p.observed.ending in ("died", "sizes_differ") for p in context.now.core)
+    failures = [finding for finding in findings if finding.verdict is Verdict.RANK_FAILED]
+    dead = [process for process in context.now.processes if not process.alive] if failures else []
+    if context.now.was_terminated:  # what our own kill ended did not crash
+        blamed = {name for failure in failures for name in failure.culprits}
+        return any(p.name in blamed and not any(mark.by_sidecar for mark in p.marks) for p in dead)
+    return bool(dead)
+
+
+def _longest_wait(context: RuleContext, processes: Sequence[Process]) -> float:
+    """For a peer. An idle worker waits for none, and a busy one may be waiting where no hook sees it."""
+    since = [
+        process.wait.since if process.wait else process.progress
+        for process in processes
+        if process.alive and (process.wait or process.busy or process.device_is_behind)
+        if not is_idle(process, process.wait) or owes_reply(process) or process.device_is_behind
+    ]
+    return context.age(min(since, default=context.now.taken))
+
+
+def _shows_no_work(context: RuleContext, finding: Finding) -> bool:
+    if finding.verdict is Verdict.STRAGGLER:
+        return False
+    suspects = [p for p in context.now.core if p.alive and (p.name in finding.culprits or not finding.culprits)]
+    starving = finding.verdict is Verdict.ENGINE_STALLED  # its loop may turn all the while
+    signs = [
+        max(
+            process.vitals.last_work,
+            (engine_stalled.starved_since(context, process) or 0) if starving else process.progress,
+        )
+        if process.vitals
+        else context.now.taken
+        for process in suspects
+    ]
+    return context.age(max(signs, default=context.now.taken)) >= context.limits.hang_seconds
+
+
+def phase_of(context: RuleContext) -> str:
+    deployment = context.now
+    if not any(process.alive for process in deployment.core or deployment.processes):
+        return "stopped"
+    if context.stopped_at < math.inf:
+        return "stopping"
+    order = ("loading", "compiling", "capturing", "sleeping", "serving")
+    workers = [process for process in deployment.core if process.is_worker] or deployment.core
+    phase = min((process.phase for process in workers), key=order.index, default="loading")
+    return "loading" if deployment.is_starting and phase == "serving" else phase

@@ -1,0 +1,57 @@
+"""Operation n of a group differs in kind, transport, dtype, reduce op, root, or a size that must agree."""
+
+from collections.abc import Iterator
+
+from stallscope.model.finding import Verdict
+from stallscope.rules import causes, messages, outlived
+from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.divergence import Difference, later_differences
+
+
+def find(context: RuleContext) -> Iterator[Cause]:
+    for key, difference in context.differences.items():
+        if difference.in_form:
+            cause = _mismatch(context, difference) if difference.located else out_of_sight(context, difference)
+            yield cause.outlived_if(key in context.outlived)
+        later = (
+            later_differences(difference, min(context.stopped_at, context.graph.ended_at))
+            if key in context.outlived
+            else ()
+        )
+        if anew := next((each for each in later if not outlived.difference(each)), None):
+            yield _mismatch(context, anew)
+
+
+def _mismatch(context: RuleContext, difference: Difference) -> Cause:
+    blamed, divergence = causes.divergence_of(difference.members, difference.number, difference.operations)
+    sides = " while ".join(map(messages.issues, divergence.sides))
+    summary = f"At operation {difference.number} of group {divergence.group}, {sides}."
+    return causes.cause(
+        context,
+        Verdict.COLLECTIVE_MISMATCH,
+        at=difference.at,
+        summary=summary + messages.departure(blamed, divergence.departure),
+        blamed=blamed,
+        waiting=(member.process.name for member in difference.members),
+        divergence=divergence,
+    )
+
+
+def out_of_sight(context: RuleContext, difference: Difference) -> Cause:
+    """Digests that differ are proof even after the rings have overwritten the operation itself."""
+    camps: dict[object, list[str]] = {}
+    for name, operation in difference.operations.items():
+        camps.setdefault((operation.digest, operation.openings), []).append(name)
+    largest = max(camps.values(), key=len)
+    has_majority = 2 * len(largest) > len(difference.operations)
+    return causes.cause(
+        context,
+        Verdict.COLLECTIVE_MISMATCH if difference.in_form else Verdict.STEP_SKEW,
+        at=difference.at,
+        summary=(
+            f"The members of group {difference.members[0].side.name} parted before operation {difference.number}, "
+            "longer ago than the journals reach."
+        ),
+        blamed=(name for name in difference.operations if not has_majority or name not in largest),
+        waiting=difference.operations,
+    )

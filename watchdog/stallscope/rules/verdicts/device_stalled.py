@@ -1,0 +1,27 @@
+"""Every rank issued the same work, and the device does not finish it. Also with one GPU."""
+
+from stallscope.model.finding import Verdict
+from stallscope.model.snapshot import Process
+from stallscope.rules import causes, messages
+from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.verdicts.stalls import Stall
+
+
+def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
+    stuck = [process for process in context.now.core if _is_stuck(context, process)]
+    names = [process.name for process in stuck]
+    if not stuck or (stall and any(holder.name not in names or holder.is_stopped for holder in stall.holders)):
+        return None
+    since = max(process.progress for process in stuck)
+    summary = (
+        f"The {messages.agree(names, 'GPU', 'GPUs')} of {messages.names(names)} {messages.agree(names, 'has', 'have')} "
+        f"not finished the work issued {context.age(since):.0f} s ago, and no rank in sight lags."
+    )
+    waiting = stall.waiting if stall else ()
+    return causes.cause(context, Verdict.DEVICE_STALLED, at=since, summary=summary, blamed=names, waiting=waiting)
+
+
+def _is_stuck(context: RuleContext, process: Process) -> bool:
+    """A GPU whose collective some peer has yet to issue is only waiting."""
+    is_quiet = process.alive and process.device_is_behind and context.quiet_for(process) >= context.limits.stall_seconds
+    return is_quiet and not any(context.graph.laggards(process))

@@ -1,0 +1,122 @@
+"""A worker or engine core died, or raised in a step, before any deliberate stop."""
+
+import math
+from collections.abc import Iterator
+
+from stallscope.model.finding import Verdict
+from stallscope.model.links import linked_to
+from stallscope.model.snapshot import Mark, Process
+from stallscope.rules import causes, coverage, messages, outlived, stops
+from stallscope.rules.context import Cause, RuleContext
+
+_BEAT_SECONDS = 0.3
+
+
+def find(context: RuleContext) -> Iterator[Cause]:
+    processes = context.now.processes
+    if not context.now.core or all(process.alive and not process.marks for process in processes):
+        return
+    if any("stops" in process.blind for process in processes):
+        return
+    if context.period is None and not context.now.is_alive and coverage.lacks_journals(context.now):
+        return  # the mark of a deliberate stop may have been in a journal that is gone
+    vanished = [process for process in processes if _vanished(context, process)]
+    failures = sorted(
+        ((mark, process) for process in context.now.core if (mark := _own_failure(context, process))),
+        # Where the times are not known, the first to fail is the one that saw the most others alive.
+        key=lambda failure: (failure[0].at, -len(failure[0].alive or ())),
+    )
+    if failures:
+        vanished = [process for process in vanished if not _was_alive(process, *failures[0])]
+    # Another node may have been stopped on purpose since it was last read.
+    times = [*(process.heartbeat + _BEAT_SECONDS for process in vanished), *(mark.at for mark, _ in failures[:1])]
+    if any(process.alive and process.seen and process.seen < min(times, default=0) for process in processes):
+        return
+    if vanished:
+        last_seen = max(process.heartbeat for process in vanished) + _BEAT_SECONDS
+        is_core = any(process.is_worker or process.is_engine for process in vanished)
+        yield _death(context, vanished).outlived_if(not is_core and outlived.failure(context.now.core, last_seen))
+    elif failures:
+        mark, process = failures[0]
+        served_on = process.alive and outlived.failure(linked_to(context.now, [process.name]), mark.at)
+        yield _failure(context, failures).outlived_if(served_on)
+
+
+def _was_alive(process: Process, mark: Mark, marker: Process) -> bool:
+    if process.origin != marker.origin:  # a mark lists only the processes of its own node
+        follows_a_death = mark.cause == "teardown" or mark.in_wait
+        return process.heartbeat + (0 if follows_a_death else _BEAT_SECONDS) >= mark.at
+    if mark.dead is not None:
+        return process.identity.key not in mark.dead
+    return mark.alive is None or process.identity.key in mark.alive or process.identity.started > mark.at
+
+
+def _vanished(context: RuleContext, process: Process) -> bool:
+    """It died without a word, and before anyone began to end it. A peer's end says nothing of its own."""
+    if process.alive or process.marks:
+        return False
+    return not any(
+        _was_alive(process, mark, other)
+        for other in context.now.processes
+        for mark in other.marks
+        if not mark.by_sidecar  # a sidecar marks each process that it kills
+        if mark.cause == "teardown" or (mark.cause != "raise" and other.identity.launch == process.identity.launch)
+    )
+
+
+def _own_failure(context: RuleContext, process: Process) -> Mark | None:
+    first = min(process.marks, key=lambda mark: mark.at, default=None)
+    if first is None or first.at >= stops.deliberate_stop(context.now, process.identity.launch):
+        return None
+    if first.cause == "raise":
+        return first
+    # The same signal may yet turn out to have reached the others.
+    is_settled = context.age(first.at) > stops.SAME_SIGNAL_SECONDS or not context.now.is_alive
+    return first if is_settled and not process.alive else None
+
+
+def _death(context: RuleContext, vanished: list[Process]) -> Cause:
+    names = [process.name for process in vanished]
+    first = vanished[0]
+    where = f"after opening step {first.steps[-1].serial}" if first.steps else f"while {first.phase}"
+    when = f" {where}" if len(names) == 1 and first.is_worker else ""
+    return causes.cause(
+        context,
+        Verdict.RANK_FAILED,
+        at=math.inf,  # a death causes no divergence, while gloo aborts on one
+        summary=f"{messages.names(names)} died{when}, with no exception and no stop signal: killed, or a native crash.",
+        blamed=names,
+        waiting=_waiting(context),
+    )
+
+
+def _failure(context: RuleContext, failures: list[tuple[Mark, Process]]) -> Cause:
+    mark, process = failures[0]
+    blamed = [
+        other.name
+        for each, other in failures
+        if (each.cause, each.error, each.site) == (mark.cause, mark.error, mark.site)
+    ]
+    if mark.in_wait and process.broken_wait:
+        blamed = sorted(context.graph.sinks(process.name)) or [process.name]
+        held_up = "" if blamed == [process.name] else f", held up by {messages.names(blamed)}"
+        if not held_up and coverage.lacks_members(context.now):
+            blamed, held_up = [], ", for a rank that is not in sight"
+        waited = messages.waiting_place(process, process.broken_wait)
+        summary = f"{process.name} raised {mark.error} as it waited {waited}{held_up}."
+    elif mark.cause == "raise":
+        where = f" in {messages.site(mark.site)}" if mark.site else ""
+        summary = f"{messages.names(blamed)} raised {mark.error}{where}."
+    else:
+        blamed = [process.name]
+        how = "on a signal that no other process got" if mark.cause == "signal" else "though nobody had asked it to"
+        summary = f"{process.name} exited {how}."
+    return causes.cause(
+        context, Verdict.RANK_FAILED, at=mark.at, summary=summary, blamed=blamed, waiting=_waiting(context)
+    )
+
+
+def _waiting(context: RuleContext) -> list[str]:
+    return [
+        p.name for p in context.now.core if p.alive and p.name in context.graph.waits and not context.graph.is_idle(p)
+    ]

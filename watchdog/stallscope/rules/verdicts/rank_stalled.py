@@ -1,0 +1,22 @@
+"""Peers wait for a process that waits for nobody: stopped, in disk wait, busy, or asleep in Python."""
+
+from stallscope.model.finding import Verdict
+from stallscope.model.snapshot import WaitKind
+from stallscope.rules import causes, messages
+from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.verdicts.stalls import Stall
+
+
+def explain(context: RuleContext, stall: Stall) -> Cause:
+    holders = [process.name for process in stall.holders]
+    first = stall.holders[0]
+    seconds = context.age(stall.since)
+    who = f"{messages.names(holders)} {messages.agree(holders, 'has', 'have')}"
+    summary = f"{who} made no progress for {seconds:.0f} s; {first.name} {messages.activity(first)}."
+    if first.wait and first.wait.kind is WaitKind.COLLECTIVE and not first.is_stopped:
+        summary += " No member in sight has yet to enter it, so look at the network and at the ranks on other nodes."
+    if waiting := [name for name in stall.waiting if name not in holders]:
+        summary += f" {messages.names(waiting)} {messages.agree(waiting, 'waits', 'wait')}."
+    return causes.cause(
+        context, Verdict.RANK_STALLED, at=stall.since, summary=summary, blamed=holders, waiting=stall.waiting
+    )

@@ -1,1 +1,0 @@
-"""The processes on other nodes, as their sidecars see them."""

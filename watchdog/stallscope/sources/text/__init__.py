@@ -1,1 +1,0 @@
-"""Logs and dumps, as people have them, into a Testimony."""

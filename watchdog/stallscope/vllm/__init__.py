@@ -1,0 +1,1 @@
+"""All that the sidecar knows of vLLM: its frames, log lines, process titles, config fields and known bugs."""

@@ -1,0 +1,114 @@
+"""The one owner of the sidecar's state. Each turn reads, assesses, files and expires, and then publishes a view."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from stallscope.incidents.tracker import IncidentTracker
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.finding import Verdict
+from stallscope.model.snapshot import Deployment, Snapshot
+from stallscope.reports import Assessment
+from stallscope.rules.earlier import is_proof
+from stallscope.sources.reading import Reading
+from stallscope.watch import retention
+from stallscope.watch.error_log import ErrorLog
+from stallscope.watch.filing import IncidentFiler
+from stallscope.watch.inbox import Inbox
+from stallscope.watch.recovery import Terminator
+from stallscope.watch.snapshot_reader import SnapshotReader, is_troubled
+
+_SETTLED_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class View:
+    """What one turn found. Nothing in it changes afterwards, so any thread may read it."""
+
+    reading: Reading = field(default_factory=Reading)
+    assessments: tuple[Assessment, ...] = ()
+    problems: tuple[str, ...] = ()
+    incidents_opened: Mapping[tuple[str, Verdict], int] = field(default_factory=dict)
+    sources_up: Mapping[str, bool] = field(default_factory=lambda: {"py-spy": True, "psutil": True})
+
+
+class Loop:
+    """Other threads read `view` and write to `inbox`. All else is for the thread whose turn it is."""
+
+    def __init__(
+        self, reader: SnapshotReader, tracker: IncidentTracker, terminator: Terminator | None, *, attaches: bool = False
+    ) -> None:
+        self.view, self.inbox = View(), Inbox()
+        self._reader, self._tracker = reader, tracker
+        self._filer = IncidentFiler(reader, tracker, terminator, self.inbox.wake)
+        self._sources_up = self.view.sources_up
+        self._attached: Sequence[Assessment] | None = None if attaches else ()
+        """The vLLMs without a probe. None until they have been sampled once."""
+        self._errors = ErrorLog()
+
+    @property
+    def is_gathering(self) -> bool:
+        return self._filer.is_gathering
+
+    def turn(self) -> None:
+        self.inbox.deliver()
+        contexts = self._reader.next()
+        snapshot, attached = self._reader.snapshot, self._attached or ()
+        self._filer.file_replaced(snapshot)
+        self._tracker.close_absent([*snapshot.deployments, *(each.context.now for each in attached)], self._may_hide)
+        probed, problems = [], snapshot.problems
+        for context in contexts:
+            try:
+                probed.append(self._filer.file(context, snapshot))
+                self.adopt_sources(probed[-1].evidence.sources_up)
+            except Exception as error:  # what one deployment's journals or peers say must not hide the others
+                problems += (Unseen.RULES_FAILED.says(f"{context.now.name} cannot be judged. See the sidecar's log."),)
+                self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
+        assessments = (*probed, *(self._filer.file_unprobed(each, snapshot) for each in attached))
+        self._reader.alarmed = frozenset(each.context.now.run for each in probed if self._is_alarming(each))
+        self.view = View(self._reader.latest, assessments, problems, dict(self._tracker.opened), self._sources_up)
+        self._filer.forget(assessments)
+        self._remove_expired(probed, snapshot)
+
+    def adopt_sources(self, sources_up: Mapping[str, bool]) -> None:
+        self._sources_up = {**self._sources_up, **sources_up}
+
+    def adopt_attached(self, assessments: Sequence[Assessment]) -> None:
+        self._attached = assessments
+
+    def remove_stopped(self) -> None:
+        for deployment in (*self._reader.snapshot.replaced, *self.without_incident()):
+            self._remove(deployment)
+
+    def _remove_expired(self, assessments: list[Assessment], snapshot: Snapshot) -> None:
+        ended = [each for each in assessments if retention.has_ended(each.context.now)]
+        if ended and not self._reader.folder.lacks_room:
+            ended = [
+                each for each in ended if retention.has_expired(each.context.now, each.status, snapshot.deployments)
+            ]
+        for deployment in (*snapshot.replaced, *(each.context.now for each in ended)):
+            self._remove(deployment)
+
+    def without_incident(self) -> list[Deployment]:
+        return [each for each in self.view.reading.snapshot.deployments if not self._tracker.open_incident(each.run)]
+
+    def _remove(self, deployment: Deployment) -> None:
+        """A run's journals go together, since a part of them could make a stop look like a crash."""
+        if retention.has_ended(deployment) and not self._filer.needs_journals(deployment.run):
+            for process in deployment.local:
+                self._reader.folder.remove(process)
+
+    def _may_hide(self, run: str) -> bool:
+        return self._attached is None or self._reader.folder.may_hide(run)
+
+    def _is_alarming(self, assessment: Assessment) -> bool:
+        """An old proof needs no more readings, unless the ranks have outlived it and may stall anew."""
+        if not self._reader.has_peers:
+            return False
+        present = [finding for finding in assessment.findings if not finding.outlived]
+        if any(map(is_proof, assessment.findings)):
+            incident = self._tracker.open_incident(assessment.context.now.run)
+            changed = max(event.time for event in incident.events) if incident and incident.events else 0.0
+            if abs(time.time() - changed) < _SETTLED_SECONDS:
+                return True
+        return not any(map(is_proof, present)) and (bool(present) or is_troubled(assessment.context.now))

@@ -1,0 +1,158 @@
+"""Successive readings of the journals, with the little history that the rules need."""
+
+import threading
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stallscope.evidence.gather import Notes
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.snapshot import Deployment, Frame, Process, Snapshot, Vitals
+from stallscope.peers.discovery import PeerDiscovery
+from stallscope.peers.mesh import Mesh
+from stallscope.rules import Limits, RuleContext
+from stallscope.rules.context import Arrival
+from stallscope.rules.verdicts import straggler
+from stallscope.rules.waits import is_idle, owes_reply
+from stallscope.sources.folder import JournalFolder
+from stallscope.sources.journal import JournalFile
+from stallscope.sources.reading import Reading, Rings
+from stallscope.sources.vitals import VitalsSampler
+
+_QUIET_SECONDS = 1.0
+_ALARM_SECONDS = 0.4
+
+
+class SnapshotReader:
+    """One thread reads. Others use a `Reading` that it has made, and the methods that take one."""
+
+    def __init__(self, folder: JournalFolder, limits: Limits, discovery: PeerDiscovery | None = None) -> None:
+        self.folder = folder
+        self.mesh = Mesh(discovery or PeerDiscovery((), None))
+        self.latest = Reading()
+        self._limits = limits
+        self._arrivals: dict[str, deque[Arrival]] = {}
+        self._vitals: Mapping[str, Vitals] = {}
+        self._peer_has_asked = threading.Event()
+        # These three belong to whichever thread samples the vitals.
+        self._sampling = threading.Lock()
+        self._sampler = VitalsSampler(self._noted_stack)
+        self._sampled_journals: Mapping[str, JournalFile] = {}
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.latest.snapshot
+
+    @property
+    def local(self) -> Snapshot:
+        return self.latest.local
+
+    @property
+    def rings(self) -> Rings:
+        return self.latest.rings
+
+    @property
+    def alarmed(self) -> frozenset[str]:
+        return self.latest.alarmed
+
+    @alarmed.setter
+    def alarmed(self, runs: frozenset[str]) -> None:
+        self.latest = replace(self.latest, alarmed=runs)
+
+    @property
+    def has_peers(self) -> bool:
+        return self.mesh.discovery.is_configured or self._peer_has_asked.is_set()
+
+    @has_peers.setter
+    def has_peers(self, has_asked: bool) -> None:
+        (self._peer_has_asked.set if has_asked else self._peer_has_asked.clear)()
+
+    def next(self) -> list[RuleContext]:
+        before = {deployment.run: deployment for deployment in self.snapshot.deployments}
+        read = self.folder.read()
+        rings = self.folder.rings() if self.has_peers else {}
+        local = replace(read, deployments=tuple(map(self._with_vitals, read.deployments))) if self._vitals else read
+        whole = tuple(map(self._with_peers, local.deployments))
+        snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
+        self.latest = Reading(snapshot, local, rings, self.folder.journals(), self.alarmed)
+        self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
+        return [
+            RuleContext(each, before.get(each.run), self._limits, tuple(self._arrivals[each.run]))
+            for each in self.snapshot.deployments
+        ]
+
+    def replaced(self) -> list[RuleContext]:
+        """The deployments that the last reading found started again."""
+        return [RuleContext(each, limits=self._limits) for each in self.snapshot.replaced]
+
+    def compare_with_peers(self) -> None:
+        self.mesh.compare(self.local.deployments, self.rings, self.alarmed)
+
+    def sample_vitals(self) -> None:
+        self.adopt_vitals(self.vitals_of(self.latest))
+
+    def vitals_of(self, reading: Reading) -> Mapping[str, Vitals]:
+        """Of the deployments in which something has stood still. A busy or idle one costs nothing."""
+        deployments = reading.snapshot.deployments
+        quiet = [p for each in deployments if _stands_still(each) for p in each.core if p.alive and not p.origin]
+        probed = {process.pid for each in deployments for process in each.processes if process.pid}
+        with self._sampling:
+            self._sampled_journals = reading.journals
+            return self._sampler.sample(quiet, probed)
+
+    def adopt_vitals(self, vitals: Mapping[str, Vitals]) -> None:
+        self._vitals = vitals
+
+    def notes(self, deployment: Deployment) -> Mapping[str, Notes]:
+        return self.latest.notes(deployment)
+
+    def no_probe(self) -> str:
+        found = "has no journal" if self.folder.path.is_dir() else "does not exist"
+        return Unseen.NO_PROBE.says(
+            f"No probe is in sight: {self.folder.path} {found}. Either vLLM has not got far enough, or it runs without "
+            "the probe (start it with `stallscope run`, or put `stallscope install-probe`'s folder on its PYTHONPATH), "
+            "or VLLM_PLUGINS is set and leaves out `stallscope`, or STALLSCOPE_PROBE is off, or vLLM has another "
+            "STALLSCOPE_DIR or cannot write there, which its log would say."
+        )
+
+    def _noted_stack(self, process: Process) -> tuple[float, tuple[Frame, ...]] | None:
+        file = self._sampled_journals.get(process.identity.key)
+        return file.stack() if file else None
+
+    def _with_peers(self, deployment: Deployment) -> Deployment:
+        try:
+            return self.mesh.extend(deployment)
+        except (ValueError, OverflowError):  # a peer's config that is no config; its ranks are then out of sight
+            return deployment
+
+    def _with_vitals(self, deployment: Deployment) -> Deployment:
+        processes = tuple(p._replace(vitals=self._vitals.get(p.identity.key)) for p in deployment.processes)
+        return replace(deployment, processes=processes)
+
+    def _add_arrivals(self, deployment: Deployment) -> deque[Arrival]:
+        arrivals = self._arrivals.get(deployment.run, deque())
+        arrivals.extend(straggler.arrivals(deployment))
+        while arrivals and deployment.taken - arrivals[0].taken > 2 * self._limits.stall_seconds:
+            arrivals.popleft()
+        return arrivals
+
+
+def is_troubled(deployment: Deployment) -> bool:
+    """Something has stood still for a moment, or has begun to end."""
+    is_ending = any(process.marks or not process.alive for process in deployment.local)
+    is_alive = any(process.alive for process in deployment.local)
+    return (is_ending and is_alive) or _stands_still(replace(deployment, processes=deployment.local), _ALARM_SECONDS)
+
+
+def _stands_still(deployment: Deployment, seconds: float = _QUIET_SECONDS) -> bool:
+    def oldest(process: Process) -> float:
+        is_held = process.busy or (process.wait and not is_idle(process, process.wait)) or owes_reply(process)
+        is_held = is_held or process.device_is_behind
+        since = (
+            process.heartbeat + (_QUIET_SECONDS - seconds),
+            process.backlog.starved_since,
+            process.progress if is_held else None,
+        )
+        return min((each for each in since if each), default=deployment.taken)
+
+    return any(p.alive and (p.seen or deployment.taken) - oldest(p) > seconds for p in deployment.core)
