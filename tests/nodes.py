@@ -8,6 +8,8 @@ from tests.sidecars import SteppedSidecar
 
 
 class DirectLink(PeerClient):
+    version = protocol.VERSION
+
     def __init__(self, number, other):
         super().__init__(Address(f"node{number}", 9828), None)
         self.other, self.is_cut, self.requests = other, False, []
@@ -16,19 +18,21 @@ class DirectLink(PeerClient):
         if self.is_cut:
             raise PeerFailed("cannot be reached")
         self.requests.append(route)
+        if route == "operations":
+            body = body.model_copy(update={"version": self.version})
         return self.other.http.request(
             "POST" if body else "GET",
-            f"/peer/{route}?version={protocol.VERSION}",
+            f"/peer/{route}?version={self.version}",
             content=body and body.model_dump_json(),
         ).content
 
 
 class Node(SteppedSidecar):
-    def __init__(self, job, number, processes):
+    def __init__(self, job, number, journals):
         folder = job.folder / f"node{number}" / "journals"
         folder.mkdir(parents=True)
-        for process in processes:
-            (job.folder / f"{process.journal.name}.journal").rename(folder / f"{process.journal.name}.journal")
+        for journal in journals:
+            journal.rename(folder / journal.name)
         super().__init__(job, folder=folder)
         self.links, self.periods, self._reader.has_peers = [], {}, True
 
@@ -55,7 +59,8 @@ def spread(job, *groups):
     """The first node also gets every process that no group names."""
     named = [process for group in groups for process in group]
     groups = [[*groups[0], *(each for each in job.processes if each not in named)], *groups[1:]]
-    nodes = [Node(job, number, group) for number, group in enumerate(groups)]
+    journals = [[job.folder / f"{each.journal.name}.journal" for each in group] for group in groups]
+    nodes = [Node(job, number, group) for number, group in enumerate(journals)]
     for node in nodes:
         node.meet(nodes)
     return nodes

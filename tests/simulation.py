@@ -15,7 +15,6 @@ from stallscope import rules
 from stallscope.model.snapshot import Vitals
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
-from stallscope.vllm import known_bugs
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
 from stallscope_probe.journal.writer import Journal
@@ -210,8 +209,8 @@ class Job:
     def diagnose(self, after=0.5):
         self.scene()
         scene = self.scene(after)
-        findings = known_bugs.name(scene.now, rules.findings_of(scene))
-        return rules.status_of(scene, findings), findings
+        judged = rules.assess(scene)
+        return judged.status, list(judged.findings)
 
     def cause(self, after=0.5):
         finding = self.diagnose(after)[1][0]

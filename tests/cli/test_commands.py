@@ -11,6 +11,8 @@ import pytest
 
 from tests.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def env(tmp_path):

@@ -17,6 +17,8 @@ from tests import miniature
 from tests.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
 from tests.sidecars import SteppedSidecar
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def hung(tmp_path_factory):

@@ -12,6 +12,9 @@ import pytest
 from tests.namespaces import NEEDS_ROOT
 from tests.processes import STALLSCOPE, Sidecar
 
+pytestmark = pytest.mark.slow
+
+
 COUNTS_SIGNALS = """
 import os, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGWINCH, signal.SIGRTMIN, signal.SIGTERM})

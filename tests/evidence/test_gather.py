@@ -53,6 +53,30 @@ def test_without_ptrace_the_probes_stack_stands_in(pid, tmp_path, monkeypatch):
     assert evidence.sources_up == {"py-spy": False, "psutil": True, "scheduler": True}
 
 
+def test_an_empty_stack_from_py_spy_does_not_hide_the_probes(pid, tmp_path, monkeypatch):
+    (empty := tmp_path / "py-spy").write_text("""#!/bin/sh\necho '[{"pid": 1, "frames": []}]'""")
+    empty.chmod(0o755)
+    monkeypatch.setattr(py_spy, "_program", lambda: str(empty))
+
+    assert of(pid).processes["rank0"].stack == NOTED
+
+
+def test_the_thread_that_runs_a_step_is_the_one_shown(tmp_path):
+    with Job([sys.executable, "-c", SLEEPER.replace("elsewhere", "execute_model")], tmp_path / "log") as job:
+        until(lambda: job.log)
+
+        assert py_spy.main_stack(job.process.pid)[0].function == "execute_model"
+
+
+def test_the_hooks_of_any_probe_are_left_out_and_a_patchs_own_frames_stay():
+    files = ("hooks/steps.py", "hooks/vllm/steps.py", "recording/operation.py", "patches/rollout.py")
+    patch = Frame("dummy_run_as_long_as_propose", "/opt/stallscope_probe/patches/eagle_dp_dummy_run.py", 1)
+
+    hooks = [Frame("hooked", f"/opt/stallscope_probe/{file}", 1) for file in files]
+
+    assert stacks.without_probe((*NOTED, *hooks, patch)) == (*NOTED, patch)
+
+
 def test_a_hidden_process_is_not_traced_and_a_stack_from_before_its_last_move_is_not_shown():
     evidence = of(None, progress=2.5)
 

@@ -14,7 +14,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 HOSTILE = "<img src=x onerror=alert(1)>&\"'"
 TOKEN = "open-sesame"
 
-pytestmark = pytest.mark.needs("chromium", found=CHROMIUM)
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium", found=CHROMIUM)]
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,9 @@ import torch
 
 from tests.processes import by_name, has_evidence
 
+pytestmark = pytest.mark.slow
+
+
 HANG = ["graph+gather", ["gather", "graph+gather"]]
 RAS_REPLY = (Path(__file__).parents[1] / "samples" / "nccl-ras-status.txt").read_bytes()
 

@@ -1,6 +1,11 @@
 """Two ranks whose hosts run ahead of their devices. Each test runs on a real GPU if there is one, and on a stand-in."""
 
+import pytest
+
 from tests.processes import by_name, ranks
+
+pytestmark = pytest.mark.slow
+
 
 EAGER, GRAPH = "eager+gather", "graph+gather"
 USUAL = [GRAPH] * 3

@@ -113,3 +113,37 @@ def test_asking_too_early_is_the_bug_only_after_an_empty_step(a_job, is_empty, e
 )
 def test_releases(bug, version, runner, affected):
     assert bug.exposure(version, runner) is (Exposure.AFFECTED if affected else Exposure.UNAFFECTED)
+
+
+UNPATCHED = bugs.Bug(
+    id="worker-oom",
+    title="A worker runs out of memory",
+    spans=(bugs.Span((0, 30, 0), (0, 36, 0)),),
+    releases="0.30.0 to 0.35.0",
+    needs="TP above 1",
+    conditions={"tp": lambda tp: tp > 1},
+    fix="vLLM 0.36.0 fixes it.",
+    workaround="Use less.",
+    signatures=(bugs.InFinding(verdicts=("rank_failed",), role="worker", error="OutOfMemoryError"),),
+)
+
+
+@pytest.mark.parametrize(
+    ("layout", "error", "is_named"),
+    [
+        ({"tp": 2, "version": "0.35.0"}, "OutOfMemoryError", True),
+        ({"tp": 2, "version": "0.35.0"}, "ValueError", False),
+        ({"tp": 2, "version": "0.36.0"}, "OutOfMemoryError", False),
+        ({"tp": 2}, "OutOfMemoryError", False),
+        ({"tp": 1, "version": "0.35.0"}, "OutOfMemoryError", False),
+    ],
+)
+def test_a_bug_needs_neither_a_divergence_nor_a_patch(a_job, monkeypatch, layout, error, is_named):
+    monkeypatch.setattr(bugs, "BUGS", (*bugs.BUGS, UNPATCHED))
+    job = a_job(**layout)
+    job.ranks[0].raises(error)
+
+    [finding] = job.diagnose()[1]
+
+    advice = "This is a known bug: a worker runs out of memory. vLLM 0.36.0 fixes it. Workaround: Use less."
+    assert (finding.known_bug == "worker-oom", finding.advice == advice) == (is_named, is_named)

@@ -1,8 +1,12 @@
 import contextlib
 
+import pytest
+
 from tests.namespaces import NEEDS_ROOT, Namespace, SidecarOnNode
 from tests.peers import two_nodes
 from tests.processes import has_evidence, ranks
+
+pytestmark = pytest.mark.slow
 
 
 @NEEDS_ROOT

@@ -14,6 +14,8 @@ from stallscope.watch import once
 from stallscope.watch.snapshot_reader import SnapshotReader
 from tests.processes import Job, until
 
+pytestmark = pytest.mark.slow
+
 
 class Pair:
     def __init__(self, jobs, journals):

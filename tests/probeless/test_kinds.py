@@ -103,6 +103,7 @@ KINDS = {
         "seconds waiting for clients. 3/4 clients joined.",
         suspected("startup_stalled"),
     ),
+    "a death and nothing else": (DIED, suspected("rank_failed", "rank0")),
     "an RPC timeout alone": (START + NOTICE + RPC_TIMEOUT, 3),
     "one zero line and then silence": (START + statistics(10, 9.5, 1) + statistics(11, 0.0, 1), 3),
     "a pause that ends": (START + statistics(11, 0.0, 1) + NOTICE + statistics(13, 9.5, 1), 0),

@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 
 from stallscope import rules
+from stallscope_probe.journal.codes import Unrecorded
 from tests.exporters.test_routes import samples
 from tests.nodes import settle, spread
-from tests.sidecars import SteppedSidecar, later
+from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
 
 
 def statuses(sidecar):
@@ -64,6 +65,30 @@ def test_a_removed_folder_in_which_a_hang_is_still_found(a_job):
     job.ranks[1].opens().gathers().waits()
     with later(2):
         assert sidecar.step()["status"] == "hung"
+
+
+def test_each_blind_spot_has_its_code_beside_its_text(a_job):
+    job = with_wrong_dtype(a_job(tp=3))
+    job.ranks[0].recorder.blind_spot(Unrecorded.KV_TRANSFERS, "KV transfers are not tracked")
+    job.ranks[0].journal.add_fact("blind_spot", text="is from an older probe")
+    job.ranks[0].journal.add_fact("patch", id="medusa-tp", state="off", reason="why", code="turned_off")
+    (job.folder / f"{job.ranks[2].journal.name}.journal").write_text("damaged")
+    sidecar = SteppedSidecar(job)
+
+    whole = sidecar.step_until_stored()
+    routes = ("diagnose?deployment=tiny", f"incidents/{whole['findings'][0]['incident']}", "diagnose?deployment=typo")
+    one, stored, missing = (sidecar.http.get(f"/{route}").json() for route in routes)
+
+    own = ["members_missing", "kv_transfers", "other", "evidence_failed"]
+    for told, codes in (
+        *((each, ["journal_unreadable", *own]) for each in (whole, one)),
+        (stored, own),
+        (missing, ["no_such_deployment"]),
+    ):
+        assert [(each["code"], each["text"]) for each in told["blind_spot_details"]] == list(
+            zip(codes, told["blind_spots"], strict=True)
+        )
+    assert whole["patches"][0]["code"] == "turned_off"
 
 
 @pytest.mark.parametrize("route", ["health/vllm", "incidents"])

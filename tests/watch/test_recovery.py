@@ -10,6 +10,8 @@ from tests import miniature
 from tests.processes import Sidecar, has_evidence, ranks, until
 from tests.sidecars import SteppedSidecar, with_wrong_dtype
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_deployments_stay_apart_and_only_the_proved_hang_is_ended(tmp_path):
     with contextlib.ExitStack() as stack:

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -30,6 +31,9 @@ from tests.lock_holders import LockHolders
 from tests.processes import until
 from tests.sidecars import SteppedSidecar
 from tests.simulation import Job
+
+pytestmark = pytest.mark.slow
+
 
 ANY = st.integers(0, 11)
 NAMES = st.sampled_from(["llama-8000", "llama-8001"])

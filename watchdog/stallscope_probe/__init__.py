@@ -4,7 +4,7 @@ import os
 
 from stallscope_probe import forwarding
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A child of vLLM's logger, so that the probe's lines have vLLM's format and destination.
 LOGGER = "vllm.stallscope"

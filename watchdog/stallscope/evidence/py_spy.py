@@ -25,17 +25,17 @@ def main_stack(pid: int, *, native: bool = False) -> tuple[Frame, ...]:
     command = [_program(), "dump", "--json", "--native" if native else "--nonblocking", "--pid", str(pid)]
     deadline = _NATIVE_DEADLINE_SECONDS if native else _DEADLINE_SECONDS
     complaint = ""
-    # A process that is not paused may change a frame just as it is read.
+    # A process that is not paused may change a frame just as it is read, which gives an error or an empty stack.
     for _ in range(1 if native else _ATTEMPTS):
         try:
             done = subprocess.run(command, capture_output=True, timeout=deadline, check=False, stdin=subprocess.DEVNULL)
-            if done.returncode == 0:
-                return _main(THREADS.validate_json(done.stdout))
+            if done.returncode == 0 and (stack := _main(THREADS.validate_json(done.stdout))):
+                return stack
         except subprocess.TimeoutExpired:
             raise SourceFailed(f"py-spy did not answer within {deadline:.0f} s") from None
         except (OSError, ValidationError) as error:
             raise SourceFailed(f"py-spy did not work ({type(error).__name__}); reinstall it") from error
-        complaint = _complaint(done.stderr)
+        complaint = _complaint(done.stderr) or "the stack changed each time that it was read"
     raise SourceFailed(f"py-spy failed: {complaint}")
 
 

@@ -171,7 +171,7 @@ class Diagnosis:
         deployments = tuple(each for each in self.deployments if each.name == name)
         known = ", ".join(each.name for each in self.deployments) or "none"
         missing = Unseen.NO_SUCH_DEPLOYMENT.says(f"No deployment is called {name!r}. In sight: {known}.")
-        # With none in sight, the diagnosis's own blind spots say why.
+        # If there is no deployment at all, this diagnosis's own blind spots say why.
         about = deployments[0] if deployments else Diagnosis(status=self.status) if self.deployments else self
         first = () if deployments else (missing,)
         return Diagnosis(

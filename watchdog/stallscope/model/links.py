@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from stallscope.model.snapshot import ENGINE_GROUP, Deployment, Process
 
 
-def linked(processes: Sequence[Process], realm: Callable[[Process], Hashable] | None = None) -> list[list[Process]]:
-    """The connected parts, in the order given. Processes of two realms are never linked.
+def linked(processes: Sequence[Process], owner_of: Callable[[Process], Hashable] | None = None) -> list[list[Process]]:
+    """The connected parts, in the order given. Processes whose `owner_of` differs are never linked.
 
-    Without realms, the processes are taken for one deployment's, in which the engines' group has a unique id too.
+    Without `owner_of`, the processes are taken for one deployment's, in which the engines' group has a unique id too.
     """
     parent = list(range(len(processes)))
 
@@ -20,8 +20,8 @@ def linked(processes: Sequence[Process], realm: Callable[[Process], Hashable] | 
 
     owner: dict[Hashable, int] = {}
     for index, process in enumerate(processes):
-        groups = (s.id for s in process.groups if s.id and s.required and not (realm and s.id == ENGINE_GROUP))
-        within = realm and realm(process)
+        groups = (s.id for s in process.groups if s.id and s.required and not (owner_of and s.id == ENGINE_GROUP))
+        within = owner_of and owner_of(process)
         for link in (*groups, *(channel.id for channel in process.channels if channel.is_queue)):
             parent[root(index)] = root(owner.setdefault((within, link), index))
     parts: dict[int, list[Process]] = {}

@@ -77,7 +77,7 @@ class Step(NamedTuple):
     target_passes: int = 0
     draft_passes: int = 0
     empty_steps: int = 0
-    """Those that followed it."""
+    """The empty steps that followed this one."""
     undrafted_length: int = 0
     """Its longest request, if it skipped its drafter."""
 
@@ -107,7 +107,7 @@ class Channel(NamedTuple):
     id: str
     writes: bool
     begun: int
-    """Messages written or owed at the writing end; messages read at the other."""
+    """At the writing end: messages written, or handed to another thread to write. At the other end: messages read."""
     passed: int
     background: int = 0
     peer: tuple[str, int] | None = None

@@ -146,13 +146,13 @@ def _is_stale(process: Process, now: float) -> bool:
 
 
 def _without_waits(process: Process) -> Process:
-    """What it has issued stays true. What it was waiting for may not."""
+    """For an old reading: its operations were issued all the same, but its waits may have ended since."""
     backlog = Backlog(requests=process.backlog.requests)
     return process._replace(wait=None, busy=False, steady=False, backlog=backlog, vitals=None, device_issued=0)
 
 
 def _claim(run: Sequence[Process], known: set[str]) -> bool:
-    """Two sidecars may read one folder, and one sidecar may have two addresses."""
+    """Whether the run is new. It may come twice: two sidecars can read one folder, and one can have two addresses."""
     keys = {process.identity.key for process in run}
     is_new = len(keys) == len(run) and known.isdisjoint(keys)
     known |= keys

@@ -14,7 +14,7 @@ from stallscope.peers.protocol import Message
 
 FORMAT: Final = 1
 
-_LENGTHS: Final = {Process: 26, Membership: 8, Operation: 12, Step: 10, Channel: 6, Wait: 5, Backlog: 5, Vitals: 2}
+_LENGTHS: Final = {Process: 27, Membership: 8, Operation: 12, Step: 10, Channel: 6, Wait: 5, Backlog: 5, Vitals: 2}
 
 
 class Reading(Message):

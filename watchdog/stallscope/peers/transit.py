@@ -22,7 +22,7 @@ def in_brief(process: Process, parted_at: Mapping[str, int]) -> Process:
 def as_remote(process: Process, origin: str, offset: float, slack: float, seen: float) -> Process:
     """With its times on our clock, and its PID where nothing that traces or signals will look.
 
-    Times may be up to `slack` late. A stop signal gets the benefit of that doubt.
+    Times may be up to `slack` late. A stop signal is put at its earliest, so that no stop looks like a crash.
     """
 
     def moved(wait: Wait | None) -> Wait | None:

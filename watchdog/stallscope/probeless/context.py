@@ -105,7 +105,7 @@ class DeploymentBuilder:
         pending = {
             name: min(n) for name, each in known.items() if (n := [k for k, op in each.items() if op.is_pending])
         }
-        # A rank that no watchdog line speaks of has not got that far, if it is in the same TP group.
+        # NCCL's watchdog reports every rank that is in the operation. A rank of that TP group without a line is behind.
         blocks = {
             (process.rank or 0) // topology.size("tp") for process in topology.processes if process.name in pending
         }

@@ -20,7 +20,7 @@ from stallscope.rules import Limits
 from stallscope.vllm import frames, processes
 
 OnOpen = Callable[[str, int | None], Progress]
-"""Takes a file's name and size, and gives what is told of each piece that is read."""
+"""Takes a file's name and size, and returns the function to call with the size of each piece that is read."""
 
 
 def of_files(

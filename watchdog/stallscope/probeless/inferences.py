@@ -50,7 +50,7 @@ def own_failures(topology: Topology, observations: Observations) -> dict[str, En
         }
         own = {n: each for n, each in own.items() if n.startswith("rank")} or own
         for process in topology.processes:
-            process.place = Place("unknown", is_starting=process.place.is_starting)  # all that came later follows
+            process.place = Place("unknown", is_starting=process.place.is_starting)  # whatever came later is a result
             process.sighting.operations = {}
     return own
 
@@ -72,7 +72,9 @@ def backlogs(topology: Topology, observations: Observations) -> dict[int, Backlo
     """By replica, for those whose requests get no token. Times count back from the end of the observations."""
     processes = topology.processes
     if observations.sampled_seconds:
-        return {each.replica: Backlog(starved_since=UNTIMED) for each in processes if _turns_in_vain(each, topology)}
+        return {
+            each.replica: Backlog(starved_since=UNTIMED) for each in processes if _loops_without_work(each, topology)
+        }
     waits = ("awaits_reply", "collective")
     if observations.is_asleep or any(each.place.doing in waits or each.sighting.ending for each in processes):
         return {}
@@ -83,7 +85,7 @@ def backlogs(topology: Topology, observations: Observations) -> dict[int, Backlo
     }
 
 
-def _turns_in_vain(engine: ObservedProcess, topology: Topology) -> bool:
+def _loops_without_work(engine: ObservedProcess, topology: Topology) -> bool:
     """An engine that never rests has requests, and then some worker should be seen in the model."""
     workers = [each for each in topology.processes if each.is_worker and each.replica == engine.replica]
     if not (engine.is_engine and workers and engine.place.doing in ("moving", "busy")) or engine.place.is_starting:

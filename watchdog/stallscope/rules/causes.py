@@ -45,23 +45,23 @@ def divergence_of(
         name: issued and (issued.call.form, issued.size, issued.opens_step) for name, issued in operations.items()
     }
     blamed, departure = culprits.blame(members, number, choices)
-    camps: dict[Hashable, list[Member]] = {}
+    by_choice: dict[Hashable, list[Member]] = {}
     for member in members:
         if (name := member.process.name) in operations:
             issued = operations[name]
-            camps.setdefault((choices[name], issued and issued.call.site), []).append(member)
-    sides = tuple(_side(camp, number, operations[camp[0].process.name]) for camp in camps.values())
+            by_choice.setdefault((choices[name], issued and issued.call.site), []).append(member)
+    sides = tuple(_side(alike, number, operations[alike[0].process.name]) for alike in by_choice.values())
     return blamed, Divergence(members[0].side.name, number, sides, departure)
 
 
-def _side(camp: Sequence[Member], number: int, issued: Operation | None) -> Side:
-    process, membership = camp[0]
+def _side(alike: Sequence[Member], number: int, issued: Operation | None) -> Side:
+    process, membership = alike[0]
     last = membership.at(min(number - 1, membership.issued))
     reference = issued or last
     step = process.step(reference.step) if reference else None
     previous = process.step(last.step) if last else None
     return Side(
-        processes=in_order(member.process.name for member in camp),
+        processes=in_order(member.process.name for member in alike),
         operation=messages.operation(issued) if issued else None,
         kind=issued.call.kind if issued else None,
         call_site=issued.call.site if issued else (),

@@ -9,12 +9,12 @@ from stallscope.model.finding import Departure, in_order
 from stallscope.model.snapshot import Call, Member, Operation, Step, WaitKind
 from stallscope.rules.waits import is_idle
 
-_SPEAKERS, _CAMPS = 3, 8
+_SAMPLED_MEMBERS, _MAX_CHOICES = 3, 8
 
 Trace = tuple[Call, ...]
 
 
-class _Run(NamedTuple):
+class _StepOperations(NamedTuple):
     """A member's operations in one step."""
 
     step: Step | None
@@ -33,12 +33,12 @@ def blame(
     members: Sequence[Member], number: int, choices: Mapping[str, Hashable]
 ) -> tuple[tuple[str, ...], Departure | None]:
     """`choices` says what each member did at operation `number`. Where nothing settles it, all of them are named."""
-    camps: dict[Hashable, list[str]] = {}
+    by_choice: dict[Hashable, list[str]] = {}
     for name, choice in choices.items():
-        camps.setdefault(choice, []).append(name)
-    largest, *rest = sorted(camps.values(), key=len, reverse=True)
-    minority = [name for camp in rest for name in camp]
-    departures = _of_camps(members, list(camps.values()), number)
+        by_choice.setdefault(choice, []).append(name)
+    largest, *rest = sorted(by_choice.values(), key=len, reverse=True)
+    minority = [name for alike in rest for name in alike]
+    departures = _departures_by_choice(members, list(by_choice.values()), number)
     if rest and 2 * len(largest) > members[0].side.size:
         culprits = minority
     elif 0 < len(departures) < len(choices):
@@ -49,16 +49,19 @@ def blame(
     return in_order(culprits), departure if len(culprits) < len(choices) else None
 
 
-def _of_camps(members: Sequence[Member], camps: Sequence[Sequence[str]], number: int) -> dict[str, Departure]:
-    """In a large group, a few of each camp speak for it: those of whom the most is known."""
+def _departures_by_choice(
+    members: Sequence[Member], by_choice: Sequence[Sequence[str]], number: int
+) -> dict[str, Departure]:
+    """Of the members that made one choice, only the few with the longest histories are examined."""
     by_name = {member.process.name: member for member in members}
-    speakers = [
-        sorted(camp, key=lambda name: -len(by_name[name].side.operations))[:_SPEAKERS] for camp in camps[:_CAMPS]
+    sampled = [
+        sorted(alike, key=lambda name: -len(by_name[name].side.operations))[:_SAMPLED_MEMBERS]
+        for alike in by_choice[:_MAX_CHOICES]
     ]
-    found = _departures([by_name[name] for names in speakers for name in names], number)
-    for camp, names in zip(camps, speakers, strict=False):
+    found = _departures([by_name[name] for names in sampled for name in names], number)
+    for alike, names in zip(by_choice, sampled, strict=False):
         if all(name in found for name in names):
-            found = {**dict.fromkeys(camp, found[names[0]]), **found}
+            found = {**dict.fromkeys(alike, found[names[0]]), **found}
     return found
 
 
@@ -76,12 +79,12 @@ def _departures(members: Sequence[Member], number: int) -> dict[str, Departure]:
         own = [run for run in runs[member.process.name] if run.operations[-1].number >= cut]
         departures = (_leaves_path(run, known, _has_ended(member, run, own, number)) for run in own)
         departure = next(filter(None, departures), None) or _odd_size(own, earlier, number)
-        if departure := departure or _empty_handed(member, known, number):
+        if departure := departure or _skipped_whole_step(member, known, number):
             found[member.process.name] = departure
     return found
 
 
-def _empty_handed(member: Member, known: Mapping[str | None, set[Trace]], number: int) -> Departure | None:
+def _skipped_whole_step(member: Member, known: Mapping[str | None, set[Trace]], number: int) -> Departure | None:
     """A whole step without one operation, as when a graph was not replayed."""
     process, last = member.process, member.side.at(member.side.issued)
     step = process.step(last.step + 1) if last and last.number < number else None
@@ -91,7 +94,7 @@ def _empty_handed(member: Member, known: Mapping[str | None, set[Trace]], number
     return Departure("skipped", call.kind, number, call.site, step.serial)
 
 
-def _runs(member: Member, number: int) -> list[_Run]:
+def _runs(member: Member, number: int) -> list[_StepOperations]:
     """The member's steps up to that operation, as far back as they were read without a gap."""
     whole: list[Operation] = []
     for operation in reversed(member.side.operations):
@@ -101,12 +104,12 @@ def _runs(member: Member, number: int) -> list[_Run]:
             whole.append(operation)
     steps = {step.serial: step for step in member.process.steps}
     grouped = itertools.groupby(reversed(whole), key=lambda operation: operation.step)
-    runs = [_Run(steps.get(serial), tuple(operations)) for serial, operations in grouped]
+    runs = [_StepOperations(steps.get(serial), tuple(operations)) for serial, operations in grouped]
     begins_midway = runs and runs[0].operations[0].number > 1 and not runs[0].operations[0].opens_step
     return runs[1:] if begins_midway else runs
 
 
-def _has_ended(member: Member, run: _Run, runs: Sequence[_Run], number: int) -> bool:
+def _has_ended(member: Member, run: _StepOperations, runs: Sequence[_StepOperations], number: int) -> bool:
     if run is not runs[-1]:
         return True
     if run.operations[-1].number == number:
@@ -117,7 +120,7 @@ def _has_ended(member: Member, run: _Run, runs: Sequence[_Run], number: int) -> 
     return has_moved_on or (wait is not None and (wait.kind, wait.target) != (WaitKind.COLLECTIVE, member.side.id))
 
 
-def _leaves_path(run: _Run, known: Mapping[str | None, set[Trace]], ended: bool) -> Departure | None:
+def _leaves_path(run: _StepOperations, known: Mapping[str | None, set[Trace]], ended: bool) -> Departure | None:
     trace, usual = run.trace, known.get(run.kind)
     if not usual or any(trace == (path if ended else path[: len(trace)]) for path in usual):
         return None
@@ -141,7 +144,7 @@ def _leaves_path(run: _Run, known: Mapping[str | None, set[Trace]], ended: bool)
 _SCALES: tuple[Callable[[Step], int], ...] = (lambda _: 1, lambda step: step.tokens, lambda step: step.requests)
 
 
-def _odd_size(own: Sequence[_Run], earlier: Sequence[_Run], number: int) -> Departure | None:
+def _odd_size(own: Sequence[_StepOperations], earlier: Sequence[_StepOperations], number: int) -> Departure | None:
     """A call's size is constant, or grows with a step's tokens or requests."""
     if not own or (step := own[-1].step) is None or (last := own[-1].operations[-1]).number != number:
         return None

@@ -58,15 +58,18 @@ def _joined(
     steps, rest = {process.name: process.real_steps for process in deployment.core}, list(now)
     found: list[Seen] = []
     for seen in proofs:
-        old, is_first = seen.finding, all(_topic(each.finding) != _topic(seen.finding) for each in found)
-        alike = (new for new in rest if _topic(new) == _topic(old))
-        # An outlived proof is not brought back by another at a later operation.
+        old, is_first = (
+            seen.finding,
+            all(_verdict_and_group(each.finding) != _verdict_and_group(seen.finding) for each in found),
+        )
+        alike = (new for new in rest if _verdict_and_group(new) == _verdict_and_group(old))
+        # A proof at a later operation is a new finding, and does not make an outlived one count again.
         new = next((new for new in alike if _number(new) == _number(old) or not (is_first and old.outlived)), None)
         if new is None:
             found.append(seen._replace(finding=replace(old, outlived=old.outlived or seen.is_left_behind(deployment))))
             continue
         rest.remove(new)
-        takes_over = _is_sharper(new, old) or (not is_first and _number(new) != _number(old))
+        takes_over = _is_more_exact(new, old) or (not is_first and _number(new) != _number(old))
         found.append(Seen(new if takes_over else replace(old, outlived=new.outlived), steps))
     found += (Seen(new, steps) for new in rest if is_proof(new))
     if all(seen.finding.outlived for seen in found):
@@ -80,10 +83,12 @@ def _joined(
 
 def subject(finding: Finding) -> tuple[object, ...]:
     """What tells one finding of an incident from another."""
-    return (*_topic(finding), _number(finding)) if is_proof(finding) else (finding.verdict, finding.culprits)
+    return (
+        (*_verdict_and_group(finding), _number(finding)) if is_proof(finding) else (finding.verdict, finding.culprits)
+    )
 
 
-def _topic(finding: Finding) -> tuple[Verdict, str | None]:
+def _verdict_and_group(finding: Finding) -> tuple[Verdict, str | None]:
     in_group = finding.divergence is not None and finding.verdict is not Verdict.DEADLOCK
     return finding.verdict, finding.divergence.group if in_group and finding.divergence else None
 
@@ -92,7 +97,7 @@ def _number(finding: Finding) -> int | None:
     return finding.divergence.number if finding.divergence else None
 
 
-def _is_sharper(new: Finding, old: Finding) -> bool:
+def _is_more_exact(new: Finding, old: Finding) -> bool:
     """More ranks may have reached the same divergence since, and made a majority; or a peer has sent history."""
     if new.divergence is None or old.divergence is None or new.divergence.number != old.divergence.number:
         return False

@@ -12,7 +12,7 @@ RUN_AHEAD_STEPS = 4
 
 
 def deliberate_stop(deployment: Deployment, launch: str | None = None) -> float:
-    """When someone asked for a stop; infinity if nobody has. A script's own end counts only for its `launch`."""
+    """When someone asked for a stop; infinity if nobody has. A script that exits stops only its own `launch`."""
     return min((mark.at for _, mark in _deliberate(deployment, launch)), default=math.inf)
 
 
@@ -32,21 +32,21 @@ def _deliberate(deployment: Deployment, launch: str | None) -> Iterator[tuple[Pr
     for process in deployment.processes:
         for mark in process.marks:
             if mark.cause == "signal":
-                if mark.by_sidecar or _is_in_charge(process) or _reached_everyone(deployment, mark):
+                if mark.by_sidecar or _can_stop_others(process) or _reached_everyone(deployment, mark):
                     yield process, mark
             elif mark.cause != "raise" and process.identity.root and launch in (None, process.identity.launch):
                 yield process, mark
 
 
-def _is_in_charge(process: Process) -> bool:
+def _can_stop_others(process: Process) -> bool:
     return process.identity.root or process.is_engine or not process.is_worker
 
 
 def _reached_everyone(deployment: Deployment, signal: Mark) -> bool:
     """A signal to a worker alone makes vLLM tear down, and only then send signals of its own, never to its root."""
-    in_charge = filter(_is_in_charge, deployment.processes)
+    parents = filter(_can_stop_others, deployment.processes)
     deadline = signal.at + SAME_SIGNAL_SECONDS
-    soon = [(mark, process) for process in in_charge for mark in process.marks if mark.at <= deadline]
+    soon = [(mark, process) for process in parents for mark in process.marks if mark.at <= deadline]
     if any(mark.cause == "signal" and process.identity.root for mark, process in soon):
         return True
     first = min(soon, key=lambda each: each[0].at, default=None)

@@ -38,7 +38,7 @@ class OperationRing:
         self.key: Hashable = (facts.identity.key, group.lane, group.ring, group.generation)
         self.issued = self.records = 0
         self._newest: Operation | None = None
-        # A calm peer is read every few seconds, and held against the same operation until then.
+        # A peer may be read only every few seconds, and is compared with the same operation of ours until then.
         self._looked_up: dict[int, Operation] = {}
 
     def advance(self, records: int, issued: int) -> None:

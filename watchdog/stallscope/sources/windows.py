@@ -54,7 +54,7 @@ class GroupReader:
         end, behind = self.parted_at, min(ring.issued for ring in rings)
         if end is None and standing and behind < leader.issued:
             end = behind + 1
-        elif end is not None and standing and behind > end:  # they went on, and may have parted anew
+        elif end is not None and standing and behind > end:  # they went on, and may have diverged again
             windows = [merged(self.history(r, behind + 1, "latest"), w) for r, w in zip(rings, windows, strict=True)]
         if end is None:
             self._kept.clear()

@@ -194,7 +194,7 @@ def _is_plumbing(frame: Frame) -> bool:
 
 
 def anchor(threads: Sequence[Stack]) -> Stack:
-    """What stays the same for as long as one wait lasts, however it spins."""
+    """The stack without its innermost frames outside vLLM's own logic, which change even while a wait spins."""
     stack = own_frames(main_thread(threads))
     is_outside = [(is_vllm(frame) and "vllm/distributed/" not in frame.file) for frame in stack]
     return stack[is_outside.index(True) :] if any(is_outside) else ()

@@ -27,7 +27,7 @@ def name(deployment: Deployment, findings: Sequence[Finding]) -> list[Finding]:
 
 
 def possible(config: Config, version: str | None) -> list[Bug]:
-    """Those that this release and config are known to have. A drafter is as wide as its model unless told otherwise."""
+    """Those that this release and config are known to have. By default a drafter has its model's TP size."""
     config = {"draft_tp": config.get("tp", 1), **config}
     return [b for b in bugs.BUGS if b.fits(config) and b.exposure(version, config.get("runner")) is Exposure.AFFECTED]
 

@@ -19,6 +19,6 @@ def has_expired(deployment: Deployment, status: Status, others: Sequence[Deploym
         return False
     ended = max(process.heartbeat for process in deployment.local)
     starts = (min(p.identity.started for p in other.local) for other in others if not has_ended(other))
-    is_unmended = status in (Status.CRASHED, Status.HUNG) and all(start < ended - _SHORT_SECONDS for start in starts)
-    # A journal from before a reboot may have a time that is yet to come.
-    return abs(deployment.taken - ended) > (_LONG_SECONDS if is_unmended else _SHORT_SECONDS)
+    awaits_restart = status in (Status.CRASHED, Status.HUNG) and all(start < ended - _SHORT_SECONDS for start in starts)
+    # abs(), since the monotonic times in a journal from before a reboot may lie ahead of ours.
+    return abs(deployment.taken - ended) > (_LONG_SECONDS if awaits_restart else _SHORT_SECONDS)

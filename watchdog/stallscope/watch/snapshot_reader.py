@@ -122,7 +122,7 @@ class SnapshotReader:
     def _with_peers(self, deployment: Deployment) -> Deployment:
         try:
             return self.mesh.extend(deployment)
-        except (ValueError, OverflowError):  # a peer's config that is no config; its ranks are then out of sight
+        except (ValueError, OverflowError):  # a peer sent an invalid config, so its ranks are left out
             return deployment
 
     def _with_vitals(self, deployment: Deployment) -> Deployment:

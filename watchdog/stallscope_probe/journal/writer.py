@@ -100,7 +100,7 @@ class Journal:
         self._lend(owner, ("graph", graph, None))
 
     def _lend(self, owner: object, loan: tuple[str, int, tuple[int, int] | None]) -> None:
-        # A finalizer may run on any thread and in the midst of any method here, so it only leaves word.
+        # A finalizer may run on any thread and in the midst of any method here, so it only queues the loan.
         weakref.finalize(owner, self._released.append, loan).atexit = False
 
     def _collect(self) -> None:

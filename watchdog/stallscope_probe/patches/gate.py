@@ -23,7 +23,7 @@ def decided(state: str, code: PatchReason, reason: str) -> Decision:
 
 
 def decide(bug: Bug, config: Config, check_shape: Callable[[], object]) -> Decision:
-    """`applied` means that nothing speaks against it. Never raises."""
+    """`applied` means that the caller should apply the patch. Never raises."""
     version = process.installed_version("vllm")
     exposure = bug.exposure(version, config.get("runner"))
     if not bug.fits(config):

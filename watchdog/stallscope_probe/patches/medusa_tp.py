@@ -39,7 +39,7 @@ def check_shape(worker: Any) -> None:
 
 def _consider(worker: Any, draft: Any) -> gate.Decision:
     try:
-        holder = vars(draft["vllm_config"]) if "vllm_config" in draft else draft  # the parts of one, to 0.6.3
+        holder = vars(draft["vllm_config"]) if "vllm_config" in draft else draft  # up to 0.6.3 there is no VllmConfig
         parallel = copy.copy(holder["parallel_config"])
         method = holder["model_config"].hf_config.model_type
         config = {"runner": "v0", "spec_method": method, "draft_tp": parallel.tensor_parallel_size}

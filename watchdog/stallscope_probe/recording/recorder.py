@@ -59,7 +59,7 @@ class Replay:
 
 
 class _Place:
-    """A call, and how to tell at a glance that the stack is at it again. A model makes its calls in one order."""
+    """A call site, and what is needed to recognise it without walking the stack. `following` predicts the next."""
 
     __slots__ = (
         "call",

@@ -39,17 +39,17 @@ def _mismatch(context: RuleContext, difference: Difference) -> Cause:
 
 def out_of_sight(context: RuleContext, difference: Difference) -> Cause:
     """Digests that differ are proof even after the rings have overwritten the operation itself."""
-    camps: dict[object, list[str]] = {}
+    by_choice: dict[object, list[str]] = {}
     for name, operation in difference.operations.items():
-        camps.setdefault((operation.digest, operation.openings), []).append(name)
-    largest = max(camps.values(), key=len)
+        by_choice.setdefault((operation.digest, operation.openings), []).append(name)
+    largest = max(by_choice.values(), key=len)
     has_majority = 2 * len(largest) > len(difference.operations)
     return causes.cause(
         context,
         Verdict.COLLECTIVE_MISMATCH if difference.in_form else Verdict.STEP_SKEW,
         at=difference.at,
         summary=(
-            f"The members of group {difference.members[0].side.name} parted before operation {difference.number}, "
+            f"The members of group {difference.members[0].side.name} diverged before operation {difference.number}, "
             "longer ago than the journals reach."
         ),
         blamed=(name for name in difference.operations if not has_majority or name not in largest),

@@ -52,7 +52,7 @@ def _was_alive(process: Process, mark: Mark, marker: Process) -> bool:
 
 
 def _vanished(context: RuleContext, process: Process) -> bool:
-    """It died without a word, and before anyone began to end it. A peer's end says nothing of its own."""
+    """It died with no mark of its own, and before any other process had begun to shut it down."""
     if process.alive or process.marks:
         return False
     return not any(

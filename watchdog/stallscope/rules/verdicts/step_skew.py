@@ -45,7 +45,7 @@ def _opening(context: RuleContext, difference: Difference) -> Cause:
     )
 
 
-class _Tally(NamedTuple):
+class _StepCount(NamedTuple):
     """The steps that a worker runs before its engine's meeting."""
 
     worker: str
@@ -60,20 +60,20 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
     if not entered or max(entered) >= context.stopped_at:
         return None
     by_replica = {engine.process.identity.replica: engine for engine in engines}
-    tallies = [
-        tally
+    counts = [
+        count
         for worker in context.now.core
         if worker.is_worker and (engine := by_replica.get(worker.identity.replica))
-        if (tally := _tally(engine, worker, number))
+        if (count := _step_count(engine, worker, number))
     ]
-    fewest = min((tally.steps for tally in tallies if tally.final), default=None)
-    most = max((tally.steps for tally in tallies), default=0)
+    fewest = min((count.steps for count in counts if count.final), default=None)
+    most = max((count.steps for count in counts), default=0)
     if fewest is None or fewest == most:
         return None
-    behind = [tally.worker for tally in tallies if tally.final and tally.steps == fewest]
-    ahead = [tally.worker for tally in tallies if tally.steps == most]
-    # An engine owes one step a round.
-    off_beat = [tally.worker for tally in tallies if tally.final and tally.steps != tally.rounds]
+    behind = [count.worker for count in counts if count.final and count.steps == fewest]
+    ahead = [count.worker for count in counts if count.steps == most]
+    # An engine should run exactly one step in each round.
+    miscounted = [count.worker for count in counts if count.final and count.steps != count.rounds]
     return causes.cause(
         context,
         Verdict.STEP_SKEW,
@@ -82,8 +82,8 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
             f"At meeting {number} of the DP engines, {messages.names(behind)} {messages.agree(behind, 'has', 'have')} "
             f"run {messages.count(fewest, 'step')} and {messages.names(ahead)} {most}."
         ),
-        blamed=off_beat or ahead,
-        waiting=(tally.worker for tally in tallies),
+        blamed=miscounted or ahead,
+        waiting=(count.worker for count in counts),
     ).outlived_if(_have_met(engines, number) and not _blocks(context, engines, ahead, behind))
 
 
@@ -97,7 +97,7 @@ def _blocks(context: RuleContext, engines: tuple[Member, ...], ahead: list[str],
     return is_awaited and all(each.process.wait and not each.process.is_stopped for each in engines)
 
 
-def _tally(engine: Member, worker: Process, number: int) -> _Tally | None:
+def _step_count(engine: Member, worker: Process, number: int) -> _StepCount | None:
     if {"steps", "queues", "scheduler"} & (worker.blind | engine.process.blind):
         return None
     meeting = engine.side.at(number)
@@ -107,7 +107,7 @@ def _tally(engine: Member, worker: Process, number: int) -> _Tally | None:
     rounds = meeting.round if meeting else None
     if worker.name == engine.process.name:
         steps = meeting.step if meeting else worker.real_steps + worker.dummy_steps
-        return _Tally(worker.name, steps, meeting is not None, rounds)
+        return _StepCount(worker.name, steps, meeting is not None, rounds)
 
     rpcs = {channel.id: channel.begun for channel in engine.process.channels if channel.writes and channel.is_queue}
     inbox = next((channel for channel in worker.channels if channel.id in rpcs), None)
@@ -122,4 +122,4 @@ def _tally(engine: Member, worker: Process, number: int) -> _Tally | None:
         return None
     wait = worker.wait or worker.broken_wait
     is_done = wait is not None and (wait.kind, wait.target, wait.number) == (WaitKind.READ, inbox.id, sent + 1)
-    return _Tally(worker.name, steps, meeting is not None and (inbox.passed > sent or is_done), rounds)
+    return _StepCount(worker.name, steps, meeting is not None and (inbox.passed > sent or is_done), rounds)

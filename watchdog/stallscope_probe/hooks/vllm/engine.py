@@ -38,7 +38,7 @@ def watch_dp_group(engine: Any, process_group: Any) -> None:
 
 
 def _end_round(recorder: Recorder, engine: Any, *args: Any, **kwargs: Any) -> None:
-    """A lockstep engine that is awake owes its peers one forward pass, real or dummy, in each round."""
+    """Unless it sleeps, a lockstep engine must make one forward pass, real or dummy, in each round."""
     if not getattr(engine.model_executor, "is_sleeping", False):
         recorder.round += 1
 

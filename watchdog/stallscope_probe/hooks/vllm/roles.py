@@ -62,7 +62,7 @@ def adopt_worker(worker: Any) -> None:
 
 
 def _adopt_scheduler(core: Any, scheduler: Any) -> None:
-    if not hasattr(core, "vllm_config"):  # V0 to 0.6.3 carries the parts of one
+    if not hasattr(core, "vllm_config"):  # up to 0.6.3, the engine itself has a VllmConfig's fields
         adopt_engine(core, core)
     engine.watch_scheduler(core, scheduler)
 
