@@ -148,6 +148,7 @@ def test_a_peer_that_is_not_understood_is_a_blind_spot(a_job, answer, words):
     assert words in diagnosis["blind_spots"][0]
 
 
+@pytest.mark.slow
 def test_no_snapshot_from_a_peer_hides_the_other_deployments(a_job):
     job = a_job(tp=2).warm()
     nodes = spread(job, [job.ranks[0]], [job.ranks[1]])

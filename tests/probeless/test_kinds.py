@@ -207,6 +207,7 @@ open(f"differ_{rank}.json", "wb").write(torch._C._distributed_c10d._dump_fr_trac
 """
 
 
+@pytest.mark.slow
 def test_real_flight_recorder_dumps(tmp_path):
     env = {"TORCH_FR_BUFFER_SIZE": "100", "GLOO_SOCKET_IFNAME": "lo"}
     with contextlib.ExitStack() as stack:

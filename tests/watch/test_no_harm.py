@@ -5,6 +5,8 @@ import sys
 import time
 from unittest import mock
 
+import pytest
+
 from stallscope.incidents.store import IncidentStore
 from stallscope.watch import recovery
 from tests.processes import Job, until
@@ -23,6 +25,7 @@ for number in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_a_sidecar_killed_as_it_writes_loses_no_stored_incident(a_job, tmp_path, caplog):
     sidecar, chance, log = SteppedSidecar(with_wrong_dtype(a_job(tp=2))), random.Random(0), tmp_path / "log"
     sidecar.step()
@@ -44,6 +47,7 @@ def test_a_pid_that_a_journal_claims_is_neither_traced_nor_signalled(a_job):
     with (
         mock.patch("subprocess.run") as traced,
         mock.patch("os.pidfd_open") as signalled,
+        mock.patch.object(recovery, "_FRONT_END_SECONDS", 0),
         mock.patch.object(recovery, "_kill_holder", wraps=recovery._kill_holder) as tried,
         mock.patch("stallscope.rules.status._PROOF_HANG_SECONDS", 0),
     ):

@@ -52,7 +52,10 @@ def _without_finding(context: RuleContext) -> Status:
         is_starting = context.period.sampled_seconds and any(each.phase == "loading" for each in deployment.core)
         return Status.STARTING if is_starting else Status.HEALTHY
     if context.stopped_at < math.inf:
-        return Status.HEALTHY
+        # vLLM also shuts down after a crash, which a journal that is gone would have shown.
+        was_asked = any(process.identity.root and process.mark("signal") for process in deployment.processes)
+        may_have_crashed = not was_asked and not deployment.is_alive and coverage.lacks_journals(deployment)
+        return Status.UNKNOWN if may_have_crashed else Status.HEALTHY
     if next(coverage.gaps(deployment), None) or not deployment.is_alive:
         return Status.UNKNOWN
     return Status.STARTING if deployment.is_starting else Status.HEALTHY
