@@ -25,6 +25,7 @@ from stallscope_probe.journal.codes import Coded, PatchReason, code_of
 _PATCH_STATES = ("refused", "off", "applied", "not_needed")
 _RECENT_STEPS = 32
 _MAX_WAITS = 16
+_NO_EVIDENCE = ProcessEvidence()
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             ),
             requests=process.backlog.requests if process.is_engine else None,
             oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
-            **vars(assessment.evidence.processes.get(process.name, ProcessEvidence())),
+            **vars(assessment.evidence.processes.get(process.name, _NO_EVIDENCE)),
         )
         if assessment.activities is not None:
             activity = assessment.activities.get(process.name, "")

@@ -5,12 +5,13 @@ import json
 import math
 import re
 import time
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from stallscope.model.snapshot import Process
+from stallscope.model.snapshot import ENGINE_GROUP, Process
 from stallscope.peers import protocol, protocol_v1, transit
 
 if TYPE_CHECKING:
@@ -40,12 +41,31 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class RemoteRun(tuple[Process, ...]):
+    """One deployment's processes on a peer. A reading serves many comparisons, so what they ask of it is kept."""
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(process.identity.key for process in self)
+
+    @cached_property
+    def shared_groups(self) -> frozenset[str]:
+        return shared_groups(self)
+
+
+def shared_groups(processes: Iterable[Process]) -> frozenset[str]:
+    """The ids of the groups by which the parts of a deployment on several nodes know each other."""
+    return frozenset(side.id for each in processes for side in each.groups if side.id and side.required) - {
+        ENGINE_GROUP
+    }
+
+
 class PeerView(NamedTuple):
     sidecar: str
     seen: float
     """The peer's reading was taken no earlier than this, on our clock."""
     alarmed: bool
-    runs: tuple[tuple[Process, ...], ...]
+    runs: tuple[RemoteRun, ...]
 
 
 class PeerClient:
@@ -73,7 +93,7 @@ class PeerClient:
             self.offset = latest
         seen, slack = sent - reading.age, max(0.0, self.offset - earliest)
         runs = tuple(
-            tuple(transit.as_remote(each, self.name, self.offset, slack, seen) for each in run)
+            RemoteRun(transit.as_remote(each, self.name, self.offset, slack, seen) for each in run)
             for run in reading.processes()
         )
         return PeerView(reading.sidecar, seen, reading.alarmed, runs)

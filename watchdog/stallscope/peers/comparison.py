@@ -52,6 +52,8 @@ class CrossReader(GroupReader):
         self.fetched: Fetched = {}
         self.steps: dict[str, tuple[Step, ...]] = {}
         self._counts: list[int] = []
+        self._agreed: dict[Hashable, tuple[Hashable, int]] = {}
+        """By ring: the ring and the number at which they last agreed. A calm peer is read once in many comparisons."""
 
     def across(self, local: Sequence[Ring], remote: Sequence[Ring], *, alarmed: bool) -> dict[Hashable, Window]:
         """More operations for each ring. Unless `alarmed`, no peer is asked: its newest is looked up in ours."""
@@ -85,5 +87,10 @@ class CrossReader(GroupReader):
         number = min(ring.issued, other.issued)
         if self.parted_at is not None:
             number = min(number, self.parted_at - 1)
-        if ring is not other and differ(ring.at(number), other.at(number)):
+        if ring is other or self._agreed.get(ring.key) == (other.key, number):
+            return
+        ours, theirs = ring.at(number), other.at(number)
+        if differ(ours, theirs):
             self.note_difference(ring, other)
+        elif ours and theirs:
+            self._agreed[ring.key] = other.key, number

@@ -11,8 +11,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.snapshot import ENGINE_GROUP, Backlog, Deployment, Membership, Process, Step
-from stallscope.peers.client import PeerClient, PeerFailed
+from stallscope.model.snapshot import Backlog, Deployment, Membership, Process, Step
+from stallscope.peers.client import PeerClient, PeerFailed, RemoteRun, shared_groups
 from stallscope.peers.comparison import CrossReader, RemoteRing
 from stallscope.peers.discovery import CALM_SECONDS, PeerDiscovery
 from stallscope.sources import deployments
@@ -109,7 +109,8 @@ class Mesh:
 
         def completed(process: Process, side: Membership) -> Membership:
             """A difference is held back until it has been traced to its first operation, here or by its nodes."""
-            operations = merged(added.operations.get((process.identity.key, side.id or ""), ()), side.operations)
+            fetched = added.operations.get((process.identity.key, side.id or ""))
+            operations = merged(fetched, side.operations) if fetched else side.operations
             is_traced = not (process.origin and side.id) or side.id in added.parted or len(origins[side.id]) == 1
             kept, agreed_up_to = [], 0
             for each in operations:
@@ -119,11 +120,13 @@ class Mesh:
                 is_first = side.id not in deployment.groups and each.number == agreed_up_to + 1
                 if digests.setdefault(place, mark) == mark or is_traced or is_first:
                     kept.append(each)
-            return side._replace(operations=tuple(kept))
+            is_same = not fetched and len(kept) == len(operations)
+            return side if is_same else side._replace(operations=tuple(kept))
 
         processes = []
         for process in (*deployment.processes, *added.processes):
-            whole = process._replace(groups=tuple(completed(process, side) for side in process.groups))
+            groups = tuple(completed(process, side) for side in process.groups)
+            whole = process if groups == process.groups else process._replace(groups=groups)
             if fetched := added.steps.get(process.identity.key):
                 whole = _with_earlier_steps(whole, fetched)
             processes.append(_without_waits(whole) if _is_stale(whole, deployment.taken) else whole)
@@ -151,34 +154,24 @@ def _without_waits(process: Process) -> Process:
     return process._replace(wait=None, busy=False, steady=False, backlog=backlog, vitals=None, device_issued=0)
 
 
-def _claim(run: Sequence[Process], known: set[str]) -> bool:
+def _claim(run: RemoteRun, known: set[str]) -> bool:
     """Whether the run is new. It may come twice: two sidecars can read one folder, and one can have two addresses."""
-    keys = {process.identity.key for process in run}
-    is_new = len(keys) == len(run) and known.isdisjoint(keys)
-    known |= keys
+    is_new = len(run.keys) == len(run) and known.isdisjoint(run.keys)
+    known |= run.keys
     return is_new
 
 
-def _shared_groups(processes: Iterable[Process]) -> set[str]:
-    return {side.id for each in processes for side in each.groups if side.id and side.required} - {ENGINE_GROUP}
-
-
-def _joined_to(deployment: Deployment, runs: Sequence[Sequence[Process]]) -> list[Process]:
-    groups, rest, joined = (
-        _shared_groups(deployment.processes),
-        [(run, _shared_groups(run)) for run in runs],
-        list[Process](),
-    )
-    while found := [(run, own) for run, own in rest if not own.isdisjoint(groups)]:
-        rest = [(run, own) for run, own in rest if own.isdisjoint(groups)]
-        for run, own in found:
-            joined += run
-            groups |= own
+def _joined_to(deployment: Deployment, runs: Sequence[RemoteRun]) -> list[Process]:
+    groups, rest, joined = set(shared_groups(deployment.processes)), list(runs), list[RemoteRun]()
+    while found := [run for run in rest if not run.shared_groups.isdisjoint(groups)]:
+        rest = [run for run in rest if run.shared_groups.isdisjoint(groups)]
+        joined += found
+        groups.update(*(run.shared_groups for run in found))
     # Nodes may run one deployment under different UIDs. But of two users on one node, only one is part of it.
     uid = deployment.processes[0].identity.uid
-    users = {(process.origin, process.identity.uid) for process in joined}
+    users = {(run[0].origin, run[0].identity.uid) for run in joined}
     shared = {origin for origin, count in Counter(origin for origin, _ in users).items() if count > 1}
-    return [process for process in joined if process.identity.uid == uid or process.origin not in shared]
+    return [process for run in joined if run[0].identity.uid == uid or run[0].origin not in shared for process in run]
 
 
 def _lacks_members(deployment: Deployment, remote: Sequence[Process]) -> bool:

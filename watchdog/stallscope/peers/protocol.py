@@ -26,6 +26,7 @@ from stallscope.model.snapshot import (
     Wait,
     WaitKind,
 )
+from stallscope.peers.lazy_steps import LazySteps
 
 VERSION: Final = 2
 MAX_OPERATIONS: Final = 2048
@@ -72,8 +73,8 @@ class _Steps(Message):
             raise ValueError("the lists differ in length")
         return self
 
-    def unpacked(self) -> list[Step]:
-        return list(map(Step, *vars(self).values()))
+    def unpacked(self) -> Sequence[Step]:
+        return LazySteps(lambda: map(Step, *vars(self).values()))
 
 
 class _Group(Message):

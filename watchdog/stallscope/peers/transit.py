@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from stallscope.model.snapshot import Membership, Operation, Process, Step, Wait
+from stallscope.peers.lazy_steps import LazySteps
 
 _RECENT_STEPS = 40  # more than lie between two meetings of the DP engines
 
@@ -41,7 +43,7 @@ def as_remote(process: Process, origin: str, offset: float, slack: float, seen: 
         wait=moved(process.wait),
         broken_wait=moved(process.broken_wait),
         groups=tuple(side._replace(operations=moved_operations(side.operations, offset)) for side in process.groups),
-        steps=moved_steps(process.steps, offset),
+        steps=LazySteps(partial(moved_steps, process.steps, offset)),
         backlog=process.backlog._replace(starved_since=starved and starved + offset),
         marks=tuple(replace(mark, at=mark.at + offset - slack * (mark.cause == "signal")) for mark in process.marks),
         vitals=vitals and vitals._replace(last_work=vitals.last_work + offset),

@@ -37,7 +37,7 @@ def first_difference(members: Sequence[Member], before: float) -> Difference | N
     sees_steps = not any("steps" in member.process.blind for member in members)
     for number, operations in _by_number(members, before):
         one, *others = operations.values()
-        if any(_fingerprint(other) != _fingerprint(one) for other in others):
+        if len(set(map(_fingerprint, operations.values()))) > 1:
             located = any((other.call.form, other.size) != (one.call.form, one.size) for other in others)
             return Difference(members, number, operations, in_form=True, located=located)
         if sees_steps and any(other.openings != one.openings for other in others):

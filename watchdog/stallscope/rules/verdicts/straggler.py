@@ -34,6 +34,8 @@ def arrivals(deployment: Deployment) -> Iterator[Arrival]:
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
+    if not any(arrival.late for arrival in context.arrivals):
+        return
     by_group: dict[str, list[Arrival]] = {}
     for arrival in context.arrivals:
         by_group.setdefault(arrival.group, []).append(arrival)
