@@ -61,6 +61,18 @@ groups:
           incident_url: *link
           runbook_url: docs/runbook.md#stallscopestraggler
 
+      - alert: StallscopeSomeRequestsStall
+        expr: |
+          group by (deployment, run) (stallscope_incident_info{verdict=~"request_stalled|frontend_stalled"})
+            unless on (deployment, run) ALERTS{alertname="StallscopeHang"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: *cause
+          description: The deployment serves, but some requests, an API server or the DP coordinator stand still.
+          incident_url: *link
+          runbook_url: docs/runbook.md#stallscopesomerequestsstall
+
       - alert: StallscopeProbeMissing
         expr: stallscope_status{status="unknown"} == 1
         for: 10m

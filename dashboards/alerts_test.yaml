@@ -52,6 +52,21 @@ tests:
         eval_time: 7m
         exp_samples: [{labels: '{alertname="StallscopeHang"}', value: 1}]
 
+  - name: a stalled request warns, and a stalled API server that is hung only pages
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="request_stalled",confidence="suspected"}
+        values: 1x8
+      - series: stallscope_incident_info{instance="a:9828",deployment="n",run="s",incident="2",verdict="frontend_stalled",confidence="suspected"}
+        values: 1x8
+      - {series: 'stallscope_status{instance="a:9828",deployment="n",status="hung"}', values: 0 1x7}
+    promql_expr_test:
+      - expr: count by (alertname, deployment) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples:
+          - {labels: '{alertname="StallscopeSomeRequestsStall",deployment="m"}', value: 1}
+          - {labels: '{alertname="StallscopeHang",deployment="n"}', value: 1}
+
   - name: a failed rank pages at once
     interval: 1m
     input_series:

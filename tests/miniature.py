@@ -1,5 +1,6 @@
 """The demo's engine, for tests that need a real hang on real gloo and not vLLM's 15 s to start."""
 
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ FOR_EVER = 10**6
 
 
 def start_rank(stack, sidecar, rank, scenario="skipped-all-reduce", healthy_steps=0, store=None, under=(), **variables):
-    name = variables.get("STALLSCOPE_DEPLOYMENT", scenario)
+    name = re.sub(r"\W", "-", variables.get("STALLSCOPE_DEPLOYMENT", scenario))  # it becomes part of a file:// URL
     command = [sys.executable, "-m", "stallscope.demo.rank", scenario, rank, store or sidecar.folder / f"{name}.store"]
     env = {**sidecar.env, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **variables}
     job = Job([*under, *command, healthy_steps], sidecar.folder / f"{name}.{rank}.log", env, stdin=subprocess.PIPE)

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from stallscope import __version__
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident
-from stallscope.model.finding import Status
+from stallscope.model.finding import Status, worst
 from stallscope_exporters import page, prometheus, report
 from stallscope_exporters.backend import Backend
 
@@ -60,6 +60,14 @@ def _if_unknown(deployment: str | None, names: list[str]) -> dict[str, object]:
     return {"detail": f"No deployment is called {deployment!r}.", "deployments": sorted(set(names))}
 
 
+def _of_replica(diagnosis: Diagnosis, replica: int) -> dict[str, object]:
+    counted = [each for each in diagnosis.deployments if not each.succeeded] or diagnosis.deployments
+    if statuses := [each.replicas[replica] for each in counted if replica in each.replicas]:
+        return {"status": worst(statuses)}
+    known = sorted({number for each in counted for number in each.replicas})
+    return {"status": Status.UNKNOWN, "detail": f"No replica {replica} is in sight.", "replicas": known}
+
+
 def _open_routes(backend: Backend) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
@@ -69,16 +77,19 @@ def _open_routes(backend: Backend) -> APIRouter:
         return JSONResponse({"status": "ok" if backend.works else "stuck"}, 200 if backend.works else 503)
 
     @routes.get("/health/vllm")
-    async def vllm_health(deployment: str | None = None) -> Response:
+    async def vllm_health(deployment: str | None = None, replica: int | None = None) -> Response:
         whole = backend.diagnosis()
-        status = whole.status if deployment is None else whole.only(whole.serving_as(deployment)).status
-        body = {"status": status, **_if_unknown(deployment, [each.name for each in whole.deployments])}
-        return JSONResponse(body, 503 if status in (Status.HUNG, Status.CRASHED) else 200)
+        asked = whole if deployment is None else whole.only(whole.serving_as(deployment))
+        body = {"status": asked.status, **_if_unknown(deployment, [each.name for each in whole.deployments])}
+        if replica is not None:
+            body = {**_of_replica(asked, replica), **{key: value for key, value in body.items() if key != "status"}}
+        return JSONResponse(body, 503 if body["status"] in (Status.HUNG, Status.CRASHED) else 200)
 
     @routes.get("/metrics")
     async def metrics(deployment: str | None = None) -> Response:
         tally = backend.tally()
         tally = replace(tally, incidents={key: n for key, n in tally.incidents.items() if deployment in (None, key[0])})
+        tally = replace(tally, hangs={name: n for name, n in tally.hangs.items() if deployment in (None, name)})
         return Response(prometheus.scrape(_diagnosis(backend, deployment), tally), media_type=CONTENT_TYPE_LATEST)
 
     return routes

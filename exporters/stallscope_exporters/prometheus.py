@@ -100,6 +100,24 @@ class _Families(Collector):
             "deployment verdict",
             (((name, str(verdict)), count) for (name, verdict), count in {**counts, **self._tally.incidents}.items()),
         )
+        hangs = {**{each.name: 0 for each in diagnosis.deployments}, **self._tally.hangs}
+        yield _family(
+            "hangs_total",
+            "Times that an incident has turned hung under this sidecar.",
+            "deployment",
+            (((name,), count) for name, count in hangs.items()),
+        )
+        yield _family(
+            "replica_status",
+            "1 for the status of each DP replica, where there are several.",
+            "deployment replica status",
+            (
+                ((each.name, str(replica), str(status)), 1)
+                for each in diagnosis.deployments
+                for replica, status in each.replicas.items()
+                if len(each.replicas) > 1
+            ),
+        )
         yield _family(
             "patch",
             "1 for the state of each bundled patch.",

@@ -126,7 +126,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
         "What to do": finding.advice,
         "Incident": finding.incident,
     }
-    listing = []
+    listing = [f"{each.id}: {each.state} for {each.still_seconds:.0f} s" for each in finding.requests]
     for side in finding.divergence.sides if finding.divergence else ():
         listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)

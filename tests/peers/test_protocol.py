@@ -26,7 +26,7 @@ def with_unknown_fields(value):
         return list(map(with_unknown_fields, value))
     if not isinstance(value, dict):
         return value
-    is_keyed = {"config", "versions", "blind_spot_codes"}  # by names that are data
+    is_keyed = {"config", "versions", "blind_spot_codes", "hand_overs"}  # by names that are data
     fields = {key: each if key in is_keyed else with_unknown_fields(each) for key, each in value.items()}
     return {**fields, "added_later": {"a": [1]}}
 

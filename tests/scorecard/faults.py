@@ -8,12 +8,13 @@ import random
 import signal
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import httpx
 
 from tests.processes import HTTP, by_name, has_evidence, stallscope, until
-from tests.vllm.servers import DP, TP, TP_ASYNC, Server
+from tests.vllm.servers import DP, LOST_KV, TP, TP_ASYNC, Server
 
 WATCHED_SECONDS = 10
 
@@ -28,6 +29,9 @@ class Fault(NamedTuple):
 
 
 MISMATCH, STALLED = ("collective_mismatch",), ("rank_stalled",)
+FRONT_END, ENGINE = ("frontend_stalled",), ("engine_stalled",)
+BLOCKABLE, WITH_KV = [*TP_ASYNC, "--middleware", "faults.BlockLoop"], [*TP_ASYNC, *LOST_KV]
+CHUNKED = [*TP_ASYNC, "--no-enable-prefix-caching", "--long-prefill-token-threshold", "2"]
 FAULTS = {
     "skip_gather": Fault("skipped logits gather", MISMATCH),
     "skip_all_reduce": Fault("skipped all-reduce", MISMATCH),
@@ -45,7 +49,16 @@ FAULTS = {
     "hold_gil": Fault("rank holds the GIL", STALLED, clears=True),
     "admit_nothing": Fault("scheduler admits nothing", ("engine_stalled",), "engine0", (0,), clears=True),
     "straggle": Fault("steady straggler", ("straggler",), clears=True),
+    "block_loop": Fault("API server's event loop blocked", FRONT_END, "frontend0", (0,), (BLOCKABLE,), clears=True),
+    "stop_server": Fault("API server stopped", FRONT_END, "frontend0", (0,), clears=True),
+    "block_input": Fault("engine's input thread stuck", ENGINE, "engine0", (0,), clears=True),
+    "block_output": Fault("engine's output thread stuck", ENGINE, "engine0", (0,), clears=True),
+    "thrash": Fault("scheduler only preempts", ENGINE, "engine0", (0,), (CHUNKED,), clears=True),
+    "lose_kv": Fault("one request's KV is lost", ("request_stalled",), "engine0", (0,), (WITH_KV,), clears=True),
+    "stop_coordinator": Fault("DP coordinator stopped", FRONT_END, "coordinator0", (0,), (DP,), clears=True),
 }
+SIGNALLED = {"stop_server": "frontend0", "stop_coordinator": "coordinator0"}
+AT_ONCE = ("admit_nothing", "block_loop", "block_input", "thrash")
 
 
 class Trial(NamedTuple):
@@ -72,7 +85,13 @@ def strike(server, name, rank, chance):
     replica = 1 - rank if name == "skip_dummy_step" else None
     server.complete(replica=replica)
     server.await_idle()
-    server.order(name, rank, after=0 if name == "admit_nothing" else chance.randint(2, 60))
+    if name in SIGNALLED or name == "lose_kv":
+        (server.folder / "struck").write_text(str(time.time()))
+        if name in SIGNALLED:
+            os.kill(by_name(server.diagnose())[SIGNALLED[name]]["pid"], signal.SIGSTOP)
+        server.complete_in_background("w9 " * 40, **({} if name in SIGNALLED else {"kv_transfer_params": {"lost": 1}}))
+        return server.struck()
+    server.order(name, rank, after=0 if name in AT_ONCE else chance.randint(2, 60))
     server.complete_in_background(tokens=150, replica=replica)
     return server.struck()
 
@@ -88,13 +107,11 @@ def judge(server, name, rank, struck):
 
 
 def others(server, name, struck):
-    """What vLLM's /health, its watchdog, the Flight Recorder and `diagnose --pid` make of the same fault."""
+    """What vLLM's health routes, its watchdog, the Flight Recorder and `diagnose --pid` make of the same fault."""
+    generates = ThreadPoolExecutor(1).submit(ask, server, "health_generate?timeout_s=5", 7)
     health = "not up yet" if name == "no_rendezvous" else "200 throughout"
     while time.time() < struck + WATCHED_SECONDS and name != "no_rendezvous" and health.startswith("200"):
-        try:
-            code = HTTP.get(f"{server.vllm_url}/health").status_code
-        except httpx.TransportError:
-            code = "down"
+        code = ask(server, "health", 3)
         health = health if code == 200 else f"{code} within {time.time() - struck:.0f} s"
         time.sleep(0.1)
     dumps = [file for file in server.folder.rglob("VLLM_STACK_DUMP*") if "feed timeout" in file.read_text()]
@@ -118,13 +135,24 @@ def others(server, name, struck):
         if traces[1:]
         else f"{len(traces)} of 2 dumps"
     )
-    return health, watchdog, recorder, by_pid
+    return health, "not up yet" if name == "no_rendezvous" else str(generates.result()), watchdog, recorder, by_pid
+
+
+def ask(server, route, seconds):
+    try:
+        return HTTP.get(f"{server.vllm_url}/{route}", timeout=seconds).status_code
+    except httpx.TimeoutException:
+        return "no answer"
+    except httpx.TransportError:
+        return "down"
 
 
 def recover(server, name, rank):
     (server.folder / "struck").unlink()
-    if name == "sigstop":
-        os.kill(by_name(server.diagnose())[f"rank{rank}"]["pid"], signal.SIGCONT)
+    if name == "sigstop" or name in SIGNALLED:
+        os.kill(by_name(server.diagnose())[SIGNALLED.get(name, f"rank{rank}")]["pid"], signal.SIGCONT)
+    if name in ("lose_kv", "thrash"):
+        server.cancel()
 
 
 def score(folder, name, trials, chance):
@@ -157,9 +185,10 @@ def score(folder, name, trials, chance):
 def run(folder, seed, trials, names):
     chance, passed = random.Random(seed), True
     print(
-        "| fault | verdict | right | median s | worst s | evidence s | /health | watchdog | Flight Recorder | `--pid` |"
+        "| fault | verdict | right | median s | worst s | evidence s | /health | /health_generate "
+        "| watchdog | Flight Recorder | `--pid` |"
     )
-    print("|---" * 10 + "|", flush=True)
+    print("|---" * 11 + "|", flush=True)
     for name in names or FAULTS:
         results, told = score(folder, name, trials, chance)
         seconds = [each.seconds for each in results]
@@ -167,7 +196,7 @@ def run(folder, seed, trials, names):
         verdicts = ", ".join(sorted({each.finding["verdict"] for each in results}))
         right = f"{sum(each.is_right for each in results)}/{trials}"
         figures = f"{statistics.median(seconds):.2f}", f"{max(seconds):.2f}", f"{evidence:.2f}" if evidence else "-"
-        print("|", " | ".join((FAULTS[name].title, verdicts, right, *figures, *(told or "----"))), "|", flush=True)
+        print("|", " | ".join((FAULTS[name].title, verdicts, right, *figures, *(told or "-----"))), "|", flush=True)
         for each in results:
             limit = 1 if each.finding["confidence"] == "proved" else 10
             passed &= each.is_right and each.seconds <= limit and (each.evidence_seconds or 0) <= 3

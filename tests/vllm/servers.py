@@ -19,6 +19,8 @@ TP = ["-tp", "2", "--no-async-scheduling", *EAGER, *ON_CPU_RUNNER]
 TP_ASYNC = ["-tp", "2", "--async-scheduling", *EAGER, *ON_CPU_RUNNER]
 PP = ["-pp", "2", *EAGER, *ON_CPU_RUNNER]
 DP = ["-dp", "2", "--api-server-count", "1", "--load-format", "dummy", *EAGER, *ON_CPU_RUNNER]
+_LOST_KV = {"kv_connector": "LostKV", "kv_connector_module_path": "lost_kv", "kv_role": "kv_consumer"}
+LOST_KV = ["--kv-transfer-config", json.dumps(_LOST_KV)]
 
 
 class Client:
@@ -38,8 +40,8 @@ class Client:
             self.kill()
             raise
 
-    def _ask(self, prompt, tokens, replica):
-        body = {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    def _ask(self, prompt, tokens, replica, **more):
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, **more}
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
         connection = http.client.HTTPConnection(self.vllm_url.removeprefix("http://"), timeout=120)
         connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json", **headers})
@@ -48,9 +50,9 @@ class Client:
     def complete(self, prompt="w5 w6 w7", tokens=8, replica=None):
         return Request(self._ask(prompt, tokens, replica)).text()
 
-    def complete_in_background(self, prompt="w5 w6 w7", tokens=200, replica=None):
+    def complete_in_background(self, prompt="w5 w6 w7", tokens=200, replica=None, **more):
         """For a request that a fault may never let finish."""
-        self._pending.append(Request(self._ask(prompt, tokens, replica)))
+        self._pending.append(Request(self._ask(prompt, tokens, replica, **more)))
         return self._pending[-1]
 
     def order(self, fault, rank, after=0):
@@ -68,9 +70,12 @@ class Client:
         """vLLM does not exit while a client still waits for it."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.process.wait(2)
+        self.cancel()
+        return super().wait()
+
+    def cancel(self):
         for request in self._pending:
             request.connection.close()
-        return super().wait()
 
 
 class Request:

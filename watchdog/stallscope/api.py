@@ -23,7 +23,7 @@ from stallscope.model.diagnosis import (
 )
 from stallscope.model.errors import InputError, SidecarError, StallscopeError
 from stallscope.model.finding import Confidence, Departure, Divergence, Finding, KnownBug, Side, Status, Verdict
-from stallscope.model.snapshot import Frame
+from stallscope.model.snapshot import Frame, StalledRequest
 from stallscope.probeless import explain as probeless
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
@@ -51,6 +51,7 @@ __all__ = [
     "Side",
     "SidecarError",
     "StackGroup",
+    "StalledRequest",
     "StallscopeError",
     "Status",
     "StepReport",

@@ -1,7 +1,7 @@
 """Puts readings, findings and evidence together as a Diagnosis."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stallscope import rules
 from stallscope.evidence import stacks
@@ -17,8 +17,8 @@ from stallscope.model.diagnosis import (
     details_of,
 )
 from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
-from stallscope.model.snapshot import Deployment, Membership, PatchState, Process
-from stallscope.rules import coverage, messages
+from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
+from stallscope.rules import coverage, messages, whereabouts
 from stallscope_probe.journal.codes import Coded, PatchReason, code_of
 
 # A patch that is missing on one rank matters more than that it is on the others.
@@ -40,10 +40,16 @@ class Assessment:
     """The engines and workers of a hang that this very reading proves."""
     phase: str | None = None
     """As the rules judged it. If it is left out, they are asked."""
+    replicas: Mapping[int, Status] = field(default_factory=dict)
 
 
 def assessment(context: rules.RuleContext, judged: rules.Judgement, evidence: Evidence) -> Assessment:
-    return Assessment(context, judged.findings, judged.status, evidence, held=judged.held, phase=judged.phase)
+    findings = tuple(
+        whereabouts.added_to(each, context.now, evidence.processes, judged.replicas) for each in judged.findings
+    )
+    return Assessment(
+        context, findings, judged.status, evidence, held=judged.held, phase=judged.phase, replicas=judged.replicas
+    )
 
 
 def diagnosis(
@@ -56,7 +62,7 @@ def diagnosis(
     # They may quote any file's name.
     problems = [Coded(code_of(text), text.encode(errors="replace").decode()) for text in problems]
     at_best = Status.UNKNOWN if problems else Status.HEALTHY
-    ranked = sorted((replace(each, status=worst((each.status, at_best))) for each in assessments), key=_urgency)
+    ranked = sorted((_no_better_than(at_best, each) for each in assessments), key=_urgency)
     counted = [each for each in ranked if not each.context.now.succeeded] or ranked
     processes = tuple(report for each in ranked for report in _processes(each, wall_offset))
     own = [(each, _blind_spots(each)) for each in ranked]
@@ -75,6 +81,11 @@ def diagnosis(
         stack_groups=stacks.grouped(processes),
         taken=taken + wall_offset,
     )
+
+
+def _no_better_than(status: Status, assessment: Assessment) -> Assessment:
+    replicas = {number: worst((own, status)) for number, own in assessment.replicas.items()}
+    return replace(assessment, status=worst((assessment.status, status)), replicas=replicas)
 
 
 def _urgency(assessment: Assessment) -> tuple[bool, int, bool]:
@@ -109,6 +120,7 @@ def _deployment(assessment: Assessment, spots: tuple[str, ...]) -> DeploymentRep
         run=deployment.shared_run,
         succeeded=deployment.succeeded,
         replaced_by=deployment.replaced_by,
+        replicas=assessment.replicas,
     )
 
 
@@ -157,6 +169,8 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             ),
             requests=process.backlog.requests if process.is_engine else None,
             oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
+            rpc=process.rpc,
+            hand_overs={name: deployment.taken - since if since else 0.0 for name, since in process.hand_overs.items()},
             **vars(assessment.evidence.processes.get(process.name, _NO_EVIDENCE)),
         )
         if assessment.activities is not None:
@@ -164,6 +178,22 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             report = replace(report, steps={}, transfers={}, last_progress=None, activity=activity)
             report = replace(report, requests=None, oldest_request_seconds=None)
         yield report
+    yield from _coordinator(deployment)
+
+
+def _coordinator(deployment: Deployment) -> Iterator[ProcessReport]:
+    """It has no journal. Its parent tells only whether it runs."""
+    if parent := next((p for p in deployment.processes if p.alive and "coordinate" in p.hand_overs), None):
+        yield ProcessReport(
+            deployment=deployment.name,
+            name=COORDINATOR,
+            roles=("coordinator",),
+            host=parent.identity.host,
+            pid=parent.identity.coordinator_pid,
+            peer=parent.origin,
+            alive=parent.identity.coordinator_pid is not None,
+            activity=messages.coordinator_activity(parent),
+        )
 
 
 def _patch_states(deployment: Deployment) -> dict[str, dict[PatchState, list[str]]]:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from stallscope_probe.hooks.torch import c10d, graphs, membership
-from stallscope_probe.hooks.vllm import communicators, groups, process, queues, releases, roles, stops
+from stallscope_probe.hooks.vllm import communicators, groups, hand_overs, process, queues, releases, roles, stops
 from stallscope_probe.imports import when_imported
 from stallscope_probe.patches import medusa_tp, rollout
 from stallscope_probe.recording import call_sites
-from stallscope_probe.recording.state import OPERATIONS, QUEUES, SCHEDULER, STEPS, STOPS, Switch
+from stallscope_probe.recording.state import OPERATIONS, QUEUES, REQUESTS, SCHEDULER, STEPS, STOPS, Switch
 
 
 @functools.cache
@@ -31,6 +31,9 @@ def install() -> None:
     _watch(QUEUES, releases.QUEUE_MODULE, queues.watch_queue)
     _watch(QUEUES, releases.REPLIES_MODULE, queues.watch_replies)
     _watch(STOPS, releases.FRONT_END_MODULE, roles.watch_front_end)
+    _watch(REQUESTS, releases.CLIENT_MODULE, hand_overs.watch_client)
+    _watch(REQUESTS, releases.HTTP_SERVER_MODULE, hand_overs.watch_http_server)
+    _watch(REQUESTS, releases.COORDINATOR_MODULE, hand_overs.watch_coordinator)
     _watch(STEPS, medusa_tp.MODULE, medusa_tp.watch)
     for module in releases.WORKER_WRAPPERS:
         _watch(STEPS, module, functools.partial(roles.watch_worker_wrapper, adopt=_adopt_worker))

@@ -13,11 +13,11 @@ function finding(diagnosis, cause) {
     const hasStopped = diagnosis.status === "healthy" && diagnosis.deployments[0]?.phase.startsWith("stop");
     return make("h1", {}, hasStopped ? "vLLM was stopped." : CALM[diagnosis.status]);
   }
-  const [first, ...more] = cause.summary.split(/(?<=\.) (?=In step )/);
+  const [first, ...more] = cause.summary.split(/(?<=\.) (?=In step |\S+ was seen in |The last RPC |This holds up )/);
   return [
     make("h2", {}, `${cause.verdict} (${cause.confidence})`, cause.known_bug && `, known bug ${cause.known_bug}`),
     make("h1", {}, first),
-    make("p", {}, make("b", {}, "Culprit: "), cause.culprits.length ? names(cause.culprits, cause) : "not settled", ". ", more),
+    make("p", {}, make("b", {}, "Culprit: "), cause.culprits.length ? names(cause.culprits, cause) : "not settled", ". ", more.join(" ")),
     make("p", {}, make("b", {}, "What to do: "), cause.advice),
     diagnosis.findings.slice(1).map((each) => make("p", { class: "dim" }, `Followed by ${each.verdict}: ${each.summary}`)),
   ];

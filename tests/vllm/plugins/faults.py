@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-_passed = 0
+_passed = _replica = 0
 _lasting = set()
 
 
@@ -57,7 +57,9 @@ def _in_all_reduce(all_reduce, group, tensor):
     if _lasts("straggle"):
         time.sleep(0.04)
     sudden = ("skip_all_reduce", "wrong_size", "wrong_dtype", "raise", "sigkill", "sigstop", "break_probe")
-    match _is_due(*sudden, "file_lock", "hold_gil", "compile", "nap"):
+    match _is_due(*sudden, "file_lock", "hold_gil", "compile", "nap", "stuck_in_step"):
+        case "stuck_in_step":
+            stuck_in_user_code()
         case "nap":
             time.sleep(3)
         case "file_lock":
@@ -117,8 +119,57 @@ def _dump_flight_recorder():
         (folder / f"trace_{torch.distributed.get_rank()}.json").write_bytes(trace)
 
 
-def _in_allocate_slots(allocate, *args, **kwargs):
-    return None if _lasts("admit_nothing", rank=0) else allocate(*args, **kwargs)
+def _in_allocate_slots(allocate, manager, request, *args, **kwargs):
+    if _lasts("admit_nothing", rank=0):
+        return None
+    if _lasts("thrash", rank=0) and request.status.name == "RUNNING":  # so it preempts the request itself
+        return None
+    return allocate(manager, request, *args, **kwargs)
+
+
+def _in_convert(convert, *args, **kwargs):
+    _blocks("block_input")
+    return convert(*args, **kwargs)
+
+
+def _in_add_request(add, *args, **kwargs):
+    _blocks("block_admission")
+    return add(*args, **kwargs)
+
+
+def _in_encode_into(encode, *args, **kwargs):
+    _blocks("block_output")
+    return encode(*args, **kwargs)
+
+
+def _blocks(fault):
+    """Outside a worker, the rank that is ordered is the DP rank."""
+    if _is_due(fault, rank=_replica):
+        stuck_in_user_code()
+
+
+def stuck_in_user_code():
+    struck = os.path.join(os.environ["FAULT_FOLDER"], "struck")
+    while os.access(struck, os.F_OK):
+        time.sleep(0.05)
+
+
+class BlockLoop:
+    """For `--middleware faults.BlockLoop`: a synchronous call on the API server's event loop."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        if scope.get("path") == "/v1/completions":
+            _blocks("block_loop")
+        await self.app(scope, receive, send)
+
+
+def _in_busy_loop(run, engine):
+    global _replica  # noqa: PLW0603
+    _replica = engine.engine_index
+    return run(engine)
 
 
 def _in_enqueue_output(enqueue, worker, output):
@@ -144,7 +195,10 @@ def install():
         return
     from vllm.distributed.parallel_state import GroupCoordinator
     from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
     from vllm.v1.executor.multiproc_executor import WorkerProc
+    from vllm.v1.serial_utils import MsgpackEncoder
     from vllm.v1.worker.cpu_worker import CPUWorker
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -153,4 +207,8 @@ def install():
     _around(Worker, "execute_dummy_batch", _in_dummy_batch)
     _around(CPUWorker, "init_device", _in_init_device)
     _around(KVCacheManager, "allocate_slots", _in_allocate_slots)
+    _around(EngineCoreProc, "run_busy_loop", _in_busy_loop)
+    _around(EngineCore, "preprocess_add_request", _in_convert)
+    _around(Scheduler, "add_request", _in_add_request)
+    _around(MsgpackEncoder, "encode_into", _in_encode_into)
     _around(WorkerProc, "enqueue_output", _in_enqueue_output)

@@ -125,8 +125,11 @@ def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -
         return {"scheduler_output": scheduler_output.of(process, step, notes.scheduler_outputs, patient=patient)}
 
     tasks: list[Task] = [("scheduler", process, output)]
+    # The probe notes the stack of a socket thread that is held, which says more than the main thread's.
+    if process.alive and not (process.held_since("receive") or process.held_since("send")):
+        tasks.append(("py-spy", process, stack))
     if process.alive:
-        tasks += [("py-spy", process, stack), ("psutil", process, lambda: {"os": process_state.of(pid())})]
+        tasks.append(("psutil", process, lambda: {"os": process_state.of(pid())}))
     return tasks
 
 
@@ -135,7 +138,7 @@ def _noted_stack(process: Process, notes: Notes) -> ProcessEvidence:
     noted, raised = notes.stack(), process.mark("raise")
     if raised and raised.site and not process.alive:
         return ProcessEvidence(raised.site, "exception")
-    if noted and noted[0] >= process.progress and noted[1]:
+    if noted and noted[1] and noted[0] >= min(filter(None, process.hand_overs.values()), default=process.progress):
         return ProcessEvidence(stacks.without_probe(noted[1]), "probe")
     last = max((op for side in process.groups for op in side.operations[-1:]), key=lambda op: op.entered, default=None)
     return ProcessEvidence(last.call.site, "last collective") if last and last.call.site else ProcessEvidence()

@@ -11,7 +11,7 @@ from stallscope.incidents import record
 from stallscope.incidents.event_log import log_event
 from stallscope.incidents.store import IncidentStore
 from stallscope.model.diagnosis import Diagnosis, Event, Incident
-from stallscope.model.finding import Finding, Verdict
+from stallscope.model.finding import Finding, Status, Verdict
 from stallscope.model.snapshot import Deployment
 from stallscope.rules.earlier import Carried, Recorded, Seen, carry_over, is_proof
 
@@ -32,6 +32,7 @@ class IncidentTracker:
         """`journals` is the folder that is watched. Open incidents of other folders are left to their sidecars."""
         self.store, self._journals = store, journals
         self.opened: Counter[tuple[str, Verdict]] = Counter()
+        self.hangs: Counter[str] = Counter()
         self._open: dict[str, _Open] = {}
         for incident in (store.get(each.id) for each in reversed(store.summaries()) if each.closed is None):
             if incident and incident.diagnosis.findings and (not journals or incident.journals in (None, journals)):
@@ -87,7 +88,11 @@ class IncidentTracker:
             stored, case.has_evidence = diagnosis, has_evidence
         cause = stored.findings[0]
         incident = replace(case.incident, verdict=cause.verdict, summary=cause.summary, diagnosis=stored)
+        before = case.incident.diagnosis.status
         self._put(case, record.with_changes(incident, diagnosis))
+        if diagnosis.status is Status.HUNG and before is not Status.HUNG:
+            self.hangs[deployment.name] += 1
+            _announce(logging.ERROR, "status_changed", case.incident, status=diagnosis.status, previous=before)
 
     def mark_terminated(self, run: str) -> None:
         case = self._open[run]
@@ -99,7 +104,7 @@ class IncidentTracker:
             incident = record.with_event(case.incident, "incident_closed", detail=reason)
             self._put(case, replace(incident, closed=incident.events[-1].time))
             self.store.in_use.discard(incident.id)
-            _announce(logging.INFO, "closed", incident, reason=reason)
+            _announce(logging.INFO, "incident_closed", incident, reason=reason)
 
     def close_restarted(self, deployments: Sequence[Deployment]) -> None:
         names = {deployment.name for deployment in deployments}
@@ -130,7 +135,9 @@ class IncidentTracker:
         case = self._open[deployment.run] = _Open(incident, proofs, has_evidence=False)
         self.store.in_use.add(incident.id)
         self.opened[deployment.name, head.verdict] += 1
-        _announce(logging.ERROR if is_proof(head) else logging.WARNING, "opened", incident)
+        self.hangs[deployment.name] += diagnosis.status is Status.HUNG
+        level = logging.ERROR if is_proof(head) else logging.WARNING
+        _announce(level, "incident_opened", incident, status=diagnosis.status)
         return case
 
     def _put(self, case: _Open, incident: Incident) -> None:
@@ -151,7 +158,7 @@ def _announce(level: int, event: str, incident: Incident, **extra: str) -> None:
     head = incident.diagnosis.findings[0]
     log_event(
         level,
-        f"incident_{event}",
+        event,
         incident=incident.id,
         deployment=incident.deployment,
         verdict=head.verdict,

@@ -73,6 +73,9 @@ class ProcessReport:
     scheduler_output: Mapping[str, Any] | None = None
     os: Mapping[str, Any] | None = None
     gpu: Gpu | None = None
+    rpc: str | None = None
+    hand_overs: Mapping[str, float] = field(default_factory=dict)
+    """Those on a request's way that are watched, each with the seconds for which it has been held."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,8 @@ class DeploymentReport:
     replaced_by: str | None = None
     """The name of a later start of it that overlapped this one."""
     blind_spot_details: tuple[BlindSpot, ...] = ()
+    replicas: Mapping[int, Status] = field(default_factory=dict)
+    """By DP rank. Replicas that run in lockstep all have the deployment's status."""
 
 
 @dataclass(frozen=True)
@@ -220,6 +225,8 @@ class Tally:
     sources_up: Mapping[str, bool]
     gpus: Mapping[tuple[str, str], Gpu] = field(default_factory=dict)
     """By deployment and process."""
+    hangs: Mapping[str, int] = field(default_factory=dict)
+    """By deployment: how often an incident has turned `hung`."""
 
 
 DIAGNOSIS = TypeAdapter(Diagnosis)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stallscope.model.snapshot import Frame
+from stallscope.model.snapshot import Frame, StalledRequest
 
 
 class _Word(str, enum.Enum):
@@ -24,6 +24,8 @@ class Verdict(_Word):
     ENGINE_STALLED = "engine_stalled"
     STARTUP_STALLED = "startup_stalled"
     STRAGGLER = "straggler"
+    FRONTEND_STALLED = "frontend_stalled"
+    REQUEST_STALLED = "request_stalled"
 
 
 PROOFS = frozenset({Verdict.COLLECTIVE_MISMATCH, Verdict.STEP_SKEW, Verdict.DEADLOCK, Verdict.RANK_FAILED})
@@ -65,6 +67,14 @@ ADVICE = {
     Verdict.STRAGGLER: (
         "The deployment serves, at the pace of this rank. Check its GPU's throttling, its CPU affinity, and what else "
         "runs beside it."
+    ),
+    Verdict.FRONTEND_STALLED: (
+        "Read the culprit's stack for a blocking call in a middleware, a tokenizer or a logger. A stopped process "
+        "needs SIGCONT. vLLM does not start a dead coordinator again, so restart the deployment."
+    ),
+    Verdict.REQUEST_STALLED: (
+        "Other requests may be served as usual. For remote KV, check the prefill side and the KV connector; for a "
+        "request that is passed over, check LoRA slots and its size. It ends when its client gives up."
     ),
 }
 
@@ -165,3 +175,5 @@ class Finding:
     known_bug_details: KnownBug | None = None
     outlived: bool = False
     """Of a proof: the ranks have all finished steps since, so it does not explain a later wait."""
+    requests: tuple[StalledRequest, ...] = ()
+    """Of `request_stalled`: those that have stood still the longest."""

@@ -12,6 +12,7 @@ from stallscope.model.observed import Observed
 Config = Mapping[str, bool | int | str]
 Phase = Literal["loading", "compiling", "capturing", "serving", "sleeping"]
 ENGINE_GROUP = "dp_engines"
+COORDINATOR = "coordinator0"
 
 UNNUMBERED = 0
 """In place of the number of an operation or a message, which a stack does not give."""
@@ -153,6 +154,17 @@ class Mark:
     """Of a signal: it is the SIGKILL with which a sidecar ended a hang."""
 
 
+@dataclass(frozen=True)
+class StalledRequest:
+    id: str
+    state: str
+    """As vLLM names it."""
+    age_seconds: float
+    still_seconds: float
+    """For how long the scheduler has run and left it as it is."""
+    kv_connector: str | None = None
+
+
 class Backlog(NamedTuple):
     """An engine's unfinished requests."""
 
@@ -161,6 +173,11 @@ class Backlog(NamedTuple):
     remote_kv: int = 0
     oldest_seconds: float = 0.0
     schedules: int = 0
+    stalled: tuple[StalledRequest, ...] = ()
+    passed_over: int = 0
+    """How many of them the scheduler is known to leave aside while it serves others."""
+    thrashing_since: float | None = None
+    """Since when the scheduler has only preempted and recomputed."""
 
 
 class Vitals(NamedTuple):
@@ -212,6 +229,8 @@ class Identity:
     """The ids of groups that it has destroyed. Their other members may have forgotten them."""
     blind_spot_codes: Mapping[str, str] = field(default_factory=dict)
     """By text."""
+    coordinator_pid: int | None = None
+    """Of the DP coordinator that it started, while that lives. It is in its own namespace, and only for people."""
 
     @property
     def order(self) -> tuple[float, str]:
@@ -227,6 +246,9 @@ class Identity:
         if "worker" in self.roles:
             return f"rank{self.rank or 0}"
         return f"engine{self.replica}" if "engine" in self.roles else "frontend"
+
+
+_NO_HAND_OVERS: Mapping[str, float | None] = {}
 
 
 class Process(NamedTuple):
@@ -266,6 +288,10 @@ class Process(NamedTuple):
     remote_pid: int | None = None
     observed: Observed | None = None
     """For a process without the probe. Its counters are unused, and its times are UNTIMED unless a log has them."""
+    hand_overs: Mapping[str, float | None] = _NO_HAND_OVERS
+    """Those on a request's way that its probe watches, each with the time since which it has been held."""
+    rpc: str | None = None
+    """Of a worker: the last RPC that it read."""
 
     @property
     def device_is_behind(self) -> bool:
@@ -284,6 +310,9 @@ class Process(NamedTuple):
     @property
     def is_stopped(self) -> bool:
         return self.vitals is not None and self.vitals.is_stopped
+
+    def held_since(self, hand_over: str) -> float | None:
+        return self.hand_overs.get(hand_over)
 
     def step(self, serial: int) -> Step | None:
         return next((step for step in reversed(self.steps) if step.serial == serial), None)

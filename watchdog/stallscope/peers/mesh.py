@@ -150,7 +150,8 @@ def _is_stale(process: Process, now: float) -> bool:
 
 def _without_waits(process: Process) -> Process:
     """For an old reading: its operations were issued all the same, but its waits may have ended since."""
-    backlog = Backlog(requests=process.backlog.requests)
+    # A request that has stood still for seconds is no news, and its finding must not come and go with each reading.
+    backlog = Backlog(requests=process.backlog.requests, stalled=process.backlog.stalled)
     return process._replace(wait=None, busy=False, steady=False, backlog=backlog, vitals=None, device_issued=0)
 
 

@@ -21,6 +21,7 @@ from stallscope.model.snapshot import (
     Operation,
     Phase,
     Process,
+    StalledRequest,
     Step,
     Vitals,
     Wait,
@@ -111,6 +112,9 @@ class _Backlog(Message):
     remote_kv: int = 0
     oldest_seconds: float = 0.0
     schedules: int = 0
+    stalled: tuple[StalledRequest, ...] = ()
+    passed_over: int = 0
+    thrashing_since: float | None = None
 
 
 class _Vitals(Message):
@@ -143,6 +147,8 @@ class _Process(Message):
     vitals: _Vitals | None
     device_issued: int
     device_finished: int
+    hand_overs: dict[str, float | None] = {}
+    rpc: str | None = None
 
     def unpacked(self) -> Process:
         groups = ({**vars(side), "operations": _operations(side.operations)} for side in self.groups)

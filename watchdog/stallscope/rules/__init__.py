@@ -1,12 +1,12 @@
 """`assess` decides what is wrong with a deployment, with or without the probe. It has no clock and no I/O."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Process
-from stallscope.rules import earlier, probeless
+from stallscope.rules import earlier, probeless, replicas
 from stallscope.rules.context import Limits, RuleContext
 from stallscope.rules.status import held_by_proof, phase_of, status_of
 from stallscope.rules.verdicts import findings_of
@@ -27,6 +27,7 @@ class Judgement:
     """The engines and workers of a hang that this very reading proves."""
     doubt: Unseen | None = None
     """Without the probe: why the status is `unknown`."""
+    replicas: Mapping[int, Status] = field(default_factory=dict)
 
 
 def assess(context: RuleContext) -> Judgement:
@@ -44,4 +45,6 @@ def judge(context: RuleContext, found: Sequence[Finding]) -> Judgement:
     findings = tuple(seen.finding for seen in carried.findings)
     held = () if context.period else tuple(held_by_proof(context, found))
     doubt = probeless.doubt(context) if context.period and not findings else None
-    return Judgement(findings, status_of(context, findings), phase_of(context), carried, held, doubt)
+    status = status_of(context, findings)
+    by_replica = replicas.statuses(context, findings, status)
+    return Judgement(findings, status, phase_of(context), carried, held, doubt, by_replica)

@@ -7,7 +7,7 @@ from stallscope.model.snapshot import Deployment, Member
 from stallscope.rules import messages
 from stallscope_probe.journal.codes import Coded
 
-_NEEDED_FOR_HEALTH = frozenset({"operations", "queues", "steps", "scheduler", "stops"})
+_NEEDED_FOR_HEALTH = frozenset({"operations", "queues", "steps", "scheduler", "stops", "requests"})
 
 
 def gaps(deployment: Deployment) -> Iterator[Coded]:

@@ -82,7 +82,15 @@ def activity(process: Process) -> str:
         return "has work queued on its GPU"
     if process.busy:
         return f"is busy in step {process.steps[-1].serial}" if process.steps else f"is {process.phase}"
+    if "accept" in process.hand_overs:
+        return "has its event loop blocked" if process.held_since("accept") else "serves HTTP"
     return "is outside any step"
+
+
+def coordinator_activity(parent: Process) -> str:
+    if parent.identity.coordinator_pid is None:
+        return "has ended"
+    return "is stopped by a signal" if parent.held_since("coordinate") else "runs"
 
 
 def waiting_place(process: Process, wait: Wait) -> str:

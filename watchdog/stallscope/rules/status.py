@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from stallscope.model.finding import Confidence, Finding, Status, Verdict
 from stallscope.model.links import linked_to
 from stallscope.model.observed import ObservedPeriod
-from stallscope.model.snapshot import Process
+from stallscope.model.snapshot import COORDINATOR, Process
 from stallscope.rules import coverage, probeless
 from stallscope.rules.context import Limits, RuleContext
-from stallscope.rules.verdicts import engine_stalled
+from stallscope.rules.verdicts import engine_stalled, frontend_stalled, request_stalled
 from stallscope.rules.waits import is_idle, owes_reply
 
 _PROOF_HANG_SECONDS = 1.0
@@ -28,7 +28,8 @@ def status_of(context: RuleContext, findings: Sequence[Finding]) -> Status:
         return Status.HUNG
     present = [finding for finding in findings if not finding.outlived]
     is_suspicion = bool(present) and present[0].confidence is Confidence.SUSPECTED
-    return Status.HUNG if is_suspicion and _shows_no_work(context, present[0]) else Status.DEGRADED
+    suspicions = (finding for finding in present if is_suspicion and finding.confidence is Confidence.SUSPECTED)
+    return Status.HUNG if any(_stops_serving(context, finding) for finding in suspicions) else Status.DEGRADED
 
 
 def held_by_proof(context: RuleContext, findings: Sequence[Finding]) -> list[Process]:
@@ -90,21 +91,33 @@ def _longest_wait(context: RuleContext, processes: Sequence[Process]) -> float:
     return context.age(min(since, default=context.now.taken))
 
 
-def _shows_no_work(context: RuleContext, finding: Finding) -> bool:
+def _stops_serving(context: RuleContext, finding: Finding) -> bool:
+    """Whether a suspicion has come to mean that new requests get no answer, and will not."""
+    named = [process for process in context.now.processes if process.alive and process.name in finding.culprits]
     if finding.verdict is Verdict.STRAGGLER:
         return False
-    suspects = [p for p in context.now.core if p.alive and (p.name in finding.culprits or not finding.culprits)]
-    starving = finding.verdict is Verdict.ENGINE_STALLED  # its loop may turn all the while
+    if finding.verdict is Verdict.REQUEST_STALLED:
+        return any(request_stalled.loses_every_request(context, engine) for engine in named)
+    if COORDINATOR in finding.culprits:  # replicas that are kept busy never need to be woken
+        since = frontend_stalled.coordinator_down_since(context) or context.now.taken
+        still = context.age(max([since, *(process.progress for process in context.now.core)]))
+        return frontend_stalled.needs_coordinator(context) and still >= context.limits.hang_seconds
+    if finding.verdict is Verdict.FRONTEND_STALLED and len(named) < len(frontend_stalled.api_servers(context)):
+        return False
+    suspects = named if finding.culprits else [process for process in context.now.core if process.alive]
     signs = [
-        max(
-            process.vitals.last_work,
-            (engine_stalled.starved_since(context, process) or 0) if starving else process.progress,
-        )
-        if process.vitals
-        else context.now.taken
+        max(process.vitals.last_work, _last_moved(context, finding, process)) if process.vitals else context.now.taken
         for process in suspects
     ]
     return context.age(max(signs, default=context.now.taken)) >= context.limits.hang_seconds
+
+
+def _last_moved(context: RuleContext, finding: Finding, process: Process) -> float:
+    if finding.verdict is Verdict.ENGINE_STALLED:  # its loop may turn all the while
+        return stuck.since if (stuck := engine_stalled.stuck_in(context, process)) else 0
+    if finding.verdict is Verdict.FRONTEND_STALLED:
+        return held.since if (held := frontend_stalled.held_in(context, process)) else 0
+    return process.progress
 
 
 def phase_of(context: RuleContext) -> str:

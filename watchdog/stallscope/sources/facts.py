@@ -49,6 +49,11 @@ class _GroupId(_OfLane):
     id: str
 
 
+class _RpcFact(BaseModel):
+    id: Count
+    name: str
+
+
 class _CallFact(BaseModel):
     id: Count
     signature: Count
@@ -118,6 +123,7 @@ class Facts:
         self.channels: dict[int, ChannelFact] = {}
         self.calls: dict[int, SignedCall] = {}
         self.graphs: dict[int, list[tuple[SignedCall, int]]] = {}
+        self.rpcs: dict[int, str] = {}
         self.consumed = 0
         self.lanes = 0
         self.wall_offset = 0.0
@@ -176,6 +182,9 @@ class Facts:
                 new = _CallFact.model_validate(fact)
                 call = Call(new.kind, new.transport, new.dtype, new.reduce_op, new.root, frames(new.site))
                 self.calls[new.id] = SignedCall(call, new.signature)
+            case "rpc":
+                rpc = _RpcFact.model_validate(fact)
+                self.rpcs[rpc.id] = rpc.name
             case "graph":
                 graph = _GraphFact.model_validate(fact)
                 self.graphs[graph.id] = [(self.calls[call], size) for call, size in graph.operations]

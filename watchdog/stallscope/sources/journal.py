@@ -11,9 +11,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
-from stallscope.model.snapshot import Backlog, Channel, Frame, Mark, Membership, Phase, Process, Wait, WaitKind
+from stallscope.model.snapshot import (
+    Backlog,
+    Channel,
+    Frame,
+    Mark,
+    Membership,
+    Phase,
+    Process,
+    StalledRequest,
+    Wait,
+    WaitKind,
+)
 from stallscope.sources.facts import DamagedJournal, Facts, MarkNote, StackNote, frames, unframe
 from stallscope.sources.rings import OperationRing
 from stallscope.sources.steps import StepRing
@@ -24,6 +35,8 @@ _PHASES: tuple[Phase, ...] = get_args(Phase)
 _CAUSES: tuple[Literal["signal", "teardown", "exit", "raise"], ...] = ("signal", "teardown", "exit", "raise")
 _WAIT_KINDS = {kind.value: WaitKind[kind.name] for kind in layout.WaitKind}
 _OUTPUTS = TypeAdapter(list[dict[str, Any]])
+_STALLED = TypeAdapter(tuple[StalledRequest, ...], config=ConfigDict(allow_inf_nan=False))
+_HAND_OVERS = {layout.FIRST_HAND_OVER + each: each.name.lower() for each in layout.HandOver}
 
 _ATTEMPTS = 3
 _HEARTBEAT_SECONDS = 0.5
@@ -42,6 +55,7 @@ class JournalFile:
         self.rings: dict[int, OperationRing] = {}
         self._marks: dict[str, Mark] = {}
         self._notes_seen = 0
+        self._stalled: tuple[StalledRequest, ...] = ()
         self._killed_at: float | None = None
         """The only field that another thread than the reader's may set."""
         self._final: Process | None = None
@@ -106,10 +120,12 @@ class JournalFile:
             dummy_steps=words[layout.DUMMY_STEPS],
             empty_steps=words[layout.EMPTY_STEPS],
             left_real_step=second[layout.LEFT_REAL_STEP] / 1e9,
-            backlog=_backlog(words),
+            backlog=_backlog(words, self._stalled_requests(words)),
             marks=marks,
             device_issued=words[layout.MARKS_ISSUED],
             device_finished=second[layout.MARKS_FINISHED],
+            hand_overs=_hand_overs(words),
+            rpc=self.facts.rpcs.get(second[layout.RPC]),
         )
         process = _without_survived_wait(process)
         if holder is None:
@@ -129,6 +145,14 @@ class JournalFile:
             return _OUTPUTS.validate_python(self._note("scheduler"))
         except UNREADABLE:
             return []
+
+    def _stalled_requests(self, words: "array.array[int]") -> tuple[StalledRequest, ...]:
+        if not words[layout.STALLED_REQUESTS]:
+            self._stalled = ()
+            return ()
+        with contextlib.suppress(*UNREADABLE):  # while the note is being rewritten, the last one stands
+            self._stalled = _STALLED.validate_python(self._note("requests"))
+        return self._stalled
 
     def _two_readings(self) -> tuple["array.array[int]", "array.array[int]"]:
         """Of the words, with facts that fit them: a lane that changed hands meanwhile holds another group's counts."""
@@ -299,11 +323,22 @@ def _blind(mask: int) -> frozenset[str]:
     return frozenset(str(family.name).lower() for family in layout.Blind if mask & family) if mask else frozenset()
 
 
-def _backlog(words: "array.array[int]") -> Backlog:
+def _hand_overs(words: "array.array[int]") -> dict[str, float | None]:
+    return {
+        name: None if words[word] == layout.HAND_OVER_MOVES else words[word] / 1e9
+        for word, name in _HAND_OVERS.items()
+        if words[word]
+    }
+
+
+def _backlog(words: "array.array[int]", stalled: tuple[StalledRequest, ...]) -> Backlog:
     return Backlog(
         requests=words[layout.REQUESTS],
         starved_since=words[layout.STARVED_SINCE] / 1e9 or None,
         remote_kv=words[layout.REMOTE_KV_REQUESTS],
         oldest_seconds=words[layout.OLDEST_REQUEST_MS] / 1e3,
         schedules=words[layout.SCHEDULES],
+        stalled=stalled,
+        passed_over=words[layout.PASSED_OVER_REQUESTS],
+        thrashing_since=words[layout.THRASHING_SINCE] / 1e9 or None,
     )

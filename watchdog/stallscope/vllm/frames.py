@@ -15,6 +15,9 @@ _COLLECTIVE = re.compile(
 _TRANSFER = re.compile(r"i?(send|recv)(_object|_tensor_dict)?$|wait_for_comm$")
 _DEVICE = re.compile(r"synchronize$|^_to_list$|^cu(da)?\w*(Synchronize|Memcpy)|^_pythonize|^_get_sample_results")
 _PLUMBING = re.compile(r"(?:^|/)(?:torch/|vllm/distributed/(?!eplb)|contextlib\.py|typing_extensions\.py)")
+_WAITING = re.compile(
+    r"(?:^|/)(?:(?:asyncio|concurrent|multiprocessing|uvloop|zmq)/|(?:queue|selectors|socket|subprocess|threading)\.py$)"
+)
 _BATCH_SYNC = frozenset(
     {"num_tokens_across_dp", "coordinate_batch_across_dp", "_run_ar", "sync_cudagraph_and_dp_padding"}
 )
@@ -187,6 +190,11 @@ def call_site(stack: Stack) -> Stack:
     """As the probe has it: the innermost frame that is not plumbing, and its nearest caller in another file."""
     callers = [each for each in stack if not _is_plumbing(each)]
     return (*callers[:1], *[each for each in callers if each.file != callers[0].file][:1])
+
+
+def own_work(stack: Stack) -> Stack:
+    """The call site of whatever a thread does, past the libraries in which every thread waits."""
+    return call_site(tuple(frame for frame in stack if not _WAITING.search(frame.file)))
 
 
 def _is_plumbing(frame: Frame) -> bool:

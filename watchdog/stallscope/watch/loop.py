@@ -30,6 +30,7 @@ class View:
     problems: tuple[str, ...] = ()
     incidents_opened: Mapping[tuple[str, Verdict], int] = field(default_factory=dict)
     sources_up: Mapping[str, bool] = field(default_factory=lambda: {"py-spy": True, "psutil": True})
+    hangs: Mapping[str, int] = field(default_factory=dict)
 
 
 class Loop:
@@ -66,7 +67,8 @@ class Loop:
                 self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
         assessments = (*probed, *(self._filer.file_unprobed(each, snapshot) for each in attached))
         self._reader.alarmed = frozenset(each.context.now.run for each in probed if self._is_alarming(each))
-        self.view = View(self._reader.latest, assessments, problems, dict(self._tracker.opened), self._sources_up)
+        opened, hangs = dict(self._tracker.opened), dict(self._tracker.hangs)
+        self.view = View(self._reader.latest, assessments, problems, opened, self._sources_up, hangs)
         self._filer.forget(assessments)
         self._remove_expired(probed, snapshot)
 

@@ -112,7 +112,7 @@ class Sidecar:
         if self._reader.mesh.discovery.is_configured:
             up["peers"] = not self._reader.mesh.problems
         by_process = {key: latest[uuid] for key, uuid in _gpu_uuids(view).items() if uuid in latest}
-        return Tally(view.incidents_opened, {**up, **view.sources_up, **self._gpus.sources_up}, by_process)
+        return Tally(view.incidents_opened, {**up, **view.sources_up, **self._gpus.sources_up}, by_process, view.hangs)
 
     def _sample_vitals(self) -> None:
         self._loop.inbox.put(self._reader.adopt_vitals, self._reader.vitals_of(self._loop.view.reading))

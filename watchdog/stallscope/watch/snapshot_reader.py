@@ -94,7 +94,13 @@ class SnapshotReader:
     def vitals_of(self, reading: Reading) -> Mapping[str, Vitals]:
         """Of the deployments in which something has stood still. A busy or idle one costs nothing."""
         deployments = reading.snapshot.deployments
-        quiet = [p for each in deployments if _stands_still(each) for p in each.core if p.alive and not p.origin]
+        quiet = [
+            process
+            for each in deployments
+            if _stands_still(each)
+            for process in each.local
+            if process.alive and _serves(process)
+        ]
         probed = {process.pid for each in deployments for process in each.processes if process.pid}
         with self._sampling:
             self._sampled_journals = reading.journals
@@ -151,8 +157,16 @@ def _stands_still(deployment: Deployment, seconds: float = _QUIET_SECONDS) -> bo
         since = (
             process.heartbeat + (_QUIET_SECONDS - seconds),
             process.backlog.starved_since,
+            process.backlog.thrashing_since,
+            *process.hand_overs.values(),
             process.progress if is_held else None,
         )
         return min((each for each in since if each), default=deployment.taken)
 
-    return any(p.alive and (p.seen or deployment.taken) - oldest(p) > seconds for p in deployment.core)
+    watched = (process for process in deployment.processes if process.alive and _serves(process))
+    return any((process.seen or deployment.taken) - oldest(process) > seconds for process in watched)
+
+
+def _serves(process: Process) -> bool:
+    """A script that only holds an engine may stand still for as long as it likes."""
+    return process.is_worker or process.is_engine or "accept" in process.hand_overs

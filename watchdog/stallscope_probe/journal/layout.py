@@ -52,6 +52,14 @@ NOTE_SERIAL: Final = 23
 LEFT_REAL_STEP: Final = 24  # when an empty or a dummy step last followed a real one
 WALL_OFFSET: Final = 25  # the wall clock less the monotonic one, at the last heartbeat
 FACT_EDITION: Final = 26  # odd while the facts are being rewritten
+RPC: Final = 27  # on a worker: the id of the last RPC that it read
+STALLED_REQUESTS: Final = 28  # how many the note `requests` lists
+PASSED_OVER_REQUESTS: Final = 29
+THRASHING_SINCE: Final = 30
+
+# One word for each HandOver: 0 if it is not watched, HAND_OVER_MOVES, or the time since which it has been held.
+FIRST_HAND_OVER: Final = 32
+HAND_OVER_MOVES: Final = 1
 
 # Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
 FIRST_LANE_WORD: Final = 64
@@ -83,7 +91,8 @@ NOTES: Final = {
     "exit": (_NOTES_OFFSET + 2 * _MARK_SIZE, _MARK_SIZE),
     "raise": (_NOTES_OFFSET + 3 * _MARK_SIZE, _MARK_SIZE),
     "stack": (_NOTES_OFFSET + 4 * _MARK_SIZE, 4 * _MARK_SIZE),
-    "scheduler": (_NOTES_OFFSET + 8 * _MARK_SIZE, 16 * _MARK_SIZE),
+    "scheduler": (_NOTES_OFFSET + 8 * _MARK_SIZE, 15 * _MARK_SIZE),
+    "requests": (_NOTES_OFFSET + 23 * _MARK_SIZE, _MARK_SIZE),
 }
 
 # A ring record's last word is CHECK_SALT xor all its other words, so that a torn or unwritten record is refused.
@@ -135,6 +144,17 @@ class WaitKind(enum.IntEnum):
     RENDEZVOUS = 4
 
 
+class HandOver(enum.IntEnum):
+    """The places on a request's way, other than its steps, at which it may be held."""
+
+    ACCEPT = 0  # an API server's event loop
+    RECEIVE = 1  # an engine's input thread
+    ADMIT = 2  # an engine's loop, which passes requests to the scheduler
+    SEND = 3  # an engine's output thread
+    DELIVER = 4  # an API server's output handler
+    COORDINATE = 5  # the DP coordinator, as its parent sees it
+
+
 class Blind(enum.IntFlag):
     """What a process no longer records, because a hook failed or found nothing to hook."""
 
@@ -145,6 +165,7 @@ class Blind(enum.IntFlag):
     STOPS = 16
     NOTES = 32
     DEVICE = 64
+    REQUESTS = 128
 
 
 def is_lockstep(group: str) -> bool:

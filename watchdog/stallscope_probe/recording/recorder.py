@@ -35,6 +35,7 @@ Form = tuple[str, str, Any, str | None, int]
 
 _pack_operation = layout.OPERATION.pack_into
 _OPERATION_SIZE = layout.OPERATION.size
+_MAX_RPC_NAMES = 256
 
 
 class _Listing:
@@ -95,7 +96,11 @@ class Recorder:
         self.is_capturing: Callable[[], bool] = bool
         self.outputs: deque[tuple[int, Any]] = deque(maxlen=4)
         self.scheduler: Any = None
-        self.scheduled_at = 0
+        self.scheduled_at = self.finished_requests = 0
+        self.started_request: tuple[str, int] | None = None
+        """The id and priority of the last that the scheduler took up."""
+        self.hand_overs: dict[layout.HandOver, Any] = {}
+        self._rpcs: dict[str, int] = {}
         self.marks: set[str] = set()
         self._step = [0] * 10
         self._draft_flags = 0
@@ -194,6 +199,12 @@ class Recorder:
         self.words[layout.SCHEDULES] += 1
         if tokens:
             self.words[PROGRESS] = self.scheduled_at = monotonic_ns()
+
+    def begin_rpc(self, name: str) -> None:
+        if name not in self._rpcs and len(self._rpcs) < _MAX_RPC_NAMES:
+            self._rpcs[name] = len(self._rpcs) + 1
+            self.journal.add_fact("rpc", id=self._rpcs[name], name=name[:80])
+        self.words[layout.RPC] = self._rpcs.get(name, 0)
 
     def blind_spot(self, code: Unrecorded, text: str) -> None:
         """`text` follows the process's name."""

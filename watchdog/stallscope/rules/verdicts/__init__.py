@@ -10,9 +10,11 @@ from stallscope.rules.verdicts import (
     deadlock,
     device_stalled,
     engine_stalled,
+    frontend_stalled,
     left_out,
     rank_failed,
     rank_stalled,
+    request_stalled,
     stalls,
     startup_stalled,
     step_skew,
@@ -51,8 +53,12 @@ def suspicions(context: RuleContext) -> list[Cause]:
     stall = stalls.find(context)
     if context.now.is_starting:
         return [cause] if stall and (cause := startup_stalled.explain(context, stall)) else []
+    coordinator = frontend_stalled.of_coordinator(context, stall.waiting if stall else ())
+    if coordinator and frontend_stalled.needs_coordinator(context):  # it explains why the ranks wait
+        return [coordinator]
     if cause := device_stalled.explain(context, stall):
         return [cause]
     if stall:
         return [rank_stalled.explain(context, stall)]
-    return [*engine_stalled.find(context), *straggler.find(context)]
+    held = [*frontend_stalled.find(context), *engine_stalled.find(context)]
+    return [*held, *([coordinator] if coordinator else []), *request_stalled.find(context), *straggler.find(context)]

@@ -1,18 +1,75 @@
-"""Requests or RPCs wait, and no token is scheduled for them."""
+"""An engine takes no request in, gives its requests no new token, or sends no output back."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Process
-from stallscope.rules import causes, messages
+from stallscope.rules import causes, hand_overs, messages
 from stallscope.rules.context import Cause, RuleContext
+
+_THREADS = {"receive": "its input thread is stuck or has ended", "send": "its output thread is stuck or has ended"}
+_LOOP = {"admit": "requests wait, and its loop does not take them up"}
+
+
+class Stuck(NamedTuple):
+    since: float
+    summary: str
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
-    starved = [(since, engine) for engine in context.now.core if (since := starved_since(context, engine))]
-    if not starved:
-        return
-    since, engine = min(starved, key=lambda each: each[0])
+    stuck = [(found, engine) for engine in context.now.core if (found := stuck_in(context, engine))]
+    if stuck:
+        first, blamed = min(found for found, _ in stuck), [engine.name for _, engine in stuck]
+        yield causes.cause(context, Verdict.ENGINE_STALLED, at=first.since, summary=first.summary, blamed=blamed)
+
+
+def stuck_in(context: RuleContext, engine: Process) -> Stuck | None:
+    if not engine.is_engine or not engine.alive or engine.is_stopped:
+        return None
+    return (
+        _held(context, engine, hand_overs.first_held(context, engine, _THREADS))
+        or _starved(context, engine)
+        or _thrashing(context, engine)
+        or _held(context, engine, _loop_held(context, engine))
+    )
+
+
+def _held(context: RuleContext, engine: Process, held: hand_overs.Held | None) -> Stuck | None:
+    if held is None:
+        return None
+    return Stuck(held.since, f"{engine.name} has held requests up for {context.age(held.since):.0f} s: {held.what}.")
+
+
+def _loop_held(context: RuleContext, engine: Process) -> hand_overs.Held | None:
+    """New requests wait through a long step as a matter of course, so all of the replica must be at rest."""
+    held = hand_overs.first_held(context, engine, _LOOP) or hand_overs.silent(context, engine)
+    if held is None:
+        return None
+    replica = [process for process in context.now.core if process.identity.replica == engine.identity.replica]
+    is_at_rest = all(
+        process.phase == "serving"
+        and not (process.busy or process.device_is_behind)
+        and context.quiet_for(process) >= context.limits.stall_seconds
+        for process in replica
+    )
+    return held if is_at_rest and engine.wait is None else None
+
+
+def _thrashing(context: RuleContext, engine: Process) -> Stuck | None:
+    since = engine.backlog.thrashing_since
+    if since is None or min(context.now.taken, engine.heartbeat) - since < context.limits.stall_seconds:
+        return None
+    return Stuck(
+        since,
+        f"{engine.name} has only preempted and recomputed for {context.age(since):.0f} s, and none of its "
+        f"{messages.count(engine.backlog.requests, 'request')} has got a token further. Its KV cache may be too small.",
+    )
+
+
+def _starved(context: RuleContext, engine: Process) -> Stuck | None:
+    if (since := starved_since(context, engine)) is None:
+        return None
     backlog = engine.backlog
     summary = (
         f"{engine.name} has scheduled no token for {context.age(since):.0f} s, "
@@ -20,14 +77,16 @@ def find(context: RuleContext) -> Iterator[Cause]:
     )
     if backlog.remote_kv:
         summary += f" {backlog.remote_kv} of them {'waits' if backlog.remote_kv == 1 else 'wait'} for remote KV."
-    blamed = [each.name for _, each in starved]
-    yield causes.cause(context, Verdict.ENGINE_STALLED, at=since, summary=summary, blamed=blamed)
+    return Stuck(since, summary)
 
 
 def starved_since(context: RuleContext, engine: Process) -> float | None:
     since = engine.backlog.starved_since
     if since is None or not engine.alive or engine.is_stopped or "scheduler" in engine.blind:
         return None
+    is_running = context.age(engine.heartbeat) < context.limits.stall_seconds
+    if is_running and 0 < engine.backlog.requests <= engine.backlog.passed_over:
+        return None  # it has nothing that it could schedule
     workers = [p for p in context.now.core if p.is_worker and p.identity.replica == engine.identity.replica]
     # A long step is not starvation, and neither is sleep.
     if any(worker.phase != "serving" or _is_in_real_step(context, worker) for worker in workers):

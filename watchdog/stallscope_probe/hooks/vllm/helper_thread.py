@@ -4,14 +4,15 @@ import sys
 import threading
 import time
 
-from stallscope_probe.hooks.vllm import scheduler_output
+from stallscope_probe.hooks.vllm import scheduler_output, stalled_requests
 from stallscope_probe.recording import call_sites, gauges
 from stallscope_probe.recording.recorder import Recorder
-from stallscope_probe.recording.state import NOTES, SCHEDULER
+from stallscope_probe.recording.state import NOTES, REQUESTS, SCHEDULER
 
 _TICK_SECONDS = 0.25
 _OVERSTAY_NS = 400_000_000
 _STACK_EVERY_NS = 1_000_000_000
+_SCAN_EVERY_NS = 700_000_000
 
 
 def start(recorder: Recorder) -> None:
@@ -24,6 +25,7 @@ class _HelperThread:
         self._dumped_at = 0
         self._stack_at = 0
         self._requests_since = 0
+        self._scan, self._scanned_at = stalled_requests.RequestScan(), 0
 
     def run(self) -> None:
         while True:
@@ -31,21 +33,34 @@ class _HelperThread:
             if SCHEDULER.recorder and self._recorder.scheduler is not None:
                 with SCHEDULER.guard():
                     self._count_requests(now)
-            progress = gauges.last_progress(self._recorder)
-            if NOTES.recorder and now - progress > _OVERSTAY_NS:
+            held_thread = None
+            if REQUESTS.recorder:
+                with REQUESTS.guard():
+                    held_thread = gauges.look_at_hand_overs(self._recorder, now)
+                    self._scan_requests(now)
+            if NOTES.recorder:
                 with NOTES.guard():
-                    self._take_notes(progress, now)
+                    self._take_notes(now, held_thread)
             time.sleep(_TICK_SECONDS)
 
-    def _take_notes(self, progress: int, now: int) -> None:
-        recorder = self._recorder
-        if self._dumped_at != progress:
+    def _take_notes(self, now: int, held_thread: int | None) -> None:
+        recorder, progress = self._recorder, gauges.last_progress(self._recorder)
+        overstays = now - progress > _OVERSTAY_NS
+        if overstays and self._dumped_at != progress:
             self._dumped_at = progress
             scheduler_output.dump(recorder)
-        if now - self._stack_at > _STACK_EVERY_NS:
+        if (overstays or held_thread) and now - self._stack_at > _STACK_EVERY_NS:
             self._stack_at = now
-            frames = call_sites.stack(sys._current_frames().get(recorder.thread))
+            frames = call_sites.stack(sys._current_frames().get(held_thread or recorder.thread))
             recorder.journal.set_note("stack", {"at": now, "frames": frames})
+
+    def _scan_requests(self, now: int) -> None:
+        recorder = self._recorder
+        if recorder.scheduler is not None and now - self._scanned_at > _SCAN_EVERY_NS:
+            self._scanned_at = now
+            counts = gauges.schedules(recorder), recorder.finished_requests
+            stalled = self._scan.look(recorder.scheduler(), now, *counts, recorder.started_request)
+            gauges.set_stalled_requests(recorder, *stalled)
 
     def _count_requests(self, now: int) -> None:
         recorder = self._recorder

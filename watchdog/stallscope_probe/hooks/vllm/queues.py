@@ -55,11 +55,13 @@ def _begin_read(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any
     return polls + wait_word(WaitKind.READ, channel.lane) + channel.passed + 1
 
 
-def _end_read(_message: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
+def _end_read(message: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
     recorder, thread = QUEUES.recorder, threads.current
     if recorder is not None and not thread.in_operation:
         recorder.received = _channel(recorder, queue, writes=False).pass_one(foreground=thread.foreground)
         recorder.touch()
+        if type(message) is tuple and len(message) == releases.RPC_LENGTH:
+            recorder.begin_rpc(message[0] if type(message[0]) is str else "<function>")
 
 
 def _promise(recorder: Recorder, worker: Any, *args: Any, **kwargs: Any) -> None:

@@ -69,7 +69,26 @@ V2_RUNNERS: Final = frozenset({"vllm.v1.worker.gpu.model_runner", "vllm.v1.worke
 
 DRAFTERS: Final = ("drafter", "speculator")  # the V1 and the V2 model runner
 
-ENGINE_LOOPS: Final = ("_initialize_kv_caches", "run_busy_loop")  # an exception in these is the engine's failure
+BUSY_LOOP: Final = "run_busy_loop"
+ENGINE_LOOPS: Final = ("_initialize_kv_caches", BUSY_LOOP)  # an exception in these is the engine's failure
+
+# A request's way around the steps.
+HTTP_SERVER_MODULE: Final = "uvicorn.server"
+CLIENT_MODULE: Final = "vllm.v1.engine.core_client"
+ASYNC_CLIENT: Final = "AsyncMPClient"
+COORDINATOR_MODULE: Final = "vllm.v1.engine.coordinator"
+INPUT_THREADS: Final = ("process_input_sockets", "process_input_socket")
+OUTPUT_THREADS: Final = ("process_output_sockets", "process_output_socket")
+WAITS_FOR_NEXT: Final = frozenset({"poll", "recv_multipart", "get"})  # what those threads call when they have no work
+
+RPC_CALL: Final = "collective_rpc"
+RPC_LENGTH: Final = 4  # its method's name or a pickled function, args, kwargs, and the rank that replies
+
+# A request's states in which the scheduler waits for something else, and those in which it waits for the client.
+BLOCKED_STATES: Final = frozenset(
+    {"WAITING_FOR_REMOTE_KVS", "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR", "WAITING_FOR_FSM"}
+)
+CLIENTS_TURN: Final = frozenset({"WAITING_FOR_STREAMING_REQ"})
 
 Parameter = tuple[int, str]
 """Its position, counting `self`, and its name."""

@@ -57,12 +57,12 @@ def _expand(
         "num_requests": len(scheduled),
         "num_scheduled_tokens": _by_request(list(scheduled.items())),
         "scheduled_new_reqs": [
-            {"req_id": _clip(request), "prompt_token_ids_len": length, "num_computed_tokens": done}
+            {"req_id": clip(request), "prompt_token_ids_len": length, "num_computed_tokens": done}
             for request, length, done in new[:_MAX_NEW_REQUESTS]
         ],
         "num_computed_tokens": _by_request(_computed(cached)),
         "num_spec_decode_tokens": _by_request([(request, len(ids)) for request, ids in list(drafts.items())]),
-        "finished_req_ids": [_clip(request) for request in list(finished)[:_MAX_REQUESTS]],
+        "finished_req_ids": [clip(request) for request in list(finished)[:_MAX_REQUESTS]],
         "truncated": len(scheduled) > _MAX_REQUESTS or len(new) >= _MAX_NEW_REQUESTS,
     }
 
@@ -80,10 +80,10 @@ def _computed(cached: Any) -> list[tuple[str, int]]:
 
 
 def _by_request(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
-    return {_clip(request): int(count) for request, count in itertools.islice(counts, _MAX_REQUESTS)}
+    return {clip(request): int(count) for request, count in itertools.islice(counts, _MAX_REQUESTS)}
 
 
-def _clip(request_id: object) -> str:
+def clip(request_id: object) -> str:
     """Clients choose request ids. Plain and short, so that a full dump always fits its slot."""
     return "".join(c if " " <= c <= "~" and c not in '"\\' else "?" for c in str(request_id)[-_MAX_ID_LENGTH:])
 

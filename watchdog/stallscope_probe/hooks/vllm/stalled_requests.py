@@ -1,0 +1,127 @@
+"""Finds the requests that do not move. The helper thread looks at the scheduler's table about once a second."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stallscope_probe.hooks.vllm import releases, scheduler_output
+
+_MAX_TABLE = 8192
+_MAX_RUNNING = 64
+_MAX_WAITING = 256
+_MAX_LISTED = 32
+_LISTED_AFTER_NS = 1_000_000_000
+# A scheduler may reorder its queue a little, or pass over a request for a step or two.
+_LEAST_OVERTAKINGS = 2
+_LEAST_PREEMPTIONS = 2
+_ROOMY_KV_USAGE = 0.5
+
+
+class Stalled(NamedTuple):
+    requests: list[dict[str, object]]
+    """Those that have stood still the longest."""
+    passed_over: int = 0
+    """How many requests the scheduler is known to leave aside while it serves others."""
+    thrashing_since: int = 0
+    """Since when it has only preempted and recomputed."""
+
+
+@dataclass(slots=True)
+class _Tracked:
+    first_seen: int
+    state: str
+    outputs: int
+    computed: int
+    """The most that it has ever had, since a preempted request computes the same tokens again."""
+    preemptions: int
+    still_ns: int = 0
+    overtakings: int = 0
+
+
+class RequestScan:
+    def __init__(self) -> None:
+        self._tracked: dict[str, _Tracked] = {}
+        self._known: frozenset[str] | None = None
+        """All ids at the last look; None if there were too many."""
+        self._looked_at = self._moved_at = self._preemptions = 0
+        self._schedules = self._finished = 0
+        self._started: tuple[str, int] | None = None
+
+    def look(self, scheduler: Any, now: int, schedules: int, finished: int, started: tuple[str, int] | None) -> Stalled:
+        """`started` has the id and priority of the last request that the scheduler took up."""
+        table = getattr(scheduler, "requests", {}).copy()  # one call, so the engine's thread cannot come between
+        requests = list(itertools.islice(table.values(), _MAX_TABLE))
+        known, self._known = self._known, frozenset(table) if len(table) < _MAX_TABLE else None
+        # Time in which nobody asked the scheduler is not the scheduler's: a long step, or a script at other work.
+        elapsed = now - self._looked_at if schedules != self._schedules and self._looked_at else 0
+        has_moved = finished != self._finished or not elapsed
+        newest = started if started != self._started and started and known and started[0] not in known else None
+        self._looked_at, self._schedules, self._finished, self._started = now, schedules, finished, started
+        if not requests or getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED":
+            self._tracked, self._moved_at, self._preemptions = {}, now, 0
+            return Stalled([])
+
+        # In a queue that is merely long, no request starts before one that came earlier and is as urgent.
+        newcomer = newest[1] if newest and _has_room(scheduler) else None
+        earlier, self._tracked = self._tracked, {}
+        for request in _worth_tracking(requests):
+            new = _track(request, now)
+            old = self._tracked[request.request_id] = earlier.get(request.request_id, new)
+            self._preemptions += new.preemptions - old.preemptions
+            if old is new:
+                continue
+            if new.outputs > old.outputs or new.computed > old.computed:
+                has_moved, old.still_ns, old.overtakings = True, 0, 0
+            elif new.state != old.state:
+                old.still_ns = old.overtakings = 0
+            else:
+                old.still_ns += elapsed
+                old.overtakings += newcomer is not None and newcomer >= getattr(request, "priority", 0)
+            old.state, old.outputs, old.preemptions = new.state, new.outputs, new.preemptions
+            old.computed = max(old.computed, new.computed)
+        if has_moved or len(scheduler.running) > _MAX_RUNNING:
+            self._moved_at, self._preemptions = now, 0
+        return self._stalled(now, is_asked=elapsed > 0)
+
+    def _stalled(self, now: int, *, is_asked: bool) -> Stalled:
+        aside = {
+            key: each
+            for key, each in self._tracked.items()
+            if each.state in releases.BLOCKED_STATES or each.overtakings >= _LEAST_OVERTAKINGS
+        }
+        longest = sorted(aside.items(), key=lambda item: -item[1].still_ns)[:_MAX_LISTED]
+        listed: list[dict[str, object]] = [
+            {
+                "id": scheduler_output.clip(key),
+                "state": each.state,
+                "age_seconds": round((now - each.first_seen) / 1e9, 1),
+                "still_seconds": round(each.still_ns / 1e9, 1),
+            }
+            for key, each in longest
+            if each.still_ns >= _LISTED_AFTER_NS
+        ]
+        is_thrashing = self._preemptions >= _LEAST_PREEMPTIONS
+        return Stalled(listed, len(aside) if is_asked else 0, self._moved_at if is_thrashing else 0)
+
+
+def _has_room(scheduler: Any) -> bool:
+    """Under pressure, a scheduler may rightly prefer requests that fit, or whose prefix is cached."""
+    has_seat = len(scheduler.running) < getattr(scheduler, "max_num_running_reqs", 0)
+    return has_seat and getattr(scheduler.kv_cache_manager, "usage", 1) < _ROOMY_KV_USAGE
+
+
+def _worth_tracking(requests: list[Any]) -> list[Any]:
+    """The oldest that run, and the oldest that wait for anything but their own client."""
+    states = type(requests[0].status)
+    running = states.RUNNING
+    waits = {each for each in states if each.name.startswith(("WAITING", "PREEMPTED"))}
+    waits -= {each for each in waits if each.name in releases.CLIENTS_TURN}
+    return [
+        *itertools.islice((each for each in requests if each.status is running), _MAX_RUNNING),
+        *itertools.islice((each for each in requests if each.status in waits), _MAX_WAITING),
+    ]
+
+
+def _track(request: Any, now: int) -> _Tracked:
+    preemptions = getattr(request, "num_preemptions", 0)
+    return _Tracked(now, request.status.name, request.num_output_tokens, request.num_computed_tokens, preemptions)
