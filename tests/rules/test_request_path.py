@@ -81,6 +81,15 @@ def test_a_silent_api_server_is_suspected_and_a_silent_script_is_not(a_job):
     assert gist(job, 61, silent=[job.frontend]) == ("healthy", [])
 
 
+def test_the_first_reading_after_the_machine_was_paused_suspects_nobody(a_job):
+    job = at_rest(a_job(tp=2))
+    watches(job.engines[0], HandOver.SEND, held=True)
+    for process in job.processes:
+        process.vitals = None
+
+    assert job.diagnose(after=300) == ("healthy", [])
+
+
 def test_a_blocked_loop_that_shows_work_is_not_hung(a_job):
     job = at_rest(a_job(tp=2))
     watches(job.frontend, HandOver.ACCEPT, held=True).is_seen(last_work=time.monotonic() + 50)

@@ -44,9 +44,7 @@ class Assessment:
 
 
 def assessment(context: rules.RuleContext, judged: rules.Judgement, evidence: Evidence) -> Assessment:
-    findings = tuple(
-        whereabouts.added_to(each, context.now, evidence.processes, judged.replicas) for each in judged.findings
-    )
+    findings = whereabouts.added_to(judged.findings, context.now, evidence.processes, judged.replicas)
     return Assessment(
         context, findings, judged.status, evidence, held=judged.held, phase=judged.phase, replicas=judged.replicas
     )

@@ -1,6 +1,6 @@
 """Adds to a stall's summary what its culprit is doing, and which replicas it holds up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stallscope.model.diagnosis import ProcessEvidence
@@ -16,6 +16,17 @@ _MOVING = (Verdict.STRAGGLER, Verdict.REQUEST_STALLED)
 
 
 def added_to(
+    findings: Sequence[Finding],
+    deployment: Deployment,
+    evidence: Mapping[str, ProcessEvidence],
+    replicas: Mapping[int, Status],
+) -> tuple[Finding, ...]:
+    # A suspicion beside a proof that holds is the incident's stored cause, which has been told in full.
+    is_past = any(is_proof(finding) and not finding.outlived for finding in findings)
+    return tuple(each if is_past else _told(each, deployment, evidence, replicas) for each in findings)
+
+
+def _told(
     finding: Finding, deployment: Deployment, evidence: Mapping[str, ProcessEvidence], replicas: Mapping[int, Status]
 ) -> Finding:
     culprits = [deployment.by_name[name] for name in finding.culprits if name in deployment.by_name]

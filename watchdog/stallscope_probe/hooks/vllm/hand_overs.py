@@ -135,12 +135,15 @@ def _socket_thread(loops: Collection[str], count: Callable[[], int]) -> Watched 
     running = ((thread, name) for thread in sys._current_frames() for name in _functions(thread) if name in loops)
     if (found := next(running, None)) is None:
         return None
-    thread, loop = found
+    (thread, loop), has_waited = found, False
 
-    def look() -> Look:
+    def look() -> Look | None:
+        nonlocal has_waited
         functions = _functions(thread)
         called = functions[: functions.index(loop)][-1:] if loop in functions else []
-        return Look(count(), releases.WAITS_FOR_NEXT.isdisjoint(called))
+        waits = not releases.WAITS_FOR_NEXT.isdisjoint(called)
+        has_waited |= waits  # a release that waits in some other way must not look stuck
+        return Look(count(), not waits) if has_waited else None
 
     return Watched(look, thread)
 

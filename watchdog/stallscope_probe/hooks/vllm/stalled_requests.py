@@ -79,7 +79,7 @@ class RequestScan:
                 old.overtakings += newcomer is not None and newcomer >= getattr(request, "priority", 0)
             old.state, old.outputs, old.preemptions = new.state, new.outputs, new.preemptions
             old.computed = max(old.computed, new.computed)
-        if has_moved or len(scheduler.running) > _MAX_RUNNING:
+        if has_moved or len(getattr(scheduler, "running", ())) > _MAX_RUNNING:
             self._moved_at, self._preemptions = now, 0
         return self._stalled(now, is_asked=elapsed > 0)
 
@@ -106,8 +106,8 @@ class RequestScan:
 
 def _has_room(scheduler: Any) -> bool:
     """Under pressure, a scheduler may rightly prefer requests that fit, or whose prefix is cached."""
-    has_seat = len(scheduler.running) < getattr(scheduler, "max_num_running_reqs", 0)
-    return has_seat and getattr(scheduler.kv_cache_manager, "usage", 1) < _ROOMY_KV_USAGE
+    has_seat = len(getattr(scheduler, "running", ())) < getattr(scheduler, "max_num_running_reqs", 0)
+    return has_seat and getattr(getattr(scheduler, "kv_cache_manager", None), "usage", 1) < _ROOMY_KV_USAGE
 
 
 def _worth_tracking(requests: list[Any]) -> list[Any]:

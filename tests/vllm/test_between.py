@@ -1,0 +1,33 @@
+"""The releases between the known bugs and the current one, which most fleets run."""
+
+import os
+import signal
+
+from tests.processes import by_name
+from tests.vllm.known_bugs import on
+from tests.vllm.servers import EAGER, Server
+from tests.vllm.test_faults import gist
+from tests.vllm.test_healthy import assert_in_step, traffic
+
+FLAGS = ["-tp", "2", *EAGER, "--max-model-len", "256", "--dtype", "float32"]
+VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
+
+
+@on("0.19.1+cpu", "0.27.1+cpu")
+def test_it_is_watched_from_the_api_server_to_the_ranks(tmp_path, release):
+    with Server(tmp_path, FLAGS, release=release, variables=VARIABLES, faults=True) as server:
+        traffic(server)
+        processes = by_name(assert_in_step(server, "tp"))
+        assert [*processes["frontend0"]["hand_overs"], *processes["engine0"]["hand_overs"]] == [
+            *("accept", "deliver"),
+            *("receive", "admit", "send"),
+        ]
+
+        os.kill(processes["frontend0"]["pid"], signal.SIGSTOP)
+        assert gist(server.first_finding()) == ("frontend_stalled", "suspected", ["frontend0"])
+        os.kill(processes["frontend0"]["pid"], signal.SIGCONT)
+        server.status_becomes("healthy")
+
+        server.order("skip_all_reduce", 1, after=7)
+        server.complete_in_background(tokens=50)
+        assert gist(server.first_finding()) == ("collective_mismatch", "proved", ["rank1"])
