@@ -84,6 +84,7 @@ def test_a_hidden_process_is_not_traced_and_a_stack_from_before_its_last_move_is
     assert "another PID namespace" in evidence.problems[0]
 
 
+@pytest.mark.slow
 def test_a_source_that_hangs_costs_only_its_own_evidence(pid, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(process_state, "of", lambda _: release.wait())

@@ -64,6 +64,7 @@ def test_a_tp_group_is_rebuilt_again_and_again(a_job, request):
 
 
 @pytest.mark.parametrize("is_read_meanwhile", [False, True])
+@pytest.mark.slow
 def test_more_groups_and_pairs_come_and_go_than_the_tables_could_hold(a_job, is_read_meanwhile):
     job = a_job(tp=2)
     for number in range(6000):

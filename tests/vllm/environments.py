@@ -34,6 +34,7 @@ _ON_GPU_RUNNER = Recipe(platform="nogpu.v1:platform", variables={**_EAGER, "TRIT
 
 RECIPES = {
     CURRENT: _ON_CPU_RUNNER,
+    "0.36.0": _ON_CPU_RUNNER,
     COMPILING: Recipe(("nogpu.cpu_platform:install",), cpu_torch=True),
     V2_RUNNER: Recipe(
         ("nogpu.cpu_platform:install",),

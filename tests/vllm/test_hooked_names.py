@@ -37,7 +37,7 @@ def test_what_is_hooked_still_subclasses_pickles_and_shows_its_signature(tmp_pat
     assert {"WorkerWrapperBase", "EngineCore", "ProcessGroup.allreduce"} <= set(found["checked"])
 
 
-@on(CURRENT, "0.6.3.post1", "0.9.2", "0.10.2", "0.11.0", "0.11.1", "0.12.0", "0.19.1+cpu", "0.27.1+cpu")
+@on(CURRENT, "0.6.3.post1", "0.9.2", "0.10.2", "0.11.0", "0.11.1", "0.12.0", "0.19.1+cpu", "0.27.1+cpu", "0.36.0")
 def test_every_hooked_name_and_parameter_is_the_wheels(tmp_path, release):
     found = printed_by("hooked_names.py", tmp_path, release)
 

@@ -60,8 +60,9 @@ def _end_read(message: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
     if recorder is not None and not thread.in_operation:
         recorder.received = _channel(recorder, queue, writes=False).pass_one(foreground=thread.foreground)
         recorder.touch()
-        if type(message) is tuple and len(message) == releases.RPC_LENGTH:
-            recorder.begin_rpc(message[0] if type(message[0]) is str else "<function>")
+        if type(message) is tuple and len(message) >= -releases.RPC_METHOD:
+            method = message[releases.RPC_METHOD]
+            recorder.begin_rpc(method if type(method) is str else "<function>")
 
 
 def _promise(recorder: Recorder, worker: Any, *args: Any, **kwargs: Any) -> None:

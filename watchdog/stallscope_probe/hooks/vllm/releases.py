@@ -82,7 +82,8 @@ OUTPUT_THREADS: Final = ("process_output_sockets", "process_output_socket")
 WAITS_FOR_NEXT: Final = frozenset({"poll", "recv_multipart", "get"})  # what those threads call when they have no work
 
 RPC_CALL: Final = "collective_rpc"
-RPC_LENGTH: Final = 4  # its method's name or a pickled function, args, kwargs, and the rank that replies
+# Where an RPC's tuple has the method's name or a pickled function. From the end, since 0.36 puts an id in front.
+RPC_METHOD: Final = -4
 
 # A request's states in which the scheduler waits for something else, and those in which it waits for the client.
 BLOCKED_STATES: Final = frozenset(

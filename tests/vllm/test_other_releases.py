@@ -1,4 +1,4 @@
-"""The releases between the known bugs and the current one, which most fleets run."""
+"""The releases around the current one: those that most fleets run, and the newest."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ FLAGS = ["-tp", "2", *EAGER, "--max-model-len", "256", "--dtype", "float32"]
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 
-@on("0.19.1+cpu", "0.27.1+cpu")
+@on("0.19.1+cpu", "0.27.1+cpu", "0.36.0")
 def test_it_is_watched_from_the_api_server_to_the_ranks(tmp_path, release):
     with Server(tmp_path, FLAGS, release=release, variables=VARIABLES, faults=True) as server:
         traffic(server)

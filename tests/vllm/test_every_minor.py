@@ -1,0 +1,125 @@
+"""The probe's table of names, held against the source in the official wheel of each minor release. Nothing is run."""
+
+import ast
+import functools
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from stallscope_probe.hooks.vllm import releases
+from tests.vllm import environments
+
+RELEASES = """
+0.13.0 0.14.1 0.15.1 0.16.0 0.17.1 0.18.1 0.19.1 0.20.2 0.21.0 0.22.1 0.23.0 0.24.0 0.25.1 0.26.0 0.27.1 0.28.0 0.29.0
+0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
+"""
+ENGINE, WORKER = "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"
+# By module and class: its methods, and the attributes that it sets.
+NEEDED = {
+    (releases.GROUPS_MODULE, "GroupCoordinator"): ("broadcast_object", "cpu_group", "device_group", "unique_name"),
+    (releases.QUEUE_MODULE, "MessageQueue"): ("enqueue", "dequeue", "handle"),
+    (releases.REPLIES_MODULE, "WorkerProc"): ("handle_output", "worker_response_mq"),
+    (releases.REPLIES_MODULE, "MultiprocExecutor"): ("shutdown", releases.RPC_CALL),
+    (releases.FRONT_END_MODULE, "EngineArgs"): ("create_engine_config",),
+    (releases.WORKER_WRAPPERS[-1], "WorkerWrapperBase"): ("worker",),
+    (releases.CLIENT_MODULE, releases.ASYNC_CLIENT): ("outputs_queue",),
+    (releases.COORDINATOR_MODULE, "DPCoordinator"): ("proc",),
+    (ENGINE, releases.ENGINES[ENGINE]): ("vllm_config", "scheduler", releases.ENGINE_LOOPS[0]),
+    (ENGINE, "EngineCoreProc"): (releases.BUSY_LOOP, "input_queue", "output_queue"),
+    (ENGINE, "DPEngineCoreProc"): ("dp_group", "_has_global_unfinished_reqs"),
+    (WORKER, "Worker"): (releases.READY_V1, "execute_model", "sleep", "wake_up", *releases.STEP_METHODS),
+    ("vllm.v1.core.sched.scheduler", "Scheduler"): ("schedule", "requests", "running", "max_num_running_reqs"),
+    ("vllm.v1.core.kv_cache_manager", "KVCacheManager"): ("usage",),
+    ("vllm.v1.request", "Request"): ("num_output_tokens", "num_computed_tokens", "num_preemptions", "priority"),
+}
+
+pytestmark = pytest.mark.thorough
+
+
+class Source:
+    def __init__(self, release):
+        self.folder = environments.CACHE / "sources" / release
+        if self.folder.exists():
+            return
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
+            download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-cache-dir", "-d", scratch]
+            subprocess.run([*download, "--only-binary", ":all:", f"vllm=={release}"], check=True)
+            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                wheel.extractall(f"{scratch}/source", [name for name in wheel.namelist() if name.endswith(".py")])
+            Path(scratch, "source").rename(self.folder)
+
+    @functools.cache  # noqa: B019
+    def find(self, module, *path):
+        file = self.folder / f"{module.replace('.', '/')}.py"
+        node = ast.parse(file.read_text()) if file.exists() else None
+        for name in path:
+            node = node and next((each for each in node.body if getattr(each, "name", None) == name), None)
+        return node
+
+
+@pytest.fixture(scope="module", params=RELEASES.split())
+def source(request):
+    return Source(request.param)
+
+
+def members(node):
+    assigned = (each for each in ast.walk(node) if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
+    return {each.attr for each in assigned} | {getattr(each, "name", None) for each in node.body}
+
+
+def test_it_has_what_the_probe_hooks_and_reads(source):
+    found = {place: members(node) if (node := source.find(*place)) else set() for place in NEEDED}
+
+    assert [(*place, name) for place, names in NEEDED.items() for name in names if name not in found[place]] == []
+
+
+def test_each_model_runner_has_its_dummy_run(source):
+    runners = [
+        source.find(f"vllm.v1.worker.{name}", "GPUModelRunner") for name in ("gpu_model_runner", "gpu.model_runner")
+    ]
+
+    assert any(runners)
+    assert all("_dummy_run" in members(runner) for runner in runners if runner)
+
+
+def test_the_communicators_take_their_tensors_where_the_probe_looks(source):
+    found = {
+        f"{name}.{method}": ([each.arg for each in function.args.args], call)
+        for module, classes in releases.COMMUNICATORS.items()
+        for name, (_, calls) in classes.items()
+        for method, call in calls.items()
+        if (function := source.find(module, name, method))
+    }
+
+    assert found.keys() >= {"CudaCommunicator.all_reduce", "PyNcclCommunicator.all_reduce"}
+    for name, (parameters, call) in found.items():
+        for position, parameter in filter(None, (call.tensor, call.op, call.root)):
+            assert parameters[position] == parameter, name
+
+
+def test_the_socket_threads_wait_in_a_known_way(source):
+    for names in (releases.INPUT_THREADS, releases.OUTPUT_THREADS):
+        loop = source.find(ENGINE, "EngineCoreProc", names[0])
+        assert releases.WAITS_FOR_NEXT & {each.attr for each in ast.walk(loop) if isinstance(each, ast.Attribute)}
+
+
+def test_an_rpc_has_its_method_where_the_probe_looks(source):
+    calls = ast.walk(source.find(releases.REPLIES_MODULE, "MultiprocExecutor", releases.RPC_CALL))
+    [message] = (
+        each.args[0] for each in calls if isinstance(each, ast.Call) and ast.unparse(each.func).endswith("enqueue")
+    )
+
+    assert "method" in ast.unparse(message.elts[releases.RPC_METHOD])
+
+
+def test_every_way_to_wait_is_classified(source):
+    assigned = (each for each in source.find("vllm.v1.request", "RequestStatus").body if isinstance(each, ast.Assign))
+    waits = {name for each in assigned if (name := each.targets[0].id).startswith("WAITING_")}
+
+    assert "WAITING_FOR_REMOTE_KVS" in waits
+    assert waits <= releases.BLOCKED_STATES | releases.CLIENTS_TURN
