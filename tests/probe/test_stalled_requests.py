@@ -48,7 +48,7 @@ def test_a_request_that_newcomers_pass_is_listed():
 
     found = scheduler.run(8, scheduler.serves_a_newcomer)
 
-    assert (listed(found), found.passed_over) == ([("left??", "WAITING", 7)], 1)
+    assert (listed(found), found.are_all) == ([("left??", "WAITING", 7)], True)
 
 
 def test_a_long_queue_is_not():
@@ -61,7 +61,7 @@ def test_a_long_queue_is_not():
         scheduler.finished += bool(scheduler.requests.pop(scheduler.started[0]))
         scheduler.add(f"later{scheduler.finished}")
 
-    assert scheduler.run(30, serves_the_first) == ([], 0, 0)
+    assert scheduler.run(30, serves_the_first) == ([], False, 0)
 
 
 def test_a_start_from_long_ago_overtakes_nobody():
@@ -69,7 +69,7 @@ def test_a_start_from_long_ago_overtakes_nobody():
     scheduler.run(2, scheduler.serves_a_newcomer)
     scheduler.add("waits")
 
-    assert scheduler.run(10) == ([], 0, 0)
+    assert scheduler.run(10) == ([], False, 0)
 
 
 @pytest.mark.parametrize("reason", ["more urgent", "KV is short", "no seat"])
@@ -79,7 +79,7 @@ def test_newcomers_may_pass_for_a_reason(reason):
     scheduler.kv_cache_manager.usage = 0.6 if reason == "KV is short" else 0.1
     scheduler.max_num_running_reqs = 0 if reason == "no seat" else 4
 
-    assert scheduler.run(10, lambda: scheduler.serves_a_newcomer(-(reason == "more urgent"))) == ([], 0, 0)
+    assert scheduler.run(10, lambda: scheduler.serves_a_newcomer(-(reason == "more urgent"))) == ([], False, 0)
 
 
 @pytest.mark.parametrize("state", [State.WAITING_FOR_STREAMING_REQ, State.FINISHED])
@@ -87,7 +87,7 @@ def test_a_request_that_waits_for_its_client_or_only_holds_blocks_is_left_alone(
     scheduler = Scheduler()
     scheduler.add("idle", state)
 
-    assert scheduler.run(10, scheduler.serves_a_newcomer) == ([], 0, 0)
+    assert scheduler.run(10, scheduler.serves_a_newcomer) == ([], False, 0)
 
 
 def test_time_counts_only_while_the_scheduler_is_asked():
@@ -97,7 +97,7 @@ def test_time_counts_only_while_the_scheduler_is_asked():
 
     found = scheduler.run(60, schedules=0)
 
-    assert (listed(found), found.passed_over) == ([("lost", "WAITING_FOR_REMOTE_KVS", 2)], 0)
+    assert (listed(found), found.are_all) == ([("lost", "WAITING_FOR_REMOTE_KVS", 2)], False)
 
 
 def test_a_pause_starts_the_count_anew():
@@ -106,7 +106,7 @@ def test_a_pause_starts_the_count_anew():
     scheduler.run(9)
     scheduler.pause_state = SimpleNamespace(name="PAUSED_NEW")
 
-    assert scheduler.run(9) == ([], 0, 0)
+    assert scheduler.run(9) == ([], False, 0)
 
 
 @pytest.mark.parametrize("beside", ["nothing", "one that decodes", "short ones"])

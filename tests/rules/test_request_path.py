@@ -132,10 +132,12 @@ def test_a_dead_coordinator_hangs_only_replicas_that_it_must_wake(a_job, replica
     assert gist(job, 61) == (status, [("frontend_stalled", "coordinator0")])
 
 
-def loses(engine, *, requests, lost, seconds=70, last_token=0):
+def loses(engine, *, requests, lost, seconds=70, last_token=0, last_alone=None):
     request = {"state": "WAITING_FOR_REMOTE_KVS", "age_seconds": seconds, "still_seconds": seconds}
     gauges.set_backlog(engine.recorder, requests, time.monotonic_ns() + last_token * 10**9, seconds, lost)
-    gauges.set_stalled_requests(engine.recorder, [{"id": f"r{n}", **request} for n in range(lost)], lost, 0)
+    gauges.set_stalled_requests(engine.recorder, [{"id": f"r{n}", **request} for n in range(lost)], False, 0)
+    if (last_alone := seconds if requests == lost else last_alone) is not None:
+        engine.words[layout.NOTHING_TO_RUN_AT] = time.monotonic_ns() + last_alone * 10**9
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,7 @@ def loses(engine, *, requests, lost, seconds=70, last_token=0):
         ({"requests": 9, "lost": 3, "last_token": 70}, "degraded", "request_stalled"),
         ({"requests": 3, "lost": 3, "last_token": 30}, "degraded", "request_stalled"),
         ({"requests": 3, "lost": 3}, "hung", "request_stalled"),
+        ({"requests": 2, "lost": 1, "last_alone": 70}, "degraded", "request_stalled"),  # one has only just come
         ({"requests": 2, "lost": 1}, "hung", "engine_stalled"),
     ],
 )
@@ -168,7 +171,8 @@ def test_all_of_it_reaches_another_node(a_job):
     engine, rank = (transit.as_remote(each, "peer", 100, 0, 0) for each in run)
 
     assert engine.hand_overs == {"receive": None, "admit": None, "send": sent["engine0"].held_since("send") + 100}
-    assert (engine.backlog.stalled[0].id, engine.backlog.passed_over, rank.rpc) == ("r0", 1, "sync_weights")
+    assert (engine.backlog.stalled[0].id, rank.rpc) == ("r0", "sync_weights")
+    assert engine.backlog.nothing_to_run_at == sent["engine0"].backlog.nothing_to_run_at + 100
 
 
 def test_each_independent_replica_answers_for_itself(a_job):

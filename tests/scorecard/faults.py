@@ -31,7 +31,7 @@ class Fault(NamedTuple):
 MISMATCH, STALLED = ("collective_mismatch",), ("rank_stalled",)
 FRONT_END, ENGINE = ("frontend_stalled",), ("engine_stalled",)
 BLOCKABLE, WITH_KV = [*TP_ASYNC, "--middleware", "faults.BlockLoop"], [*TP_ASYNC, *LOST_KV]
-CHUNKED = [*TP_ASYNC, "--no-enable-prefix-caching", "--long-prefill-token-threshold", "2"]
+CHUNKED = [*TP_ASYNC, "--no-enable-prefix-caching", "--max-num-batched-tokens", "16"]
 FAULTS = {
     "skip_gather": Fault("skipped logits gather", MISMATCH),
     "skip_all_reduce": Fault("skipped all-reduce", MISMATCH),
@@ -92,7 +92,7 @@ def strike(server, name, rank, chance):
         server.complete_in_background("w9 " * 40, **({} if name in SIGNALLED else {"kv_transfer_params": {"lost": 1}}))
         return server.struck()
     server.order(name, rank, after=0 if name in AT_ONCE else chance.randint(2, 60))
-    server.complete_in_background(tokens=150, replica=replica)
+    server.complete_in_background("w9 " * 40 if name == "thrash" else "w5 w6 w7", tokens=150, replica=replica)
     return server.struck()
 
 

@@ -28,7 +28,7 @@ NEEDED = {
     (releases.WORKER_WRAPPERS[-1], "WorkerWrapperBase"): ("worker",),
     (releases.CLIENT_MODULE, releases.ASYNC_CLIENT): ("outputs_queue",),
     (releases.COORDINATOR_MODULE, "DPCoordinator"): ("proc",),
-    (ENGINE, releases.ENGINES[ENGINE]): ("vllm_config", "scheduler", releases.ENGINE_LOOPS[0]),
+    (ENGINE, releases.ENGINES[ENGINE]): ("vllm_config", "scheduler", releases.ENGINE_LOOPS[0], releases.ADMISSION),
     (ENGINE, "EngineCoreProc"): (releases.BUSY_LOOP, "input_queue", "output_queue"),
     (ENGINE, "DPEngineCoreProc"): ("dp_group", "_has_global_unfinished_reqs"),
     (WORKER, "Worker"): (releases.READY_V1, "execute_model", "sleep", "wake_up", *releases.STEP_METHODS),

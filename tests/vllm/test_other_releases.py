@@ -9,7 +9,7 @@ from tests.vllm.servers import EAGER, Server
 from tests.vllm.test_faults import gist
 from tests.vllm.test_healthy import assert_in_step, traffic
 
-FLAGS = ["-tp", "2", *EAGER, "--max-model-len", "256", "--dtype", "float32"]
+FLAGS = ["-tp", "2", *EAGER, "--max-model-len", "256", "--dtype", "float32", "--no-async-scheduling"]
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 

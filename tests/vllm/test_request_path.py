@@ -33,15 +33,17 @@ def undo(server, request):
 
 class TestOneEngine:
     @pytest.fixture(scope="class")
-    def shared(self, tmp_path_factory):
+    @staticmethod
+    def shared(tmp_path_factory):
         flags = [*TP_ASYNC, *LOST_KV, "--middleware", "faults.BlockLoop", "--no-enable-prefix-caching"]
-        flags += ["--long-prefill-token-threshold", "64"]
+        flags += ["--max-num-batched-tokens", "64"]  # so that a long prompt takes several steps
         with Server(tmp_path_factory.mktemp("path"), flags, faults=True, **QUICK) as server:
             server.complete()
             yield server
 
     @pytest.fixture
     def server(self, shared):
+        shared.cancel()
         shared.status_becomes("healthy")
         return shared
 
@@ -50,8 +52,6 @@ class TestOneEngine:
         while by_name(server.diagnose())["engine0"]["oldest_request_seconds"] < 3 * QUICK["stall_seconds"]:
             assert queue.pop(0).text()
             queue += (server.complete_in_background(tokens=60) for _ in range(2))
-        for request in queue:
-            request.connection.close()
 
         processes = by_name(server.diagnose())
         assert list(processes["frontend0"]["hand_overs"]) == ["accept", "deliver"]
@@ -105,7 +105,7 @@ class TestOneEngine:
         undo(server, request)
 
     def test_one_lost_request_is_named_among_others_and_is_no_hang_alone(self, server):
-        lost = server.complete_in_background("w9 " * 40, request_id="gone", kv_transfer_params={"lost": True})
+        server.complete_in_background("w9 " * 40, request_id="gone", kv_transfer_params={"lost": True})
 
         diagnosis = server.until(lambda: server.complete() and (found := server.diagnose())["findings"] and found)
 
@@ -118,12 +118,11 @@ class TestOneEngine:
         assert (server.diagnose()["status"], gist(server.diagnose())) == ("degraded", gist(diagnosis))
         assert [event["status"] for event in server.incidents()[0]["events"]] == ["degraded"]
 
-        more = [server.complete_in_background(f"w{n} " * 40, kv_transfer_params={"lost": True}) for n in (10, 11, 12)]
+        for word in ("w10 ", "w11 ", "w12 "):
+            server.complete_in_background(word * 40, kv_transfer_params={"lost": True})
         assert gist(server.status_becomes("hung")) == gist(diagnosis)
         server.complete()
         server.status_becomes("degraded")
-        for each in (lost, *more):
-            each.connection.close()
 
     def test_a_scheduler_that_only_preempts(self, server):
         server.order("thrash", 0)
@@ -134,6 +133,7 @@ class TestOneEngine:
         undo(server, request)
 
 
+@pytest.mark.thorough
 def test_a_dead_coordinator_of_replicas_in_lockstep(tmp_path):
     with Server(tmp_path, DP, "moe", **QUICK) as server:
         server.complete()

@@ -172,8 +172,8 @@ def _in_busy_loop(run, engine):
     return run(engine)
 
 
-def _in_enqueue_output(enqueue, worker, output):
-    return None if _is_due("lose_reply") else enqueue(worker, output)
+def _in_enqueue_output(enqueue, *args):
+    return None if _is_due("lose_reply") else enqueue(*args)
 
 
 def _around(owner, name, fault):

@@ -174,8 +174,8 @@ class Backlog(NamedTuple):
     oldest_seconds: float = 0.0
     schedules: int = 0
     stalled: tuple[StalledRequest, ...] = ()
-    passed_over: int = 0
-    """How many of them the scheduler is known to leave aside while it serves others."""
+    nothing_to_run_at: float = 0.0
+    """When the scheduler last ran with none but requests that it is known to leave aside."""
     thrashing_since: float | None = None
     """Since when the scheduler has only preempted and recomputed."""
 

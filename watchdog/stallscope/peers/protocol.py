@@ -113,7 +113,7 @@ class _Backlog(Message):
     oldest_seconds: float = 0.0
     schedules: int = 0
     stalled: tuple[StalledRequest, ...] = ()
-    passed_over: int = 0
+    nothing_to_run_at: float = 0.0
     thrashing_since: float | None = None
 
 

@@ -30,7 +30,7 @@ def as_remote(process: Process, origin: str, offset: float, slack: float, seen: 
     def moved(wait: Wait | None) -> Wait | None:
         return wait and wait._replace(since=wait.since + offset)
 
-    starved, thrashing, vitals = process.backlog.starved_since, process.backlog.thrashing_since, process.vitals
+    backlog, vitals = process.backlog, process.vitals
     return process._replace(
         identity=replace(process.identity, started=process.identity.started + offset),
         origin=origin,
@@ -44,8 +44,10 @@ def as_remote(process: Process, origin: str, offset: float, slack: float, seen: 
         broken_wait=moved(process.broken_wait),
         groups=tuple(side._replace(operations=moved_operations(side.operations, offset)) for side in process.groups),
         steps=LazySteps(partial(moved_steps, process.steps, offset)),
-        backlog=process.backlog._replace(
-            starved_since=starved and starved + offset, thrashing_since=thrashing and thrashing + offset
+        backlog=backlog._replace(
+            starved_since=backlog.starved_since and backlog.starved_since + offset,
+            thrashing_since=backlog.thrashing_since and backlog.thrashing_since + offset,
+            nothing_to_run_at=backlog.nothing_to_run_at and backlog.nothing_to_run_at + offset,
         ),
         hand_overs={name: since and since + offset for name, since in process.hand_overs.items()},
         marks=tuple(replace(mark, at=mark.at + offset - slack * (mark.cause == "signal")) for mark in process.marks),

@@ -339,6 +339,6 @@ def _backlog(words: "array.array[int]", stalled: tuple[StalledRequest, ...]) -> 
         oldest_seconds=words[layout.OLDEST_REQUEST_MS] / 1e3,
         schedules=words[layout.SCHEDULES],
         stalled=stalled,
-        passed_over=words[layout.PASSED_OVER_REQUESTS],
+        nothing_to_run_at=words[layout.NOTHING_TO_RUN_AT] / 1e9,
         thrashing_since=words[layout.THRASHING_SINCE] / 1e9 or None,
     )

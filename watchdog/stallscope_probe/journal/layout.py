@@ -54,7 +54,7 @@ WALL_OFFSET: Final = 25  # the wall clock less the monotonic one, at the last he
 FACT_EDITION: Final = 26  # odd while the facts are being rewritten
 RPC: Final = 27  # on a worker: the id of the last RPC that it read
 STALLED_REQUESTS: Final = 28  # how many the note `requests` lists
-PASSED_OVER_REQUESTS: Final = 29
+NOTHING_TO_RUN_AT: Final = 29  # when the scheduler last ran with none but requests that it is known to leave aside
 THRASHING_SINCE: Final = 30
 
 # One word for each HandOver: 0 if it is not watched, HAND_OVER_MOVES, or the time since which it has been held.

@@ -38,12 +38,13 @@ def schedules(recorder: Recorder) -> int:
     return recorder.words[layout.SCHEDULES]
 
 
-def set_stalled_requests(recorder: Recorder, listed: Sequence[object], passed_over: int, thrashing_since: int) -> None:
+def set_stalled_requests(recorder: Recorder, listed: Sequence[object], are_all: bool, thrashing_since: int) -> None:
     words = recorder.words
     if listed:
         recorder.journal.set_note("requests", listed)
     words[layout.STALLED_REQUESTS] = len(listed)
-    words[layout.PASSED_OVER_REQUESTS] = passed_over
+    if are_all:
+        words[layout.NOTHING_TO_RUN_AT] = words[layout.HEARTBEAT]
     words[layout.THRASHING_SINCE] = thrashing_since
 
 

@@ -84,15 +84,12 @@ def starved_since(context: RuleContext, engine: Process) -> float | None:
     since = engine.backlog.starved_since
     if since is None or not engine.alive or engine.is_stopped or "scheduler" in engine.blind:
         return None
-    is_running = context.age(engine.heartbeat) < context.limits.stall_seconds
-    if is_running and 0 < engine.backlog.requests <= engine.backlog.passed_over:
-        return None  # it has nothing that it could schedule
     workers = [p for p in context.now.core if p.is_worker and p.identity.replica == engine.identity.replica]
     # A long step is not starvation, and neither is sleep.
     if any(worker.phase != "serving" or _is_in_real_step(context, worker) for worker in workers):
         return None
     # The engine counts from when that step was scheduled, and its backlog may date from before the step's end.
-    since = max([since, *(worker.left_real_step for worker in workers)])
+    since = max([since, engine.backlog.nothing_to_run_at, *(worker.left_real_step for worker in workers)])
     if context.age(since) < context.limits.stall_seconds:
         return None
     # A script may leave requests in its engine for as long as it likes without stepping it.

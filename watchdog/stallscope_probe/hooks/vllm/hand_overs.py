@@ -119,8 +119,9 @@ def _run_engine(recorder: Recorder, engine: Any, *args: Any, **kwargs: Any) -> N
     inputs, outputs, main = engine.input_queue, engine.output_queue, threading.get_ident()
 
     def look_at_inputs() -> Look:
-        waiting = len(inputs.queue)
-        is_awaited = waiting > 0 and releases.RPC_CALL not in _functions(main)  # an RPC may take as long as it likes
+        waiting, functions = len(inputs.queue), _functions(main)
+        is_awaited = waiting > 0 or releases.ADMISSION in functions
+        is_awaited &= releases.RPC_CALL not in functions  # an RPC may take as long as it likes
         return Look(inputs.unfinished_tasks - waiting, is_awaited)
 
     recorder.hand_overs[HandOver.ADMIT] = Watched(look_at_inputs, main)

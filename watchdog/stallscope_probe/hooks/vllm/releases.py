@@ -81,6 +81,7 @@ INPUT_THREADS: Final = ("process_input_sockets", "process_input_socket")
 OUTPUT_THREADS: Final = ("process_output_sockets", "process_output_socket")
 WAITS_FOR_NEXT: Final = frozenset({"poll", "recv_multipart", "get"})  # what those threads call when they have no work
 
+ADMISSION: Final = "add_request"
 RPC_CALL: Final = "collective_rpc"
 # Where an RPC's tuple has the method's name or a pickled function. From the end, since 0.36 puts an id in front.
 RPC_METHOD: Final = -4

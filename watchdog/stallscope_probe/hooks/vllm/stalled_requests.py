@@ -20,8 +20,8 @@ _ROOMY_KV_USAGE = 0.5
 class Stalled(NamedTuple):
     requests: list[dict[str, object]]
     """Those that have stood still the longest."""
-    passed_over: int = 0
-    """How many requests the scheduler is known to leave aside while it serves others."""
+    are_all: bool = False
+    """The scheduler runs, and has none but requests that it is known to leave aside."""
     thrashing_since: int = 0
     """Since when it has only preempted and recomputed."""
 
@@ -101,7 +101,8 @@ class RequestScan:
             if each.still_ns >= _LISTED_AFTER_NS
         ]
         is_thrashing = self._preemptions >= _LEAST_PREEMPTIONS
-        return Stalled(listed, len(aside) if is_asked else 0, self._moved_at if is_thrashing else 0)
+        are_all = is_asked and 0 < len(aside) == len(self._tracked) < _MAX_WAITING
+        return Stalled(listed, are_all, self._moved_at if is_thrashing else 0)
 
 
 def _has_room(scheduler: Any) -> bool:
