@@ -190,6 +190,8 @@ def _coordinator(deployment: Deployment) -> Iterator[ProcessReport]:
             pid=parent.identity.coordinator_pid,
             peer=parent.origin,
             alive=parent.identity.coordinator_pid is not None,
+            steps={"real": 0, "dummy": 0, "empty": 0},
+            transfers={"sent": 0, "received": 0},
             activity=messages.coordinator_activity(parent),
         )
 
