@@ -13,8 +13,23 @@ from typing import NamedTuple
 
 import httpx
 
-from tests.processes import HTTP, by_name, has_evidence, stallscope, until
-from tests.vllm.servers import DP, LOST_KV, TP, TP_ASYNC, Server
+from stallscope.cli import probe_folder
+from tests.processes import HTTP, by_name, free_port, has_evidence, stallscope, until
+from tests.vllm.offline_ray import Cluster
+from tests.vllm.servers import (
+    DEV_MODE,
+    DP,
+    EAGER,
+    LOST_KV,
+    ON_CPU_RUNNER,
+    RAY_DP,
+    RAY_TP,
+    TP,
+    TP_ASYNC,
+    TRAINABLE,
+    Server,
+)
+from tests.vllm.trainer import Trainer
 
 WATCHED_SECONDS = 10
 
@@ -26,10 +41,13 @@ class Fault(NamedTuple):
     ranks: tuple = (0, 1)
     layouts: tuple = (TP, TP_ASYNC)
     clears: bool = False
+    order: str | None = None
+    """What the plugin is told to do, if that is not this fault's name."""
 
 
 MISMATCH, STALLED = ("collective_mismatch",), ("rank_stalled",)
-FRONT_END, ENGINE = ("frontend_stalled",), ("engine_stalled",)
+FRONT_END, ENGINE, OUTSIDE = ("frontend_stalled",), ("engine_stalled",), ("outside_wait",)
+REPLICAS = ["-dp", "2", "--api-server-count", "1", *EAGER, *ON_CPU_RUNNER]
 BLOCKABLE, WITH_KV = [*TP_ASYNC, "--middleware", "faults.BlockLoop"], [*TP_ASYNC, *LOST_KV]
 CHUNKED = [*TP_ASYNC, "--no-enable-prefix-caching", "--max-num-batched-tokens", "16"]
 FAULTS = {
@@ -56,9 +74,23 @@ FAULTS = {
     "thrash": Fault("scheduler only preempts", ENGINE, "engine0", (0,), (CHUNKED,), clears=True),
     "lose_kv": Fault("one request's KV is lost", ("request_stalled",), "engine0", (0,), (WITH_KV,), clears=True),
     "stop_coordinator": Fault("DP coordinator stopped", FRONT_END, "coordinator0", (0,), (DP,), clears=True),
+    "block_replica": Fault(
+        "one independent replica stuck", ENGINE, "engine{}", (0, 1), (REPLICAS,), True, "block_input"
+    ),
+    "no_trainer": Fault("trainer never comes", OUTSIDE, "", (0,), (TRAINABLE,), clears=True),
+    "no_trainer_asleep": Fault("trainer never comes, asleep", OUTSIDE, "", (0,), (TRAINABLE,), clears=True),
+    "stall_trainer": Fault("trainer stalls in a sync", OUTSIDE, "", (0,), (TRAINABLE,), clears=True),
+    "stuck_in_sync": Fault("rank stuck in a sync", STALLED, layouts=(TRAINABLE,), clears=True),
+    "dead_compiler": Fault("rank on a dead compiler's lock", STALLED, clears=True),
+    "ray_skip": Fault("Ray executor: skipped all-reduce", MISMATCH, layouts=(RAY_TP,), order="skip_all_reduce"),
+    "ray_stuck": Fault("Ray executor: rank stuck", STALLED, layouts=(RAY_TP,), clears=True, order="stuck_in_step"),
+    "ray_dp": Fault("Ray DP: rank stuck", STALLED, layouts=(RAY_DP,), clears=True, order="stuck_in_step"),
+    "ray_no_probe": Fault(
+        "Ray workers without the probe: rank stuck", STALLED, "", (0, 1), (RAY_TP,), True, "stuck_in_step"
+    ),
 }
 SIGNALLED = {"stop_server": "frontend0", "stop_coordinator": "coordinator0"}
-AT_ONCE = ("admit_nothing", "block_loop", "block_input", "thrash")
+AT_ONCE = ("admit_nothing", "block_loop", "block_input", "thrash", "block_replica")
 
 
 class Trial(NamedTuple):
@@ -68,30 +100,55 @@ class Trial(NamedTuple):
     evidence_seconds: float | None
 
 
-def start(folder, name, flags, rank):
+def start(stack, folder, name, flags, rank):
     folder.mkdir(parents=True)
     (folder / "lock").touch()
     if name == "no_rendezvous":
         (folder / "order").write_text(json.dumps({"fault": name, "rank": rank, "after": 0}))
     # With the same patience as stallscope's, which is far less than its default.
     watchdog = ["--watchdog-config", json.dumps({"timeout": 5, "check_interval": 1, "dump_dir": str(folder)})]
-    model, variables = "moe" if "-dp" in flags else "llama", {"TORCH_FR_BUFFER_SIZE": "2000"}
-    return Server(folder, [*flags, *watchdog], model, variables=variables, faults=True, waits=name != "no_rendezvous")
+    model = "moe" if "-dp" in flags and flags is not REPLICAS else "llama"
+    variables = {"TORCH_FR_BUFFER_SIZE": "2000", **(DEV_MODE if flags is TRAINABLE else {})}
+    if "ray" in flags:
+        probe_folder.write(folder / "probe")
+        ray = stack.enter_context(Cluster(folder, None if name == "ray_no_probe" else folder / "probe"))
+        variables |= ray.variables
+    server = Server(folder, [*flags, *watchdog], model, variables=variables, faults=True, waits=name != "no_rendezvous")
+    stack.enter_context(server)
+    server.trainer = stack.enter_context(Trainer(server)) if flags is TRAINABLE else None
+    return server
+
+
+def strike_in_training(server, name, rank):
+    if name == "no_trainer_asleep":
+        server.post("/sleep?level=1").answer()
+    if name == "stuck_in_sync":
+        server.order(name, rank)
+        server.trainer.tell("send")
+    else:
+        (server.folder / "struck").write_text(str(time.time()))
+    server.meeting = free_port()
+    server.held = (
+        server.rpc("receive_weights") if "no_trainer" not in name else server.rpc("meet_trainer", server.meeting)
+    )
+    return server.struck()
 
 
 def strike(server, name, rank, chance):
     if name == "no_rendezvous":
         return until((server.folder / "struck").exists, 120) and server.struck()
-    replica = 1 - rank if name == "skip_dummy_step" else None
+    replica = {"skip_dummy_step": 1 - rank, "block_replica": rank}.get(name)
     server.complete(replica=replica)
     server.await_idle()
+    if server.trainer:
+        return strike_in_training(server, name, rank)
     if name in SIGNALLED or name == "lose_kv":
         (server.folder / "struck").write_text(str(time.time()))
         if name in SIGNALLED:
             os.kill(by_name(server.diagnose())[SIGNALLED[name]]["pid"], signal.SIGSTOP)
         server.complete_in_background("w9 " * 40, **({} if name in SIGNALLED else {"kv_transfer_params": {"lost": 1}}))
         return server.struck()
-    server.order(name, rank, after=0 if name in AT_ONCE else chance.randint(2, 60))
+    server.order(FAULTS[name].order or name, rank, after=0 if name in AT_ONCE else chance.randint(2, 60))
     server.complete_in_background("w9 " * 40 if name == "thrash" else "w5 w6 w7", tokens=150, replica=replica)
     return server.struck()
 
@@ -102,7 +159,7 @@ def judge(server, name, rank, struck):
     if name.startswith("skip"):
         server.diagnosis_when(has_evidence)
         evidence_seconds = time.time() - struck
-    is_right = finding["verdict"] in fault.verdicts and finding["culprits"] == [fault.culprit.format(rank)]
+    is_right = finding["verdict"] in fault.verdicts and finding["culprits"] == fault.culprit.format(rank).split()
     return Trial(finding, is_right, seconds, evidence_seconds)
 
 
@@ -120,7 +177,7 @@ def others(server, name, struck):
     watchdog = f"{len(dumps)} stacks by {first:.0f} s, no culprit" if dumps else "nothing"
 
     by_pid = "-"
-    if server.process.poll() is None and name not in ("wrong_size", "sigkill"):
+    if server.process.poll() is None and name not in ("wrong_size", "sigkill", "ray_no_probe"):
         with contextlib.suppress(httpx.TransportError, AssertionError, ValueError):
             _, verdict, culprits, _ = server.from_stacks()
             by_pid = f"{verdict}: {', '.join(culprits)}" if verdict else "nothing"
@@ -153,6 +210,11 @@ def recover(server, name, rank):
         os.kill(by_name(server.diagnose())[SIGNALLED.get(name, f"rank{rank}")]["pid"], signal.SIGCONT)
     if name in ("lose_kv", "thrash"):
         server.cancel()
+    if server.trainer:
+        if name != "stuck_in_sync":
+            server.trainer.tell(*(("meet", server.meeting) if "no_trainer" in name else ("send",)))
+        server.held.answer()
+        server.post("/wake_up").answer()
 
 
 def score(folder, name, trials, chance):
@@ -169,7 +231,7 @@ def score(folder, name, trials, chance):
                     if not fault.clears
                     else chance.choice(fault.layouts)
                 )
-                server = stack.enter_context(start(folder / f"{name}{number}", name, flags, rank))
+                server = start(stack, folder / f"{name}{number}", name, flags, rank)
             with open(server.folder / "lock") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 struck = strike(server, name, rank, chance)
@@ -178,7 +240,7 @@ def score(folder, name, trials, chance):
                     told = others(server, name, struck)
             if fault.clears:
                 recover(server, name, rank)
-                server.status_becomes("healthy", 60)
+                server.status_becomes("unknown" if name == "ray_no_probe" else "healthy", 60)
     return results, told
 
 

@@ -16,9 +16,11 @@ from stallscope.cli import probe_folder
 from tests.monitoring import Monitoring
 from tests.processes import Job, Sidecar, free_port, ranks
 from tests.vllm import environments
-from tests.vllm.servers import DP, PP, TP_ASYNC, BareServer
+from tests.vllm.offline_ray import Cluster
+from tests.vllm.servers import DEV_MODE, DP, PP, RAY_TP, TRAINABLE, BareServer
+from tests.vllm.trainer import Trainer
 
-LAYOUTS = {"TP": ("llama", TP_ASYNC), "PP": ("llama", PP), "DP": ("moe", DP)}
+LAYOUTS = {"TP": ("llama", TRAINABLE), "PP": ("llama", PP), "DP": ("moe", DP), "Ray": ("llama", RAY_TP)}
 LEAST_SECONDS, LEAST_STEPS = 1800, 50_000
 
 
@@ -80,19 +82,43 @@ def starve(server, chance, seconds):
         burst(server, chance, seconds)
 
 
+def overload(server, chance):
+    for request in [server.complete_in_background(tokens=chance.randint(20, 60)) for _ in range(200)]:
+        request.text()
+
+
+def train(server, chance):
+    with Trainer(server) as trainer:
+        for _ in range(10):
+            trainer.take_turn()
+            burst(server, chance, 1)
+    waiting = server.complete_in_background(tokens=200)
+    server.rpc("checksum_weights", 70).answer()
+    waiting.text()
+
+
 def soak_layout(watch, name, chance, seconds):
+    if name != "Ray":
+        return serve(watch, name, chance, seconds, DEV_MODE)
+    with Cluster(watch.folder, watch.folder / "probe") as ray:
+        return serve(watch, name, chance, seconds, ray.variables)
+
+
+def serve(watch, name, chance, seconds, more):
     folder, (model, flags), port, end = watch.folder, LAYOUTS[name], free_port(), time.monotonic() + seconds
-    path = f"{folder / 'probe'}:{environments.HERE / 'plugins'}"
-    variables = {"PYTHONPATH": path, "STALLSCOPE_DIR": folder / "journals", "FAULT_FOLDER": folder}
+    path = f"{folder / 'probe'}:{more.get('PYTHONPATH', environments.HERE / 'plugins')}"
+    variables = {**more, "PYTHONPATH": path, "STALLSCOPE_DIR": folder / "journals", "FAULT_FOLDER": folder}
     variables["STALLSCOPE_DEPLOYMENT"] = "soak"
     if name == "PP":
         (folder / "order").write_text(json.dumps({"fault": "slow_start", "rank": 1, "after": 0}))
     with BareServer(folder, flags, model, variables=variables, port=port) as server:
         burst(server, chance, 30)
         if name == "TP":
-            server.order("compile", 1, after=7)
-            burst(server, chance, 1)
-        burst(server, chance, 10)
+            for fault in ("compile", "torch_compile"):
+                server.order(fault, 1, after=7)
+                burst(server, chance, 1)
+            train(server, chance)
+        overload(server, chance)
         before = watch.megabytes()
         while time.monotonic() < end - 110:
             burst(server, chance, 40)

@@ -111,3 +111,39 @@ def test_without_the_probe_a_stop_counts_only_if_it_spans_the_samples(tmp_path, 
         [sighting] = live.observe(process, 1, 10).sightings.values()
 
     assert sighting.vitals.state == state
+
+
+def stack_of(*places):
+    return tuple(Frame(function, f"/site-packages/{file}", 1) for file, function in map(str.split, places))
+
+
+INDUCTOR = ("torch/_inductor/scheduler.py fuse_nodes", "torch/_dynamo/convert_frame.py _compile")
+BUSY_CHILD = f"subprocess.run([sys.executable, '-c', '{SPIN}'])"
+
+
+@pytest.mark.parametrize(
+    ("program", "places", "state"),
+    [
+        (SPIN, INDUCTOR, "compiling"),
+        ("time.sleep(60)", INDUCTOR, "in-compiler"),
+        (SPIN, ("filelock/_api.py acquire", "flashinfer/jit/core.py build_and_load"), "in-compiler"),
+        (SPIN, ("torch/cuda/__init__.py synchronize", "triton/runtime/autotuner.py _bench"), "in-compiler"),
+        (SPIN, ("inductor/c7.py call", "torch/_inductor/codecache.py __call__"), "running"),
+        (BUSY_CHILD, ("subprocess.py wait",), "compiling"),
+        (BUSY_CHILD, ("vllm/llama.py forward",), "sleeping"),
+        ("os.symlink('/bin/sh', 'ptxas'); os.system('./ptxas -c \"while :; do :; done\"')", (), "compiling"),
+        ("time.sleep(60)", ("vllm/distributed/utils.py create", "extension.py meet"), "meeting"),
+        ("time.sleep(60)", ("vllm/llama.py load", "vllm/distributed/weight_transfer/nccl.py receive"), "sleeping"),
+    ],
+)
+@pytest.mark.slow
+def test_what_a_quiet_process_is_occupied_with(tmp_path, program, places, state):
+    source = f"import os, subprocess, sys, time\nprint('up')\n{program}"
+    with Job([sys.executable, "-uc", source], tmp_path / "log") as job:
+        until(lambda: job.log)
+        process = Process("rank0", Identity("key"), pid=job.process.pid)
+        sampler = VitalsSampler(lambda _: (0.0, stack_of(*places)))
+        sampler.sample([process], ())
+        time.sleep(0.3)
+
+        assert sampler.sample([process], ())["key"].state == state

@@ -3,10 +3,12 @@
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
+from tests.processes import Job, free_port, until
 from tests.vllm import environments
 
 # Read a new version's source for further calls before changing this.
@@ -55,6 +57,30 @@ def variables(scratch):
         "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": "200000000",
         "CUDA_VISIBLE_DEVICES": "0,1",
     }
+
+
+class Cluster(Job):
+    """One node, started before any vLLM. `variables` lead a driver to it."""
+
+    def __init__(self, folder, probe=None, release=environments.CURRENT):
+        folder.mkdir(parents=True, exist_ok=True)
+        self._scratch, port = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), free_port()
+        own = variables(self._scratch.name)
+        self.variables = {**own, "RAY_ADDRESS": f"127.0.0.1:{port}"}
+        env = {**environments.variables(release), **own, "FAULT_FOLDER": str(folder)}
+        env["PYTHONPATH"] += f":{probe}" if probe else ""
+        command = ["python", FOLDER / "bin" / "ray", "start", "--head", "--block", "--port", port]
+        command += ["--node-ip-address", "127.0.0.1", "--include-dashboard", "false", "--disable-usage-stats"]
+        super().__init__(command, folder / "ray.log", env)
+        try:
+            until(lambda: "Ray runtime started" in self.log, 90, lambda: self.log)
+        except BaseException:
+            self.kill()
+            raise
+
+    def kill(self):
+        super().kill()
+        self._scratch.cleanup()
 
 
 if __name__ == "__main__":

@@ -21,6 +21,10 @@ PP = ["-pp", "2", *EAGER, *ON_CPU_RUNNER]
 DP = ["-dp", "2", "--api-server-count", "1", "--load-format", "dummy", *EAGER, *ON_CPU_RUNNER]
 _LOST_KV = {"kv_connector": "LostKV", "kv_connector_module_path": "lost_kv", "kv_role": "kv_consumer"}
 LOST_KV = ["--kv-transfer-config", json.dumps(_LOST_KV)]
+TRAINABLE = [*TP_ASYNC, "--worker-extension-cls", "training.Extension"]
+DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
+RAY_TP = [*TP_ASYNC, "--distributed-executor-backend", "ray"]
+RAY_DP = [*DP, "--data-parallel-backend", "ray"]
 
 
 class Client:
@@ -55,6 +59,16 @@ class Client:
         self._pending.append(Request(self._ask(prompt, tokens, replica, **more)))
         return self._pending[-1]
 
+    def post(self, route, **body):
+        """To one of the routes of `DEV_MODE`. `.answer()` waits for it."""
+        connection = http.client.HTTPConnection(self.vllm_url.removeprefix("http://"), timeout=120)
+        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+        self._pending.append(Request(connection))
+        return self._pending[-1]
+
+    def rpc(self, method, *arguments):
+        return self.post("/collective_rpc", method=method, args=list(map(str, arguments)))
+
     def order(self, fault, rank, after=0):
         draft = self.folder / "draft"
         draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after}))
@@ -81,6 +95,13 @@ class Client:
 class Request:
     def __init__(self, connection):
         self.connection = connection
+
+    def answer(self):
+        with contextlib.closing(self.connection):
+            response = self.connection.getresponse()
+            body = response.read()
+        assert response.status == 200, body
+        return json.loads(body or "null")
 
     def text(self):
         with contextlib.closing(self.connection):
@@ -140,3 +161,22 @@ class Program(Sidecar):
     def finish(self):
         (self.folder / "finish").touch()
         return self.wait()
+
+
+class Script(Client, Program):
+    """programs/scripted.py with TP=2. It takes orders for faults, as a server does."""
+
+    def __init__(self, folder, steps, llm=None, more=None, variables=None, **settings):
+        self._pending = []
+        small = {"kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_batched_tokens": 1024}
+        eager = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+        options = {"steps": steps, "llm": {"tensor_parallel_size": 2, **small, **eager, **(llm or {})}, **(more or {})}
+        variables = {**(variables or {}), "FAULT_FOLDER": folder}
+        Program.__init__(self, folder, "scripted.py", options, variables=variables, **settings)
+
+    def reaches(self, name):
+        self.until(lambda: (self.folder / f"at-{name}").exists() or self.process.poll() is not None, START_SECONDS)
+        assert self.process.poll() is None, self.log[-8000:]
+
+    def passes(self, name):
+        (self.folder / f"past-{name}").touch()

@@ -117,6 +117,19 @@ def test_an_rpc_has_its_method_where_the_probe_looks(source):
     assert "method" in ast.unparse(message.elts[releases.RPC_METHOD])
 
 
+def test_rpcs_without_a_queue_and_rays_variables_pass_where_the_probe_looks(source):
+    assert any(source.find(module, releases.RUN_METHOD) for module in releases.RUN_METHOD_MODULES)
+    assert ast.unparse(source.find(releases.RAY_VARIABLES_MODULE, releases.RAY_VARIABLES).returns) == "set[str]"
+
+
+def test_the_actor_of_rays_compiled_graph_has_its_method(source):
+    module = ast.walk(source.find("vllm.v1.executor.ray_utils"))
+    wrappers = [each for each in module if isinstance(each, ast.ClassDef) and each.name == "RayWorkerWrapper"]
+
+    assert all(releases.RAY_GRAPH_STEP in members(wrapper) for wrapper in wrappers)
+    assert bool(wrappers) == bool(source.find("vllm.v1.executor.ray_executor"))
+
+
 def test_every_way_to_wait_is_classified(source):
     assigned = (each for each in source.find("vllm.v1.request", "RequestStatus").body if isinstance(each, ast.Assign))
     waits = {name for each in assigned if (name := each.targets[0].id).startswith("WAITING_")}

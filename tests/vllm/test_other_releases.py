@@ -13,6 +13,19 @@ FLAGS = ["-tp", "2", *EAGER, "--max-model-len", "256", "--dtype", "float32", "--
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
 
 
+@on("0.27.1+cpu")
+def test_the_first_requests_compile_is_no_incident(tmp_path, release):
+    variables = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cold"}
+    with Server(tmp_path, FLAGS, release=release, variables=variables) as server:
+        request = server.complete_in_background(tokens=30, temperature=0.7, top_k=5)
+
+        server.diagnosis_when(lambda each: each["deployments"][0]["phase"] == "compiling")
+
+        assert request.text()
+        traffic(server)
+        assert_in_step(server, "tp")
+
+
 @on("0.19.1+cpu", "0.27.1+cpu", "0.36.0")
 def test_it_is_watched_from_the_api_server_to_the_ranks(tmp_path, release):
     with Server(tmp_path, FLAGS, release=release, variables=VARIABLES, faults=True) as server:

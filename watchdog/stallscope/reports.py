@@ -18,7 +18,7 @@ from stallscope.model.diagnosis import (
 )
 from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
-from stallscope.rules import coverage, messages, whereabouts
+from stallscope.rules import coverage, messages, occupied, whereabouts
 from stallscope_probe.journal.codes import Coded, PatchReason, code_of
 
 # A patch that is missing on one rank matters more than that it is on the others.
@@ -147,7 +147,7 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             pid=process.pid or process.remote_pid,
             peer=process.origin,
             alive=process.alive,
-            phase=process.phase,
+            phase=occupied.phase(assessment.context, process),
             steps={"real": process.real_steps, "dummy": process.dummy_steps, "empty": process.empty_steps},
             collectives=collectives,
             transfers={

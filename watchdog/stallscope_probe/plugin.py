@@ -5,8 +5,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from stallscope_probe.hooks.torch import c10d, graphs, membership
-from stallscope_probe.hooks.vllm import communicators, groups, hand_overs, process, queues, releases, roles, stops
+from stallscope_probe.hooks.torch import c10d, graphs
+from stallscope_probe.hooks.vllm import (
+    communicators,
+    groups,
+    hand_overs,
+    process,
+    queues,
+    ray_actors,
+    releases,
+    roles,
+    rpcs,
+    stops,
+)
 from stallscope_probe.imports import when_imported
 from stallscope_probe.patches import medusa_tp, rollout
 from stallscope_probe.recording import call_sites
@@ -15,6 +26,8 @@ from stallscope_probe.recording.state import OPERATIONS, QUEUES, REQUESTS, SCHED
 
 @functools.cache
 def install() -> None:
+    with STOPS.guard():
+        ray_actors.accept()
     process.claim_launch()
     call_sites.add_plumbing(releases.PLUMBING, but_not=releases.CALLERS_AMONG_PLUMBING)
     os.register_at_fork(after_in_child=_after_fork)  # vLLM does not call plugins again in a forked child
@@ -34,6 +47,9 @@ def install() -> None:
     _watch(REQUESTS, releases.CLIENT_MODULE, hand_overs.watch_client)
     _watch(REQUESTS, releases.HTTP_SERVER_MODULE, hand_overs.watch_http_server)
     _watch(REQUESTS, releases.COORDINATOR_MODULE, hand_overs.watch_coordinator)
+    _watch(STOPS, releases.RAY_VARIABLES_MODULE, ray_actors.watch_copied_variables)
+    for module in releases.RUN_METHOD_MODULES:
+        _watch(STEPS, module, rpcs.watch_direct_calls)
     _watch(STEPS, medusa_tp.MODULE, medusa_tp.watch)
     for module in releases.WORKER_WRAPPERS:
         _watch(STEPS, module, functools.partial(roles.watch_worker_wrapper, adopt=_adopt_worker))
@@ -49,15 +65,12 @@ def _watch(switch: Switch, module: str, hook: Callable[[Any], None]) -> None:
     when_imported(module, switch.guard()(hook))
 
 
-def _adopt_worker(_wrapper: Any, worker: Any) -> None:
+def _adopt_worker(wrapper: Any, worker: Any) -> None:
     with STEPS.guard():
-        roles.adopt_worker(worker)
+        roles.adopt_worker(worker, wrapper)
     rollout.adopt(worker)
 
 
 def _after_fork() -> None:
     with STOPS.guard():
-        process.forget_parent()
-        stops.forget_parent()
-        membership.members.clear()
-        queues.channels.clear()
+        roles.start_over()

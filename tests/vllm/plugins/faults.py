@@ -4,6 +4,7 @@ The order is JSON: the fault, the rank, and how many of the chances to commit it
 which it strikes is written to $FAULT_FOLDER/struck. A fault that lasts does so until the test removes that file.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -12,9 +13,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -53,13 +56,35 @@ def _compile():
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 70: pass"], check=True)
 
 
+def _compile_with_inductor():
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        torch._dynamo.reset()
+        torch.compile(lambda values: values.sin().softmax(0) + 1)(torch.ones(64))
+
+
+def _build_behind_a_dead_lock():
+    """torch waits for as long as the lock file is there, and then takes the library to have been built."""
+    from torch.utils import cpp_extension
+
+    folder = Path(os.environ["FAULT_FOLDER"])
+    with tempfile.TemporaryDirectory() as build, contextlib.suppress(ImportError, OSError):
+        Path(build, "lock").symlink_to(folder / "struck")
+        cpp_extension.load_inline(f"kernel{time.monotonic_ns()}", "", build_directory=build)
+
+
 def _in_all_reduce(all_reduce, group, tensor):
     if _lasts("straggle"):
         time.sleep(0.04)
     sudden = ("skip_all_reduce", "wrong_size", "wrong_dtype", "raise", "sigkill", "sigstop", "break_probe")
-    match _is_due(*sudden, "file_lock", "hold_gil", "compile", "nap", "stuck_in_step"):
-        case "stuck_in_step":
-            stuck_in_user_code()
+    pauses = {
+        "stuck_in_step": stuck_in_user_code,
+        "compile": _compile,
+        "torch_compile": _compile_with_inductor,
+        "dead_compiler": _build_behind_a_dead_lock,
+    }
+    match _is_due(*sudden, *pauses, "file_lock", "hold_gil", "nap"):
+        case pause if pause in pauses:
+            pauses[pause]()
         case "nap":
             time.sleep(3)
         case "file_lock":
@@ -67,8 +92,6 @@ def _in_all_reduce(all_reduce, group, tensor):
                 fcntl.flock(lock, fcntl.LOCK_EX)
         case "hold_gil":
             ctypes.PyDLL(None).sleep(20)
-        case "compile":
-            _compile()
         case "skip_all_reduce":
             return tensor
         case "wrong_size":

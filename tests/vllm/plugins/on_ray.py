@@ -13,7 +13,8 @@ def install():
     if "RAY_OVERRIDE_RESOURCES" not in os.environ:
         return
     from vllm.platforms.cpu import CpuPlatform
-    from vllm.v1.executor.ray_executor_v2 import RayWorkerProc
+    from vllm.v1.executor import ray_executor_v2, ray_utils
 
     CpuPlatform.ray_device_key = "GPU"
-    RayWorkerProc.get_node_and_physical_gpu_ids = _placement  # an actor is asked before it has loaded any plugin
+    for actor in filter(None, (ray_executor_v2.RayWorkerProc, getattr(ray_utils, "RayWorkerWrapper", None))):
+        actor.get_node_and_physical_gpu_ids = _placement  # an actor is asked before it has loaded any plugin

@@ -26,6 +26,7 @@ class Verdict(_Word):
     STRAGGLER = "straggler"
     FRONTEND_STALLED = "frontend_stalled"
     REQUEST_STALLED = "request_stalled"
+    OUTSIDE_WAIT = "outside_wait"
 
 
 PROOFS = frozenset({Verdict.COLLECTIVE_MISMATCH, Verdict.STEP_SKEW, Verdict.DEADLOCK, Verdict.RANK_FAILED})
@@ -49,7 +50,7 @@ ADVICE = {
         "look for the out-of-memory killer or an Xid error in `dmesg`. Restart the deployment."
     ),
     Verdict.RANK_STALLED: (
-        "Read the culprit's stack. Compiling and loading end by themselves, and this clears when they do. A stopped "
+        "Read the culprit's stack. Work that is only slow ends by itself, and this clears when it does. A stopped "
         "process needs SIGCONT. For a lock or a disk wait, look at shared caches and network storage."
     ),
     Verdict.DEVICE_STALLED: (
@@ -75,6 +76,10 @@ ADVICE = {
     Verdict.REQUEST_STALLED: (
         "Other requests may be served as usual. For remote KV, check the prefill side and the KV connector; for a "
         "request that is passed over, check LoRA slots and its size. It ends when its client gives up."
+    ),
+    Verdict.OUTSIDE_WAIT: (
+        "vLLM is not at fault. Look at the trainer, or whatever else should take part: whether it runs, where it is "
+        "stuck, and whether it has the same address, world size and list of weights. This clears when it comes."
     ),
 }
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from stallscope.model.observed import Observed
 
@@ -180,10 +180,21 @@ class Backlog(NamedTuple):
     """Since when the scheduler has only preempted and recomputed."""
 
 
+class Occupation:
+    """What a quiet process's stack and children show it to be doing."""
+
+    COMPILING: Final = "compiling"
+    IN_COMPILER: Final = "in-compiler"
+    """But with no sign of work, as when it waits for a compiler's lock."""
+    MEETING: Final = "meeting"
+    """In a rendezvous, a store or a weight transfer."""
+
+
 class Vitals(NamedTuple):
     """What the kernel says of a process that has been quiet for a while."""
 
     state: str
+    """As psutil names it, or `paused` by a profiler, or one of `Occupation`."""
     last_work: float
     """The last sign of work in its stack, I/O, memory or children; at the earliest, when sampling began."""
 
@@ -292,6 +303,17 @@ class Process(NamedTuple):
     """Those on a request's way that its probe watches, each with the time since which it has been held."""
     rpc: str | None = None
     """Of a worker: the last RPC that it read."""
+    task_since: float | None = None
+    """When that RPC began, while it runs and if it is no part of a step. Such an RPC is called a task."""
+    computed_at: float = 0.0
+    """When its probe last saw it use the CPU, as far as it could tell for something other than a wait."""
+    outside_at: float = 0.0
+    """When a task last queued an operation on a communicator that is not one of vLLM's groups."""
+    paused: bool = False
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.vitals is not None and self.vitals.state == Occupation.COMPILING
 
     @property
     def device_is_behind(self) -> bool:

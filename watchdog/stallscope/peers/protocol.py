@@ -149,6 +149,10 @@ class _Process(Message):
     device_finished: int
     hand_overs: dict[str, float | None] = {}
     rpc: str | None = None
+    task_since: float | None = None
+    computed_at: float = 0.0
+    outside_at: float = 0.0
+    paused: bool = False
 
     def unpacked(self) -> Process:
         groups = ({**vars(side), "operations": _operations(side.operations)} for side in self.groups)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from stallscope.probeless import connections
 from stallscope.vllm import processes
 
 _LAUNCHER = re.compile(r"(?:^|[ /])torchrun |-m torch\.distributed\.(?:run|launch)")
@@ -29,11 +30,16 @@ def environment(process: psutil.Process) -> dict[str, str]:
 
 
 def root_of(process: psutil.Process) -> psutil.Process:
+    if _is_actor(process):
+        owner = _owner(process)
+        return root_of(owner) if owner else process
     for parent in process.parents():
         own, above = command(process), command(parent)
         is_started_by_it = processes.CHILD.search(own) or own == above or _LAUNCHER.search(above)
         if not (is_started_by_it and _is_python(parent)) or re.search(r"(?:^|[ /])stallscope run ", above):
             break
+        if _is_actor(parent):
+            return root_of(parent)
         process = parent
     return process
 
@@ -47,7 +53,16 @@ def members(root: psutil.Process) -> list[psutil.Process]:
     for each in roots:
         with contextlib.suppress(psutil.Error):
             found.update({process.pid: process for process in (each, *each.children(recursive=True))})
-    return [each for each in found.values() if _is_python(each) and not _is_bystander(command(each))]
+    own = [each for each in found.values() if _is_python(each) and not _is_bystander(command(each))]
+    actors = [each for each in psutil.process_iter() if each not in own and _is_actor(each)]
+    # Actors are no children of their owner. On a node without that owner, they talk only to each other.
+    while joined := connections.connected(actors, [each for each in own if _is_actor(root) or not _is_worker(each)]):
+        actors = [each for each in actors if each not in joined]
+        own += joined
+        for actor in joined:
+            with contextlib.suppress(psutil.Error):
+                own += (each for each in actor.children() if _is_python(each) and not _is_bystander(command(each)))
+    return own
 
 
 def roots() -> Iterator[psutil.Process]:
@@ -59,6 +74,27 @@ def roots() -> Iterator[psutil.Process]:
                 root = root_of(process)
                 seen.update((root.pid, *(each.pid for each in members(root))))
                 yield root
+
+
+def _is_actor(process: psutil.Process) -> bool:
+    """A worker or an engine of vLLM's that Ray has started."""
+    try:
+        parent = process.parent() if processes.RAY_ACTOR.match(command(process)) else None
+        return parent is not None and parent.name() == processes.RAY_NODE_MANAGER
+    except psutil.Error:
+        return False
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    title = processes.TITLE.match(command(process))
+    return title is not None and processes.is_worker(title[1])
+
+
+def _owner(actor: psutil.Process) -> psutil.Process | None:
+    """What drives an actor keeps a connection to it. So may a trainer, which is why vLLM's own processes come first."""
+    others = [each for each in psutil.process_iter() if _is_vllm(each) and not _is_worker(each)]
+    found = connections.connected([each for each in others if _is_worker(actor) or not _is_actor(each)], [actor])
+    return max(found, key=lambda each: bool(processes.SERVER.search(command(each))), default=None)
 
 
 def _is_bystander(line: str) -> bool:

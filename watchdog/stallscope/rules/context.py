@@ -42,6 +42,8 @@ class RuleContext:
     recorded: Recorded = Recorded()  # noqa: RUF009
     period: ObservedPeriod | None = None
     """Only for a deployment without the probe."""
+    is_glance: bool = False
+    """Nobody has been watching, so a process's vitals say only when this look at it began."""
 
     @cached_property
     def graph(self) -> waits.Graph:

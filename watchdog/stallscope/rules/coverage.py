@@ -20,6 +20,10 @@ def gaps(deployment: Deployment) -> Iterator[Coded]:
             f"The journal of {messages.names(deleted)} was deleted, so only this sidecar still sees it. "
             "Restart vLLM, and keep whatever cleans up away from STALLSCOPE_DIR."
         )
+    # A worker has its journal before its engine first writes to it.
+    has_called = not deployment.is_starting or any(process.channels for process in deployment.core)
+    if has_called and not any(process.is_worker for process in deployment.core):
+        yield Unseen.NO_WORKER.says(f"No worker is in sight. {messages.how_to_see_workers(deployment.core[0])}")
     if deployment.is_starting:
         return
     for process in deployment.core:
@@ -33,8 +37,6 @@ def gaps(deployment: Deployment) -> Iterator[Coded]:
         for members in _incomplete_groups(deployment)
     }
     yield from map(Unseen.MEMBERS_MISSING.says, sorted(incomplete))
-    if not any(process.is_worker for process in deployment.core):
-        yield Unseen.NO_WORKER.says("No worker is in sight. The workers run on another node or without the probe.")
 
 
 def lacks_members(deployment: Deployment) -> bool:

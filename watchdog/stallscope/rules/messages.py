@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from stallscope.model.finding import Departure, Side, in_order
-from stallscope.model.snapshot import Frame, Operation, Process, Wait, WaitKind
+from stallscope.model.snapshot import Frame, Occupation, Operation, Process, Wait, WaitKind
 
 _MAX_NAMES = 6
 
@@ -76,8 +76,14 @@ def activity(process: Process) -> str:
         return "is stopped by a signal"
     if process.vitals and process.vitals.state == "disk-sleep":
         return "is in disk wait"
+    if process.is_compiling:
+        return "is compiling"
     if process.wait:
         return f"waits {waiting_place(process, process.wait)}"
+    if process.vitals and process.vitals.state == Occupation.IN_COMPILER:
+        return "is in a compiler that shows no work, as when it waits for a dead one's lock"
+    if process.task_since is not None:
+        return f"is in the RPC {process.rpc or 'that it read last'}"
     if process.device_is_behind and not process.busy:
         return "has work queued on its GPU"
     if process.busy:
@@ -85,6 +91,17 @@ def activity(process: Process) -> str:
     if "accept" in process.hand_overs:
         return "has its event loop blocked" if process.held_since("accept") else "serves HTTP"
     return "is outside any step"
+
+
+def how_to_see_workers(engine: Process) -> str:
+    elsewhere = "run on a node whose sidecar is not among the --peers that answer"
+    if "ray" not in str(engine.identity.config.get("executor")).lower():
+        return f"The workers {elsewhere}, or without the probe."
+    return (
+        "Ray's workers do not inherit the server's PYTHONPATH, so they may lack the probe. Run `stallscope "
+        "install-probe FOLDER` on each node, and put FOLDER on the PYTHONPATH of `ray start` or of the runtime_env. "
+        f"If they have it, they {elsewhere}."
+    )
 
 
 def coordinator_activity(parent: Process) -> str:

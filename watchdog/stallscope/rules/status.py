@@ -7,7 +7,7 @@ from stallscope.model.finding import Confidence, Finding, Status, Verdict
 from stallscope.model.links import linked_to
 from stallscope.model.observed import ObservedPeriod
 from stallscope.model.snapshot import COORDINATOR, Process
-from stallscope.rules import coverage, probeless
+from stallscope.rules import coverage, occupied, probeless
 from stallscope.rules.context import Limits, RuleContext
 from stallscope.rules.verdicts import engine_stalled, frontend_stalled, request_stalled
 from stallscope.rules.waits import is_idle, owes_reply
@@ -96,6 +96,8 @@ def _stops_serving(context: RuleContext, finding: Finding) -> bool:
     named = [process for process in context.now.processes if process.alive and process.name in finding.culprits]
     if finding.verdict is Verdict.STRAGGLER:
         return False
+    if finding.verdict is Verdict.RANK_STALLED and not finding.culprits:
+        return False  # a worker that is out of sight may be hard at work
     if finding.verdict is Verdict.REQUEST_STALLED:
         return any(request_stalled.loses_every_request(context, engine) for engine in named)
     if COORDINATOR in finding.culprits:  # replicas that are kept busy never need to be woken
@@ -117,7 +119,7 @@ def _last_moved(context: RuleContext, finding: Finding, process: Process) -> flo
         return stuck.since if (stuck := engine_stalled.stuck_in(context, process)) else 0
     if finding.verdict is Verdict.FRONTEND_STALLED:
         return held.since if (held := frontend_stalled.held_in(context, process)) else 0
-    return process.progress
+    return max(process.progress, occupied.last_computed(context, process))
 
 
 def phase_of(context: RuleContext) -> str:
@@ -129,4 +131,7 @@ def phase_of(context: RuleContext) -> str:
     order = ("loading", "compiling", "capturing", "sleeping", "serving")
     workers = [process for process in deployment.core if process.is_worker] or deployment.core
     phase = min((process.phase for process in workers), key=order.index, default="loading")
-    return "loading" if deployment.is_starting and phase == "serving" else phase
+    if deployment.is_starting:
+        return "loading" if phase == "serving" else phase
+    passing = (each for process in deployment.core if (each := occupied.phase(context, process)) != process.phase)
+    return next((each for each in passing if each != "paused" or phase == "serving"), phase)

@@ -94,7 +94,7 @@ class JournalFile:
         if self._final is not None:
             return self._final
         first, second = self._two_readings()
-        first[layout.HEARTBEAT] = second[layout.HEARTBEAT]
+        first[layout.HEARTBEAT], first[layout.COMPUTED_AT] = second[layout.HEARTBEAT], second[layout.COMPUTED_AT]
         steady = first == second
         # Either reading may have caught a word half written, or be out of date; the lower count is always safe.
         words = first if steady else array.array("Q", map(min, first, second))
@@ -126,6 +126,10 @@ class JournalFile:
             device_finished=second[layout.MARKS_FINISHED],
             hand_overs=_hand_overs(words),
             rpc=self.facts.rpcs.get(second[layout.RPC]),
+            task_since=second[layout.TASK_SINCE] / 1e9 or None,
+            computed_at=second[layout.COMPUTED_AT] / 1e9,
+            outside_at=second[layout.OUTSIDE_AT] / 1e9,
+            paused=bool(second[layout.PAUSED]),
         )
         process = _without_survived_wait(process)
         if holder is None:

@@ -1,6 +1,7 @@
 """Samples quiet processes for signs of work. A spinning wait burns CPU, so a process's own CPU time is no sign."""
 
 import contextlib
+import math
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from stallscope.model.snapshot import Frame, Process, Vitals
+from stallscope.model.snapshot import Frame, Occupation, Process, Stack, Vitals
+from stallscope.vllm import occupations
 
 _IO_BYTES = 1 << 20
 _MEMORY_BYTES = 16 << 20
-_CHILD_CPU_SHARE = 0.1
+_CPU_SHARE = 0.1
 _MAX_STACKS = 4096
 
 StackOf = Callable[[Process], tuple[float, tuple[Frame, ...]] | None]
@@ -23,7 +25,8 @@ StackOf = Callable[[Process], tuple[float, tuple[Frame, ...]] | None]
 class _History:
     last_work: float
     sampled: float
-    readings: tuple[float, float, float] | None = None
+    readings: tuple[float, float, float, float] | None = None
+    compiled: float = -math.inf
     device_finished: int = 0
     held_at: int | None = None
     """Its count of context switches, if a tracer held it."""
@@ -31,8 +34,9 @@ class _History:
 
 
 class VitalsSampler:
-    def __init__(self, stack_of: StackOf) -> None:
-        self._stack_of = stack_of
+    def __init__(self, stack_of: StackOf, patience: float = 5.0) -> None:
+        """A process counts as compiling for `patience` seconds after it was last seen at it."""
+        self._stack_of, self._patience = stack_of, patience
         self._histories: dict[str, _History] = {}
 
     def sample(self, processes: Collection[Process], probed: Collection[int]) -> Mapping[str, Vitals]:
@@ -42,27 +46,48 @@ class VitalsSampler:
         return {p.identity.key: self._sample(p, self._histories[p.identity.key], probed, now) for p in processes}
 
     def _sample(self, process: Process, history: _History, probed: Collection[int], now: float) -> Vitals:
-        state, readings = "unknown", None
+        state, readings, has_compiler = "unknown", None, False
+        noted = self._stack_of(process)
+        stack = noted[1] if noted and noted[0] >= process.progress else ()
         if process.pid:
             with contextlib.suppress(psutil.Error):
                 live = psutil.Process(process.pid)
                 state = _state(live, history)
-                readings = (_io_bytes(live), live.memory_info().rss, _children_cpu(live, probed))
+                children, has_compiler = _children_cpu(live, probed)
+                readings = (_io_bytes(live), live.memory_info().rss, children, sum(live.cpu_times()[:2]))
+        uses_cpu, least_cpu = process.computed_at > history.sampled, _CPU_SHARE * (now - history.sampled)
         if readings and history.readings:
-            io, memory, cpu = (new - old for new, old in zip(readings, history.readings, strict=True))
-            if io > _IO_BYTES or abs(memory) > _MEMORY_BYTES or cpu > _CHILD_CPU_SHARE * (now - history.sampled):
+            io, memory, children, own = (new - old for new, old in zip(readings, history.readings, strict=True))
+            uses_cpu = max(own, children) > least_cpu
+            if io > _IO_BYTES or abs(memory) > _MEMORY_BYTES or children > least_cpu:
                 history.last_work = now
+            if children > least_cpu and (has_compiler or occupations.awaits_child(stack)):
+                history.compiled = now
+        if uses_cpu and occupations.runs_compiler(stack):
+            history.compiled = history.last_work = now
         if history.device_finished != process.device_finished:
             history.device_finished, history.last_work = process.device_finished, now
         # An endless loop soon runs out of new stacks; a compiler does not.
-        if noted := self._stack_of(process):
+        if noted:
             path = hash(tuple((frame.function, frame.file) for frame in noted[1]))
             if path not in history.stacks:
                 history.last_work = now if history.stacks else history.last_work
                 if len(history.stacks) < _MAX_STACKS:
                     history.stacks.add(path)
         history.readings, history.sampled = readings, now
-        return Vitals(state, history.last_work)
+        vitals = Vitals(state, history.last_work)
+        if vitals.is_stopped:
+            return vitals
+        is_compiling = now - history.compiled < self._patience
+        return vitals._replace(state=Occupation.COMPILING if is_compiling else _occupation(state, stack))
+
+
+def _occupation(state: str, stack: Stack) -> str:
+    if state == psutil.STATUS_DISK_SLEEP:
+        return state
+    if occupations.is_in_compiler(stack):
+        return Occupation.IN_COMPILER
+    return Occupation.MEETING if occupations.is_meeting(stack) else state
 
 
 def _state(process: psutil.Process, history: _History) -> str:
@@ -89,13 +114,14 @@ def _io_bytes(process: psutil.Process) -> int:
     return io.read_chars + io.write_chars + io.read_bytes
 
 
-def _children_cpu(process: psutil.Process, probed: Collection[int]) -> float:
-    """Of its descendants, living and reaped, apart from those that are watched themselves."""
+def _children_cpu(process: psutil.Process, probed: Collection[int]) -> tuple[float, bool]:
+    """Of its descendants, living and reaped, apart from those that are watched themselves; and whether one compiles."""
     times = process.cpu_times()
-    total = times.children_user + times.children_system
+    total, has_compiler = times.children_user + times.children_system, False
     for child in process.children():
         if child.pid not in probed:
             with contextlib.suppress(psutil.Error):
-                own = child.cpu_times()
-                total += own.user + own.system + _children_cpu(child, probed)
-    return total
+                own, (below, is_below) = child.cpu_times(), _children_cpu(child, probed)
+                total += own.user + own.system + below
+                has_compiler |= is_below or occupations.is_compiler(child.name())
+    return total, has_compiler

@@ -4,14 +4,20 @@ import re
 
 SERVER = re.compile(r"^VLLM::|(?:^|[ /])vllm (?:serve|run-batch)\b|-m vllm\.entrypoints")
 CHILD = re.compile(r"^VLLM::|from multiprocessing\.")
-BYSTANDER = re.compile(r"resource_tracker|^VLLM::DPCoordinator|compile_worker")
+BYSTANDER = re.compile(
+    r"resource_tracker|^VLLM::DPCoordinator|compile_worker"
+    r"|^ray::(?:IDLE|Dashboard|RuntimeEnv|Spill|Restore|Delete)|^ray-dashboard|/ray/(?:_private|autoscaler|dashboard)/"
+)
 """Its children that are no front end, engine or worker."""
+RAY_ACTOR = re.compile(r"^(?:VLLM::|ray::(?:RayWorker|\w*EngineCoreActor))")
+"""Of the children of Ray's node manager, those that are vLLM's."""
+RAY_NODE_MANAGER = "raylet"
 LIBRARY = "/vllm/_"
 """In the memory map of any process that has imported vLLM."""
 DISTRIBUTION = re.compile(r"vllm(?:_cpu)?-(.+)\.dist-info")
 HOW_TO_FIND = "pgrep -fa 'VLLM::|vllm serve'"
 
-TITLE = re.compile(r"(?:VLLM::)?((?:Worker|EngineCore|APIServer|ApiServer|DPCoordinator)\w*)")
+TITLE = re.compile(r"(?:VLLM::|ray::(?:Ray|DP(?:MoE)?)?)?((?:Worker|EngineCore|APIServer|ApiServer|DPCoordinator)\w*)")
 AXES = ("DP", "PP", "PCP", "TP")
 """As titles spell them, from the outermost to the innermost."""
 

@@ -1,6 +1,7 @@
 """One diagnosis straight from the journals, with no sidecar."""
 
 import time
+from dataclasses import replace
 
 from stallscope import reports, rules
 from stallscope.evidence.gather import Evidence, gather, steps_at_fault
@@ -14,8 +15,9 @@ def diagnose(reader: SnapshotReader, *, evidence: bool = True) -> Diagnosis:
     reader.next()
     reader.sample_vitals()
     time.sleep(_BETWEEN_READINGS_SECONDS)
+    reader.sample_vitals()
     assessments = []
-    for context in reader.next():
+    for context in (replace(each, is_glance=True) for each in reader.next()):
         judged, found = rules.assess(context), Evidence()
         if judged.findings and evidence:
             found = gather(context.now, steps_at_fault(judged.findings[0]), reader.notes(context.now))

@@ -36,7 +36,7 @@ class SnapshotReader:
         self._peer_has_asked = threading.Event()
         # These three belong to whichever thread samples the vitals.
         self._sampling = threading.Lock()
-        self._sampler = VitalsSampler(self._noted_stack)
+        self._sampler = VitalsSampler(self._noted_stack, limits.stall_seconds)
         self._sampled_journals: Mapping[str, JournalFile] = {}
 
     @property
@@ -153,7 +153,7 @@ def is_troubled(deployment: Deployment) -> bool:
 def _stands_still(deployment: Deployment, seconds: float = _QUIET_SECONDS) -> bool:
     def oldest(process: Process) -> float:
         is_held = process.busy or (process.wait and not is_idle(process, process.wait)) or owes_reply(process)
-        is_held = is_held or process.device_is_behind
+        is_held = is_held or process.device_is_behind or process.task_since is not None
         since = (
             process.heartbeat + (_QUIET_SECONDS - seconds),
             process.backlog.starved_since,

@@ -56,10 +56,15 @@ RPC: Final = 27  # on a worker: the id of the last RPC that it read
 STALLED_REQUESTS: Final = 28  # how many the note `requests` lists
 NOTHING_TO_RUN_AT: Final = 29  # when the scheduler last ran with none but requests that it is known to leave aside
 THRASHING_SINCE: Final = 30
+TASK_SINCE: Final = 31  # on a worker: when the RPC began that it runs, if that is no part of a step
 
 # One word for each HandOver: 0 if it is not watched, HAND_OVER_MOVES, or the time since which it has been held.
 FIRST_HAND_OVER: Final = 32
 HAND_OVER_MOVES: Final = 1
+
+COMPUTED_AT: Final = 48  # when the process was last seen to use its CPU for something other than a wait
+OUTSIDE_AT: Final = 49  # when a task last queued an operation on a communicator that is not one of vLLM's groups
+PAUSED: Final = 50
 
 # Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
 FIRST_LANE_WORD: Final = 64

@@ -3,6 +3,7 @@
 import itertools
 import json
 import mmap
+import os
 import threading
 import time
 import uuid
@@ -41,6 +42,12 @@ class Journal:
         self._released = deque[tuple[str, int, tuple[int, int] | None]]()
         self._ended = deque[tuple[int, tuple[int, int] | None]]()
         self.add_fact("journal", name=self.name)
+
+    def unlock(self) -> None:
+        """From now on its writer counts as ended. The memory stays valid for whoever still writes to it."""
+        with self._lock:
+            fd, self._fd = self._fd, -1
+            os.close(fd)
 
     def add_fact(self, fact: str, /, **fields: object) -> None:
         framed, subject = _frame({"fact": fact, **fields}), _subject(fact, fields)

@@ -26,6 +26,19 @@ def last_progress(recorder: Recorder) -> int:
     return recorder.words[layout.PROGRESS]
 
 
+def set_computed(recorder: Recorder, now: int) -> None:
+    recorder.words[layout.COMPUTED_AT] = now
+
+
+def set_paused(recorder: Recorder, is_paused: bool) -> None:
+    recorder.words[layout.PAUSED] = is_paused
+
+
+def is_occupied(recorder: Recorder) -> bool:
+    """It waits for another process, or runs a step or a task itself."""
+    return bool(recorder.words[layout.WAIT]) or recorder.is_busy or recorder.has_task
+
+
 def set_backlog(recorder: Recorder, requests: int, starved_since: int, oldest_seconds: float, remote_kv: int) -> None:
     words = recorder.words
     words[layout.REQUESTS] = requests

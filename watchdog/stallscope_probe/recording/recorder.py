@@ -91,7 +91,7 @@ class Recorder:
         self.roles: list[str] = []
         self.thread = threading.get_ident()
         self.step = self.round = self.sent = self.received = 0
-        self.marks_openings = False
+        self.marks_openings = self.is_closed = False
         self.captured: list[tuple[Group, int, int, int]] | None = None
         self.is_capturing: Callable[[], bool] = bool
         self.outputs: deque[tuple[int, Any]] = deque(maxlen=4)
@@ -205,6 +205,26 @@ class Recorder:
             self._rpcs[name] = len(self._rpcs) + 1
             self.journal.add_fact("rpc", id=self._rpcs[name], name=name[:80])
         self.words[layout.RPC] = self._rpcs.get(name, 0)
+
+    def begin_task(self) -> None:
+        self.words[PROGRESS] = self.words[layout.TASK_SINCE] = monotonic_ns()
+
+    def end_task(self) -> None:
+        if self.words[layout.TASK_SINCE]:
+            self.words[PROGRESS] = monotonic_ns()
+            self.words[layout.TASK_SINCE] = 0
+
+    @property
+    def has_task(self) -> bool:
+        return bool(self.words[layout.TASK_SINCE])
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.words[BUSY])
+
+    def outside_operation(self) -> None:
+        if self.has_task:
+            self.words[PROGRESS] = self.words[layout.OUTSIDE_AT] = monotonic_ns()
 
     def blind_spot(self, code: Unrecorded, text: str) -> None:
         """`text` follows the process's name."""

@@ -49,7 +49,7 @@ def _loop_held(context: RuleContext, engine: Process) -> hand_overs.Held | None:
     replica = [process for process in context.now.core if process.identity.replica == engine.identity.replica]
     is_at_rest = all(
         process.phase == "serving"
-        and not (process.busy or process.device_is_behind)
+        and not (process.busy or process.device_is_behind or process.task_since)
         and context.quiet_for(process) >= context.limits.stall_seconds
         for process in replica
     )
@@ -85,11 +85,11 @@ def starved_since(context: RuleContext, engine: Process) -> float | None:
     if since is None or not engine.alive or engine.is_stopped or "scheduler" in engine.blind:
         return None
     workers = [p for p in context.now.core if p.is_worker and p.identity.replica == engine.identity.replica]
-    # A long step is not starvation, and neither is sleep.
-    if any(worker.phase != "serving" or _is_in_real_step(context, worker) for worker in workers):
+    # A long step is not starvation, and neither is a task or sleep.
+    if any(worker.phase != "serving" or worker.task_since or _is_in_real_step(context, worker) for worker in workers):
         return None
     # The engine counts from when that step was scheduled, and its backlog may date from before the step's end.
-    since = max([since, engine.backlog.nothing_to_run_at, *(worker.left_real_step for worker in workers)])
+    since = max([since, engine.backlog.nothing_to_run_at or since, *(worker.left_real_step for worker in workers)])
     if context.age(since) < context.limits.stall_seconds:
         return None
     # A script may leave requests in its engine for as long as it likes without stepping it.

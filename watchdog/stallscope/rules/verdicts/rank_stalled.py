@@ -2,15 +2,17 @@
 
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import WaitKind
-from stallscope.rules import causes, messages
+from stallscope.rules import causes, messages, outsiders
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.verdicts.stalls import Stall
 
 
 def explain(context: RuleContext, stall: Stall) -> Cause:
-    holders = [process.name for process in stall.holders]
-    first = stall.holders[0]
-    seconds = context.age(stall.since)
+    seen = [process for process in stall.holders if not outsiders.awaits_unseen_worker(context, process)]
+    if not seen:
+        return _out_of_sight(context, stall)
+    at_fault = [process for process in seen if not outsiders.awaits_outsider(context, process)] or seen
+    holders, first, seconds = [process.name for process in at_fault], at_fault[0], context.age(stall.since)
     who = f"{messages.names(holders)} {messages.agree(holders, 'has', 'have')}"
     summary = f"{who} made no progress for {seconds:.0f} s; {first.name} {messages.activity(first)}."
     if first.wait and first.wait.kind is WaitKind.COLLECTIVE and not first.is_stopped:
@@ -19,4 +21,15 @@ def explain(context: RuleContext, stall: Stall) -> Cause:
         summary += f" {messages.names(waiting)} {messages.agree(waiting, 'waits', 'wait')}."
     return causes.cause(
         context, Verdict.RANK_STALLED, at=stall.since, summary=summary, blamed=holders, waiting=stall.waiting
+    )
+
+
+def _out_of_sight(context: RuleContext, stall: Stall) -> Cause:
+    engines = [process.name for process in stall.holders]
+    summary = (
+        f"{messages.names(engines)} {messages.agree(engines, 'has', 'have')} waited {context.age(stall.since):.0f} s "
+        f"for a worker that is not in sight. {messages.how_to_see_workers(stall.holders[0])}"
+    )
+    return causes.cause(
+        context, Verdict.RANK_STALLED, at=stall.since, summary=summary, blamed=(), waiting=stall.waiting
     )

@@ -1,13 +1,15 @@
 """Before serving, ranks wait and no process shows progress."""
 
 from stallscope.model.finding import Verdict
-from stallscope.rules import causes, messages
+from stallscope.rules import causes, messages, outsiders
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.verdicts.stalls import Stall
 
 
 def explain(context: RuleContext, stall: Stall) -> Cause | None:
     """Loading may take 40 minutes, so a wait alone says nothing: every process must have been seen doing nothing."""
+    if all(outsiders.awaits_unseen_worker(context, process) for process in stall.holders):
+        return None
     signs = [
         max(p.progress, p.vitals.last_work) if p.vitals else context.now.taken for p in context.now.core if p.alive
     ]

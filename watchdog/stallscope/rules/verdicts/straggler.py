@@ -23,6 +23,8 @@ def arrivals(deployment: Deployment) -> Iterator[Arrival]:
             continue
         if any(member.process.origin for member in members):
             continue  # a reading from another node always seems to lag
+        if any(member.process.task_since or member.process.is_compiling for member in members):
+            continue
         last, *others = sorted(members, key=lambda member: member.side.issued)
         entered = [issued.entered for _, side in others if (issued := side.at(side.issued))]
         is_late = (

@@ -68,6 +68,8 @@ def _record(call: DeviceCall, process_group_of: Callable[[Any], Any]) -> Record:
         if member is None:
             # A stateless group, as for weight sync, has members that are not vLLM.
             if not hasattr(process_group, "size"):
+                if process_group is not None:
+                    recorder.outside_operation()
                 return None
             member = member_of(recorder, process_group)
         if (group := member[0]) is None:

@@ -6,6 +6,7 @@ import time
 
 from stallscope_probe.hooks.vllm import scheduler_output, stalled_requests
 from stallscope_probe.recording import call_sites, gauges
+from stallscope_probe.recording.computing import ComputingCheck
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import NOTES, REQUESTS, SCHEDULER
 
@@ -24,11 +25,13 @@ class _HelperThread:
         self._recorder = recorder
         self._dumped_at = 0
         self._stack_at = 0
-        self._requests_since = 0
+        self._requests_since = self._counted_at = 0
+        self._starving_from = self._excused_ns = 0
+        self._computing = ComputingCheck()
         self._scan, self._scanned_at = stalled_requests.RequestScan(), 0
 
     def run(self) -> None:
-        while True:
+        while not self._recorder.is_closed:
             now = gauges.beat(self._recorder)
             if SCHEDULER.recorder and self._recorder.scheduler is not None:
                 with SCHEDULER.guard():
@@ -46,6 +49,8 @@ class _HelperThread:
     def _take_notes(self, now: int, held_thread: int | None) -> None:
         recorder, progress = self._recorder, gauges.last_progress(self._recorder)
         overstays = now - progress > _OVERSTAY_NS
+        if self._computing.has_computed(recorder.thread) and overstays:
+            gauges.set_computed(recorder, now)
         if overstays and self._dumped_at != progress:
             self._dumped_at = progress
             scheduler_output.dump(recorder)
@@ -67,8 +72,19 @@ class _HelperThread:
         scheduler = recorder.scheduler()
         requests = 0 if scheduler is None else scheduler_output.unfinished(scheduler)
         self._requests_since = (self._requests_since or now) if requests else 0
-        starved_since = max(self._requests_since, recorder.scheduled_at) if requests else 0
+        starved_since = self._starved_since(now) if requests else 0
+        self._counted_at = now
         oldest = scheduler_output.oldest_age(scheduler) if requests else 0
         is_starved = requests and now - starved_since > _OVERSTAY_NS
         remote_kv = scheduler_output.waiting_for_remote_kv(scheduler) if is_starved else 0
         gauges.set_backlog(recorder, requests, starved_since, oldest, remote_kv)
+        gauges.set_paused(recorder, scheduler_output.is_paused(scheduler))
+
+    def _starved_since(self, now: int) -> int:
+        """Time in one long step or RPC does not count, since the scheduler is not asked meanwhile."""
+        recorder = self._recorder
+        if (start := max(self._requests_since, recorder.scheduled_at)) != self._starving_from:
+            self._starving_from, self._excused_ns = start, 0
+        elif gauges.is_occupied(recorder) and now - gauges.last_progress(recorder) > _OVERSTAY_NS:
+            self._excused_ns += now - self._counted_at
+        return start + self._excused_ns

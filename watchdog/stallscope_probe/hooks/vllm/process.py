@@ -62,8 +62,16 @@ def join(role: str) -> Recorder | None:
     return recorder
 
 
+def close() -> None:
+    """Ends this launch, as if the process had exited."""
+    if recorder := _Process.recorder:
+        recorder.is_closed = True
+        recorder.journal.unlock()
+    _start_launch()
+
+
 def forget_parent() -> None:
-    """After a fork: the journal and its lock stay the parent's."""
+    """Leaves the journal as it is. After a fork, it and its lock stay the parent's."""
     _Process.recorder, _Process.tried = None, False
     for switch in SWITCHES:
         switch.connect(None)

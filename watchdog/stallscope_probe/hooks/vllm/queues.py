@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from stallscope_probe.hooks.vllm import releases
+from stallscope_probe.hooks.vllm import releases, rpcs
 from stallscope_probe.hooks.vllm.identity import first_of
 from stallscope_probe.journal.layout import WAIT_MAY_RETURN, WaitKind
 from stallscope_probe.recording.lanes import Channel, wait_word
@@ -50,6 +50,8 @@ def _begin_write(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, An
 
 def _begin_read(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     channel = _channel(recorder, args[0], writes=False)
+    if threads.current.foreground:
+        recorder.end_task()
     timeout = argument(args, kwargs, 1, "timeout")
     polls = WAIT_MAY_RETURN if timeout is not None and timeout < _POLL_SECONDS else 0
     return polls + wait_word(WaitKind.READ, channel.lane) + channel.passed + 1
@@ -61,10 +63,10 @@ def _end_read(message: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
         recorder.received = _channel(recorder, queue, writes=False).pass_one(foreground=thread.foreground)
         recorder.touch()
         if type(message) is tuple and len(message) >= -releases.RPC_METHOD:
-            method = message[releases.RPC_METHOD]
-            recorder.begin_rpc(method if type(method) is str else "<function>")
+            rpcs.begin(recorder, message[releases.RPC_METHOD])
 
 
 def _promise(recorder: Recorder, worker: Any, *args: Any, **kwargs: Any) -> None:
+    recorder.end_task()
     if worker.worker_response_mq is not None:
         _channel(recorder, worker.worker_response_mq, writes=True).promise()

@@ -37,6 +37,8 @@ TEARDOWNS: Final = {
     ),
     "vllm.executor.ray_distributed_executor": ("RayDistributedExecutor.shutdown",),
     "vllm.v1.executor.ray_executor": ("RayDistributedExecutor.shutdown",),
+    "vllm.v1.executor.ray_executor_v2": ("RayExecutorV2.shutdown",),
+    "vllm.v1.engine.utils": ("CoreEngineActorManager.shutdown",),
     "vllm.v1.executor.multiproc_executor": ("MultiprocExecutor.shutdown",),
     "vllm.v1.utils": ("shutdown",),
 }
@@ -59,8 +61,22 @@ START_UP_METHODS: Final = (
     "initialize_from_config",
 )
 
-# Where a step's work runs besides execute_model. From 0.11.1 sampling and drafting are an RPC of their own.
+STEP: Final = "execute_model"
+# Where a step's work runs besides that. From 0.11.1 sampling and drafting are an RPC of their own.
 STEP_METHODS: Final = ("sample_tokens", "execute_dummy_batch")
+STEP_RPCS: Final = frozenset({STEP, *STEP_METHODS, "take_draft_token_ids", "start_worker_execution_loop"})
+
+# The function that calls a worker's method for an executor without queues, and the modules that may hold it.
+RUN_METHOD: Final = "run_method"
+RUN_METHOD_MODULES: Final = ("vllm.utils", "vllm.v1.serial_utils")
+
+# A worker wrapper with this method is run by Ray's compiled graph, which calls the model runner past the worker.
+RAY_GRAPH_STEP: Final = "execute_model_ray"
+RAY_VARIABLES_MODULE: Final = "vllm.ray.ray_env"
+RAY_VARIABLES: Final = "get_env_vars_to_copy"
+
+# How the names begin that vLLM gives to its engines and workers in `multiprocessing`.
+CHILD_NAMES: Final = ("EngineCore", "VllmWorker")
 
 # From the worker. With speculation, V0 wraps its worker, and from 0.6.5 its model runner too.
 RUNNERS: Final = ("scorer_worker.model_runner.model_runner", "scorer_worker.model_runner", "model_runner")

@@ -1,9 +1,11 @@
 """Notices when a process becomes a front end, an engine or a worker, and hooks what that role needs."""
 
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
-from stallscope_probe.hooks.vllm import engine, identity, process, steps, stops
+from stallscope_probe.hooks.torch import membership
+from stallscope_probe.hooks.vllm import engine, identity, process, queues, ray_actors, releases, steps, stops
 from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.recording.recorder import Recorder
@@ -41,7 +43,26 @@ def watch_worker_wrapper(module: Any, adopt: Callable[[Any, Any], None]) -> None
 
 
 def adopt_front_end(config: Any, *args: Any, **kwargs: Any) -> None:
+    if (recorder := process.current()) and _has_ended_its_engines(recorder):
+        process.close()
+        start_over()
     _join("frontend", config)
+    ray_actors.offer(identity.deployment_name(config))
+
+
+def start_over() -> None:
+    """In a forked child, or for a script's next engine: the next role opens a journal of its own."""
+    process.forget_parent()
+    stops.forget_parent()
+    membership.members.clear()
+    queues.channels.clear()
+
+
+def _has_ended_its_engines(recorder: Recorder) -> bool:
+    """A worker keeps its journal for life, since its GPU writes to it."""
+    if "teardown" not in recorder.marks or "worker" in recorder.roles:
+        return False
+    return not any(child.name.startswith(releases.CHILD_NAMES) for child in multiprocessing.active_children())
 
 
 def adopt_engine(core: Any, config: Any) -> None:
@@ -49,16 +70,19 @@ def adopt_engine(core: Any, config: Any) -> None:
         engine.watch(core)
 
 
-def adopt_worker(worker: Any) -> None:
+def adopt_worker(worker: Any, wrapper: Any = None) -> None:
     config = identity.worker_config(worker)
     fields = identity.config_of(config)
+    has_ray_graph = hasattr(type(wrapper), releases.RAY_GRAPH_STEP)
     if recorder := _join("worker", config):
         rank = identity.global_rank(identity.first_of(worker, ("scorer_worker.rank", "rank")) or 0, fields)
         recorder.journal.add_fact("identity", rank=rank)
         recorder.enter_phase(Phase.LOADING)
-        _list_blind_spots(recorder, fields)
+        _list_blind_spots(recorder, fields, has_ray_graph=has_ray_graph)
         with STEPS.guard():
             steps.watch(worker)
+            if has_ray_graph:
+                steps.watch_ray_graph(worker)
 
 
 def _adopt_scheduler(core: Any, scheduler: Any) -> None:
@@ -76,14 +100,14 @@ def _join(role: str, config: Any) -> Recorder | None:
     return recorder
 
 
-def _list_blind_spots(recorder: Recorder, config: identity.Config) -> None:
+def _list_blind_spots(recorder: Recorder, config: identity.Config, *, has_ray_graph: bool) -> None:
     is_compiled = config.get("compile_mode") and not config.get("eager")
     applies = {
         Unrecorded.COMPILED_COLLECTIVES: is_compiled,
         Unrecorded.ASYNC_TP: config.get("async_tp"),
         Unrecorded.MICRO_BATCHES: config.get("micro_batches"),
         Unrecorded.KV_TRANSFERS: config.get("kv_connector"),
-        Unrecorded.RAY_CHANNELS: config.get("executor") == "ray",
+        Unrecorded.RAY_CHANNELS: has_ray_graph,
     }
     with OPERATIONS.guard():
         for code in (code for code in applies if applies[code]):

@@ -93,6 +93,10 @@ def unfinished(scheduler: Any) -> int:
     return max(0, count())
 
 
+def is_paused(scheduler: Any) -> bool:
+    return getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED"
+
+
 def oldest_age(scheduler: Any) -> float:
     try:
         oldest = next(iter(getattr(scheduler, "requests", {}).values()), None)

@@ -57,7 +57,7 @@ class RequestScan:
         has_moved = finished != self._finished or not elapsed
         newest = started if started != self._started and started and known and started[0] not in known else None
         self._looked_at, self._schedules, self._finished, self._started = now, schedules, finished, started
-        if not requests or getattr(getattr(scheduler, "pause_state", None), "name", "UNPAUSED") != "UNPAUSED":
+        if not requests or scheduler_output.is_paused(scheduler):
             self._tracked, self._moved_at, self._preemptions = {}, now, 0
             return Stalled([])
 

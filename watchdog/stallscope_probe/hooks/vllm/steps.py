@@ -21,11 +21,28 @@ def watch(worker: Any) -> None:
     ready = releases.READY_V1 if v1 else releases.READY_V0
     wrap(kind, ready, _work(_warming_up), required=True)
     wrap(kind, ready, after(STEPS, _ready), purpose="phase")
-    wrap(kind, "execute_model", _work(_execute_model), required=True)
+    wrap(kind, releases.STEP, _work(_execute_model), required=True)
     for name in releases.STEP_METHODS:
         wrap(kind, name, _work(_nothing))
     wrap(kind, "sleep", before(STEPS, lambda recorder, *args, **kwargs: recorder.enter_phase(Phase.SLEEPING)))
     wrap(kind, "wake_up", after(STEPS, _ready))
+
+
+def watch_ray_graph(worker: Any) -> None:
+    """Once the worker has its model runner, whose methods a thread of Ray's will call."""
+    wrap(type(worker), releases.READY_V1, before(STEPS, _watch_runner), purpose="ray")
+
+
+def _watch_runner(recorder: Recorder, worker: Any, *args: Any, **kwargs: Any) -> None:
+    kind = type(identity.runner_of(worker))
+    wrap(kind, releases.STEP, _work(_execute_past_the_worker), required=True)
+    for name in releases.STEP_METHODS:
+        wrap(kind, name, _work(_nothing))
+
+
+def _execute_past_the_worker(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not recorder.is_busy:
+        _execute_model(recorder, args, kwargs)
 
 
 def _work(begin: Function) -> Decorator:

@@ -23,7 +23,9 @@ from stallscope_probe.wrapping import before, wrap, wrap_everywhere
 
 class _StopFile:
     fd: int | None = None
-    inherited = False
+    opened_by = 0
+    inherited: int | None = None
+    """The descriptor that faulthandler still has from before."""
 
 
 def mark(recorder: Recorder, cause: str, **details: object) -> None:
@@ -104,7 +106,7 @@ def forget_parent() -> None:
         null = os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, _StopFile.fd, inheritable=False)
         os.close(null)
-        _StopFile.fd, _StopFile.inherited = None, True
+        _StopFile.fd, _StopFile.inherited = None, _StopFile.fd
 
 
 class _Marking:
@@ -123,8 +125,11 @@ def _mark_fatal_sigterm(recorder: Recorder) -> None:
     path = os.path.join(recorder.journal.folder, recorder.journal.name + layout.STOP_SUFFIX)
     with contextlib.suppress(OSError):
         _StopFile.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-        if _StopFile.inherited:
+        if _StopFile.inherited is not None:
             faulthandler.unregister(signal.SIGTERM)
+            if _StopFile.opened_by == os.getpid():  # a forked child may have closed it, and reused its number
+                os.close(_StopFile.inherited)
+        _StopFile.opened_by = os.getpid()
         faulthandler.register(signal.SIGTERM, _StopFile.fd, all_threads=False, chain=True)
         recorder.journal.add_fact("stop_file")
 
