@@ -62,12 +62,13 @@ def variables(scratch):
 class Cluster(Job):
     """One node, started before any vLLM. `variables` lead a driver to it."""
 
-    def __init__(self, folder, probe=None, release=environments.CURRENT):
+    def __init__(self, folder, probe=None, release=environments.CURRENT, more=None):
         folder.mkdir(parents=True, exist_ok=True)
         self._scratch, port = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), free_port()
         own = variables(self._scratch.name)
         self.variables = {**own, "RAY_ADDRESS": f"127.0.0.1:{port}"}
         env = {**environments.variables(release), **own, "FAULT_FOLDER": str(folder)}
+        env |= {name: str(value) for name, value in (more or {}).items()}
         env["PYTHONPATH"] += f":{probe}" if probe else ""
         command = ["python", FOLDER / "bin" / "ray", "start", "--head", "--block", "--port", port]
         command += ["--node-ip-address", "127.0.0.1", "--include-dashboard", "false", "--disable-usage-stats"]

@@ -22,6 +22,8 @@ DP = ["-dp", "2", "--api-server-count", "1", "--load-format", "dummy", *EAGER, *
 _LOST_KV = {"kv_connector": "LostKV", "kv_connector_module_path": "lost_kv", "kv_role": "kv_consumer"}
 LOST_KV = ["--kv-transfer-config", json.dumps(_LOST_KV)]
 TRAINABLE = [*TP_ASYNC, "--worker-extension-cls", "training.Extension"]
+SMALL_LLM = {"kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_batched_tokens": 1024}
+SMALL_LLM |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 RAY_TP = [*TP_ASYNC, "--distributed-executor-backend", "ray"]
 RAY_DP = [*DP, "--data-parallel-backend", "ray"]
@@ -168,9 +170,7 @@ class Script(Client, Program):
 
     def __init__(self, folder, steps, llm=None, more=None, variables=None, **settings):
         self._pending = []
-        small = {"kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_batched_tokens": 1024}
-        eager = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
-        options = {"steps": steps, "llm": {"tensor_parallel_size": 2, **small, **eager, **(llm or {})}, **(more or {})}
+        options = {"steps": steps, "llm": {"tensor_parallel_size": 2, **SMALL_LLM, **(llm or {})}, **(more or {})}
         variables = {**(variables or {}), "FAULT_FOLDER": folder}
         Program.__init__(self, folder, "scripted.py", options, variables=variables, **settings)
 

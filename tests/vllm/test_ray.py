@@ -8,12 +8,12 @@ import tempfile
 import pytest
 
 from stallscope.cli import probe_folder
-from tests.processes import by_name, ranks, stallscope
-from tests.vllm import offline_ray
+from tests.processes import Job, Sidecar, by_name, ranks, stallscope
+from tests.vllm import environments, offline_ray
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import on
 from tests.vllm.offline_ray import Cluster
-from tests.vllm.servers import EAGER, RAY_DP, RAY_TP, Program, Script, Server
+from tests.vllm.servers import EAGER, RAY_DP, RAY_TP, SMALL_LLM, SPAWN, START_SECONDS, Program, Script, Server
 from tests.vllm.test_healthy import assert_in_step, traffic
 from tests.vllm.test_request_path import gist, says, undo
 from tests.vllm.test_scripts import assert_is_watched
@@ -35,11 +35,11 @@ def probe(tmp_path):
     return tmp_path / "probe"
 
 
-def assert_a_stuck_rank_is_named(server, **request):
+def assert_a_stuck_rank_is_named(server, from_stacks="rank1"):
     server.order("stuck_in_step", 1)
-    request = server.complete_in_background(tokens=4, **request)
+    request = server.complete_in_background(tokens=4)
     assert gist(says(server, "rank1 was seen in stuck_in_user_code")) == [("rank_stalled", ["rank1"])]
-    assert server.from_stacks()[:3] == (1, "rank_stalled", ["rank1"])
+    assert server.from_stacks()[:3] == (1, "rank_stalled", [from_stacks])
     undo(server, request)
 
 
@@ -60,7 +60,7 @@ def test_the_executor_in_a_cluster_that_was_started_beforehand(tmp_path, probe):
 @pytest.mark.parametrize("killed", [False, True], ids=["stopped", "worker-killed"])
 def test_the_executor_on_a_ray_of_its_own_ends(tmp_path, on_ray, killed):
     with Server(tmp_path, RAY_TP, variables=on_ray) as server:
-        assert server.complete()
+        traffic(server)
         processes = by_name(assert_in_step(server, "tp"))
         if killed:
             os.kill(processes["rank1"]["pid"], signal.SIGKILL)
@@ -103,8 +103,7 @@ def test_ray_dp_in_a_cluster_that_was_started_beforehand(tmp_path, probe):
         server.complete_in_background(tokens=100, replica=0)
         [(verdict, culprits), *_] = gist(server.status_becomes("hung"))
         assert (verdict in ("step_skew", "deadlock"), culprits) == (True, ["rank1"])
-        status, verdict, *_ = server.from_stacks()
-        assert (status, verdict) == (1, "deadlock")
+        assert server.from_stacks()[:3] == (1, "deadlock", ["rank1"])
 
 
 @current
@@ -113,7 +112,7 @@ def test_the_probe_comes_from_a_runtime_env(tmp_path, probe):
     steps, llm = ["load", "generate", "await last", "generate"], {"distributed_executor_backend": "ray"}
     with Cluster(tmp_path) as ray:
         more = {"runtime_env": {"env_vars": {"PYTHONPATH": f"{probe}:{ray.variables['PYTHONPATH']}"}}}
-        with Script(tmp_path, steps, llm, more, ray.variables) as job:
+        with Script(tmp_path, steps, llm, more, {**ray.variables, **SPAWN}) as job:
             assert len(assert_is_watched(job)["deployments"]) == 1
 
 
@@ -135,6 +134,26 @@ def test_workers_without_the_probe_are_missed_aloud_and_the_engine_is_not_blamed
         assert gist(json.loads(done.stdout)) == [("rank_stalled", ["rank1"])]
 
 
+@current
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kills", "in_process"), [(False, False), (True, False), (False, True)], ids=["job-ends", "ray-kill", "in-process"]
+)
+def test_an_llm_in_an_actor_that_ray_ends_has_not_crashed(tmp_path, probe, kills, in_process):
+    options = {"models": str(environments.models()), "results": str(tmp_path), "llm": SMALL_LLM, "kills": kills}
+    own = {**SPAWN, "STALLSCOPE_DIR": tmp_path / "journals", "VLLM_ENABLE_V1_MULTIPROCESSING": int(not in_process)}
+    program = ["python", environments.HERE / "programs" / "in_actor.py", json.dumps(options)]
+    with Cluster(tmp_path, probe, more=own) as ray, Sidecar(tmp_path) as sidecar:
+        with Job(program, tmp_path / "job.log", {**environments.variables(CURRENT), **ray.variables}) as job:
+            sidecar.until(lambda: (tmp_path / "result0.json").exists() or job.process.poll() is not None, START_SECONDS)
+            assert ranks(sidecar.status_becomes("healthy"))[0]["steps"]["real"]
+            (tmp_path / "finish").touch()
+            assert job.wait() == 0
+
+        diagnosis = sidecar.diagnosis_when(lambda each: each["deployments"][0]["phase"] == "stopped")
+        assert (diagnosis["status"], gist(diagnosis), sidecar.incidents()) == ("healthy", [], [])
+
+
 @on("0.32.0+cpu")
 @pytest.mark.thorough
 def test_steps_on_the_thread_of_a_compiled_graph(tmp_path, release, probe):
@@ -148,7 +167,7 @@ def test_steps_on_the_thread_of_a_compiled_graph(tmp_path, release, probe):
         traffic(server)
         diagnosis = assert_in_step(server, "tp")
         assert "ray_channels" in str(diagnosis["blind_spot_details"])
-        assert_a_stuck_rank_is_named(server)
+        assert_a_stuck_rank_is_named(server, f"pid{by_name(diagnosis)['rank1']['pid']}")  # these actors log no rank
 
         server.order("skip_all_reduce", 1, after=7)
         server.complete_in_background(tokens=50)

@@ -58,6 +58,7 @@ def _compile():
 
 def _compile_with_inductor():
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        os.environ.pop("TORCHDYNAMO_DISABLE", None)
         torch._dynamo.reset()
         torch.compile(lambda values: values.sin().softmax(0) + 1)(torch.ones(64))
 

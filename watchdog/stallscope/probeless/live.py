@@ -11,7 +11,7 @@ from stallscope.evidence import py_spy, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Identity, Process, Stack, Vitals
-from stallscope.probeless import process_trees
+from stallscope.probeless import process_trees, ray_ranks
 from stallscope.probeless.observations import Observations
 from stallscope.probeless.text import stack_dumps
 from stallscope.sources.vitals import VitalsSampler
@@ -37,13 +37,16 @@ def observe(root: psutil.Process, seconds: int, rate: int) -> Observations:
     with ThreadPoolExecutor(max(1, len(members))) as pool:
         results = list(pool.map(sample, members))
     vitals = sampler.sample(watched, pids)
+    titled = {member: stack_dumps.who_is(member.pid, process_trees.command(member)) for member in members}
+    actors = ray_ranks.identify([each for each in titled.items() if process_trees.is_actor(each[0])])
+    observations.pids_follow_ranks = not actors
     for member, result in zip(members, results, strict=True):
         if isinstance(result, SourceFailed):
             observations.notes.append(Unseen.EVIDENCE_FAILED.says(f"PID {member.pid}: {result}."))
             observations.has_gaps = True
             continue
         rank = process_trees.environment(member).get("RANK", "")
-        who = stack_dumps.who_is(member.pid, process_trees.command(member))
+        who = actors.get(member.pid, titled[member])
         sighting = observations.of(who._replace(rank=int(rank)) if rank.isdecimal() and not who.title else who)
         sighting.samples = [[stacks.without_probe(stack) for stack in threads] for threads in result]
         state, last_work = vitals[str(member.pid)]

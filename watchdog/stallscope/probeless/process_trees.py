@@ -30,7 +30,7 @@ def environment(process: psutil.Process) -> dict[str, str]:
 
 
 def root_of(process: psutil.Process) -> psutil.Process:
-    if _is_actor(process):
+    if is_actor(process):
         owner = _owner(process)
         return root_of(owner) if owner else process
     for parent in process.parents():
@@ -38,7 +38,7 @@ def root_of(process: psutil.Process) -> psutil.Process:
         is_started_by_it = processes.CHILD.search(own) or own == above or _LAUNCHER.search(above)
         if not (is_started_by_it and _is_python(parent)) or re.search(r"(?:^|[ /])stallscope run ", above):
             break
-        if _is_actor(parent):
+        if is_actor(parent):
             return root_of(parent)
         process = parent
     return process
@@ -54,9 +54,9 @@ def members(root: psutil.Process) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             found.update({process.pid: process for process in (each, *each.children(recursive=True))})
     own = [each for each in found.values() if _is_python(each) and not _is_bystander(command(each))]
-    actors = [each for each in psutil.process_iter() if each not in own and _is_actor(each)]
+    actors = [each for each in psutil.process_iter() if each not in own and is_actor(each)]
     # Actors are no children of their owner. On a node without that owner, they talk only to each other.
-    while joined := connections.connected(actors, [each for each in own if _is_actor(root) or not _is_worker(each)]):
+    while joined := connections.connected(actors, [each for each in own if is_actor(root) or not _is_worker(each)]):
         actors = [each for each in actors if each not in joined]
         own += joined
         for actor in joined:
@@ -76,7 +76,7 @@ def roots() -> Iterator[psutil.Process]:
                 yield root
 
 
-def _is_actor(process: psutil.Process) -> bool:
+def is_actor(process: psutil.Process) -> bool:
     """A worker or an engine of vLLM's that Ray has started."""
     try:
         parent = process.parent() if processes.RAY_ACTOR.match(command(process)) else None
@@ -93,7 +93,7 @@ def _is_worker(process: psutil.Process) -> bool:
 def _owner(actor: psutil.Process) -> psutil.Process | None:
     """What drives an actor keeps a connection to it. So may a trainer, which is why vLLM's own processes come first."""
     others = [each for each in psutil.process_iter() if _is_vllm(each) and not _is_worker(each)]
-    found = connections.connected([each for each in others if _is_worker(actor) or not _is_actor(each)], [actor])
+    found = connections.connected([each for each in others if _is_worker(actor) or not is_actor(each)], [actor])
     return max(found, key=lambda each: bool(processes.SERVER.search(command(each))), default=None)
 
 
@@ -105,6 +105,8 @@ def _is_vllm(process: psutil.Process) -> bool:
     line = command(process)
     if _is_bystander(line) or not _is_python(process):
         return False
+    if is_actor(process):
+        return True
     with contextlib.suppress(OSError):  # a script shows it only by the libraries that it has loaded
         maps = Path(f"/proc/{process.pid}/maps")
         return bool(processes.SERVER.search(line)) or processes.LIBRARY in maps.read_text(errors="replace")

@@ -105,7 +105,7 @@ def topology_of(observations: Observations) -> Topology:
             unranked.append(process)
         else:
             _add(named, process)
-    _guess_ranks(unranked, named, topology)
+    _guess_ranks(unranked, named, topology, by_pid=observations.pids_follow_ranks)
     topology.processes = list(named.values())
     for process in topology.processes:
         process.place = _place(process, observations)
@@ -139,12 +139,14 @@ def _add(named: dict[str, ObservedProcess], process: ObservedProcess) -> None:
         known.roles, known.pid = max(known.roles, process.roles, key=len), known.pid or process.pid
 
 
-def _guess_ranks(unranked: list[ObservedProcess], named: dict[str, ObservedProcess], topology: Topology) -> None:
+def _guess_ranks(
+    unranked: list[ObservedProcess], named: dict[str, ObservedProcess], topology: Topology, *, by_pid: bool
+) -> None:
     """PIDs usually rise with rank. Where ranks are missing even that says nothing, and a process keeps its PID."""
     taken = {process.rank for process in named.values()} | ({0} if topology.config.get("runner") == "v0" else set())
     world = min(topology.replica_size * topology.size("dp"), MAX_PROCESSES) if "tp" in topology.config else 0
     free = [rank for rank in range(world or len(taken) + len(unranked) + 1) if rank not in taken]
-    is_whole = not world or len(free) == len(unranked)
+    is_whole = (not world or len(free) == len(unranked)) and (by_pid or len(unranked) == 1)
     for position, process in enumerate(sorted(unranked, key=lambda each: each.pid or 0)):
         if is_whole:
             process.rank, process.name = free[position], f"rank{free[position]}"

@@ -6,6 +6,7 @@ import re
 START = re.compile(r"Initializing an? (V1 |V0 )?LLM engine \(v([\w.+]{1,60})\)|API server version|non-default args")
 READY = re.compile(r"Application startup complete|init engine \(profile|Maximum concurrency for|Added request")
 STOP = re.compile(r"INFO: +Shutting down|Received SIG(?:TERM|INT)|KeyboardInterrupt|Received Signals\.SIG(?:TERM|INT)")
+OWN_RANK = re.compile(r"world_size=\d+ rank=(\d{1,6}) local_rank|rank (\d{1,6}) in world size \d+ is assigned")
 STATISTICS = re.compile(
     r"(?:Engine (\d{1,4}): +)?Avg prompt throughput: +([\d.]+) tokens/s, +"
     r"Avg generation throughput: +([\d.]+) tokens/s, +Running: +(\d{1,9}) reqs,(?: +Swapped: +\d+ reqs,)? +"

@@ -6,7 +6,8 @@ SERVER = re.compile(r"^VLLM::|(?:^|[ /])vllm (?:serve|run-batch)\b|-m vllm\.entr
 CHILD = re.compile(r"^VLLM::|from multiprocessing\.")
 BYSTANDER = re.compile(
     r"resource_tracker|^VLLM::DPCoordinator|compile_worker"
-    r"|^ray::(?:IDLE|Dashboard|RuntimeEnv|Spill|Restore|Delete)|^ray-dashboard|/ray/(?:_private|autoscaler|dashboard)/"
+    r"|^ray::(?:IDLE|Dashboard|RuntimeEnv|Spill|Restore|Delete)|^ray-dashboard"
+    r"|/ray/(?:_private|autoscaler|dashboard)/|-m ray\."
 )
 """Its children that are no front end, engine or worker."""
 RAY_ACTOR = re.compile(r"^(?:VLLM::|ray::(?:RayWorker|\w*EngineCoreActor))")
@@ -52,6 +53,10 @@ def local_rank(title: str) -> int | None:
     """Older workers are called `VllmWorker rank=1`."""
     found = re.search(r"rank=(\d{1,6})", title)
     return int(found[1]) if found else None
+
+
+def engine_title(replica: int) -> str:
+    return f"EngineCore_DP{replica}"
 
 
 def worker_title(engine_title: str, rank: str) -> str:
