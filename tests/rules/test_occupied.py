@@ -11,7 +11,7 @@ from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.recording import gauges
 from stallscope_probe.recording.lanes import Group
-from tests.rules.test_request_path import at_rest, gist
+from tests.rules.test_request_path import at_rest, beats, gist
 
 HEALTHY = ("healthy", [])
 
@@ -189,3 +189,42 @@ def test_a_task_reaches_a_peer_on_its_own_clock(a_job):
 
     times = [(each.task_since, each.computed_at, each.outside_at) for each in (own, remote)]
     assert times[1] == tuple(time + 100 for time in times[0])
+
+
+def in_an_actor(a_job):
+    job = at_rest(a_job(tp=2))
+    job.frontend.journal.add_fact("identity", is_ray_actor=True)
+    return job
+
+
+def test_an_actor_that_ends_with_its_engine_was_stopped_by_ray(a_job):
+    job = in_an_actor(a_job)
+    job.engines[0].dies()
+    assert job.diagnose(after=-1)[1] == []
+
+    job.frontend.dies()
+    assert job.diagnose() == HEALTHY
+    for rank in job.ranks:
+        rank.dies()
+    assert job.diagnose(after=60) == HEALTHY
+
+
+def test_an_engine_that_dies_beneath_a_living_actor_has_failed(a_job):
+    job = in_an_actor(a_job)
+    job.engines[0].dies()
+
+    assert job.cause(after=1) == ("rank_failed", ["engine0"])
+
+
+@pytest.mark.parametrize("why", ["it was busy", "its peers live on"])
+def test_an_actor_has_failed_if(a_job, why):
+    job = a_job(tp=2).warm()
+    actor = job.ranks[1]
+    actor.journal.add_fact("identity", is_ray_actor=True, root=True)
+    if why == "it was busy":
+        actor.recorder.begin_work()
+    else:
+        beats(job, 11, but=[actor])
+    actor.dies()
+
+    assert job.cause(after=11) == ("rank_failed", ["rank1"])

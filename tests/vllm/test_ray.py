@@ -146,7 +146,7 @@ def test_an_llm_in_an_actor_that_ray_ends_has_not_crashed(tmp_path, probe, kills
     with Cluster(tmp_path, probe, more=own) as ray, Sidecar(tmp_path) as sidecar:
         with Job(program, tmp_path / "job.log", {**environments.variables(CURRENT), **ray.variables}) as job:
             sidecar.until(lambda: (tmp_path / "result0.json").exists() or job.process.poll() is not None, START_SECONDS)
-            assert ranks(sidecar.status_becomes("healthy"))[0]["steps"]["real"]
+            sidecar.diagnosis_when(lambda each: each["status"] == "healthy" and ranks(each)[0]["steps"]["real"])
             (tmp_path / "finish").touch()
             assert job.wait() == 0
 

@@ -242,6 +242,7 @@ class Identity:
     """By text."""
     coordinator_pid: int | None = None
     """Of the DP coordinator that it started, while that lives. It is in its own namespace, and only for people."""
+    is_ray_actor: bool = False
 
     @property
     def order(self) -> tuple[float, str]:

@@ -1,17 +1,15 @@
 """Sorts processes into deployments, and names them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 
 from stallscope.model.finding import in_order
 from stallscope.model.links import linked
 from stallscope.model.snapshot import Process
+from stallscope.sources import endings
 
 Run = list[Process]
 """One start of one deployment, oldest process first."""
-
-_TEARDOWN_SECONDS = 1.0  # by then an engine that is being ended has got its signal
 
 
 def runs_of(processes: Iterable[Process]) -> list[Run]:
@@ -27,18 +25,7 @@ def runs_of(processes: Iterable[Process]) -> list[Run]:
         if kin and not any(map(_is_front_end, part)) and _ends_in_a_new_front_end(kin[0]):
             part.insert(0, kin[0].pop())
         runs.append(part)
-    return sorted(map(_without_others_teardown, runs), key=lambda run: _age(run[0]))
-
-
-def _without_others_teardown(run: Run) -> Run:
-    """A script with several engines has one journal. If this one has served on, the script ended another."""
-    if not _is_front_end(run[0]) or (teardown := run[0].mark("teardown")) is None:
-        return run
-    reached = teardown.at + _TEARDOWN_SECONDS
-    first_mark = min((mark.at for process in run for mark in process.marks if mark is not teardown), default=math.inf)
-    if first_mark <= reached or not any(step.opened > reached for process in run for step in process.steps[-1:]):
-        return run
-    return [run[0]._replace(marks=tuple(mark for mark in run[0].marks if mark is not teardown)), *run[1:]]
+    return sorted(map(endings.settled, runs), key=lambda run: _age(run[0]))
 
 
 def _age(process: Process) -> tuple[float, str]:

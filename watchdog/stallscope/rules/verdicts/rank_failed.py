@@ -34,12 +34,19 @@ def find(context: RuleContext) -> Iterator[Cause]:
         return
     if vanished:
         last_seen = max(process.heartbeat for process in vanished) + _BEAT_SECONDS
+        if context.age(last_seen) < _BEAT_SECONDS and any(map(_may_be_ending_actor, processes)):
+            return
         is_core = any(process.is_worker or process.is_engine for process in vanished)
         yield _death(context, vanished).outlived_if(not is_core and outlived.failure(context.now.core, last_seen))
     elif failures:
         mark, process = failures[0]
         served_on = process.alive and outlived.failure(linked_to(context.now, [process.name]), mark.at)
         yield _failure(context, failures).outlived_if(served_on)
+
+
+def _may_be_ending_actor(process: Process) -> bool:
+    """Ray kills an actor's children a moment before the actor."""
+    return process.alive and process.identity.root and process.identity.is_ray_actor and not process.marks
 
 
 def _was_alive(process: Process, mark: Mark, marker: Process) -> bool:

@@ -8,7 +8,7 @@ import time
 import uuid
 
 from stallscope_probe import __version__
-from stallscope_probe.hooks.vllm import helper_thread
+from stallscope_probe.hooks.vllm import helper_thread, ray_actors
 from stallscope_probe.journal import folder
 from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recording.recorder import Recorder
@@ -97,6 +97,7 @@ def _open() -> Recorder | None:
         "identity",
         launch=launch,
         root=root,
+        is_ray_actor=ray_actors.is_actor(),
         supervisor=os.environ.get("STALLSCOPE_SUPERVISOR"),
         host=socket.gethostname(),
         boot=_boot_id(),

@@ -12,6 +12,7 @@ from stallscope_probe.wrapping import after, wrap_everywhere
 _CARRIER = "STALLSCOPE_FROM_DRIVER"
 _CARRIED = tuple(f"STALLSCOPE_{name}" for name in ("LAUNCH", "SUPERVISOR", "DIR", "PATCHES", "DEVICE_MARKS"))
 _DEPLOYMENT = "STALLSCOPE_DEPLOYMENT"
+_NODE_MANAGER = "RAY_RAYLET_PID"
 
 
 def offer(deployment: str) -> None:
@@ -24,9 +25,13 @@ def watch_copied_variables(module: Any) -> None:
     wrap_everywhere(module, releases.RAY_VARIABLES, after(STOPS, lambda names, *args, **kwargs: names.add(_CARRIER)))
 
 
+def is_actor() -> bool:
+    return os.environ.get(_NODE_MANAGER) == str(os.getppid())
+
+
 def accept() -> None:
     """In a Ray actor, takes what its node has not set. Any other program has merely inherited the variable."""
-    if "RAY_RAYLET_PID" in os.environ:
+    if _NODE_MANAGER in os.environ:
         offered = json.loads(os.environ.get(_CARRIER, "{}"))
         for name in offered.keys() & {*_CARRIED, _DEPLOYMENT}:
             os.environ.setdefault(name, offered[name])
