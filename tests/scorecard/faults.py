@@ -139,7 +139,8 @@ def strike(server, name, rank, chance):
         return until((server.folder / "struck").exists, 120) and server.struck()
     replica = {"skip_dummy_step": 1 - rank, "block_replica": rank}.get(name)
     server.complete(replica=replica)
-    server.await_idle()
+    if name != "lose_kv":  # an engine goes on with empty steps for a cancelled request whose KV never came
+        server.await_idle()
     if server.trainer:
         return strike_in_training(server, name, rank)
     if name in SIGNALLED or name == "lose_kv":

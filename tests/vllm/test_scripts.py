@@ -46,6 +46,19 @@ def test_an_llm_is_still_watched_after_another_was_dropped(tmp_path):
 
 
 @pytest.mark.thorough
+def test_a_second_llm_whose_only_worker_is_the_script_itself(tmp_path):
+    steps = ["load", "generate", "drop", "load", "generate", "await rpc", "rpc 600"]
+    with Script(tmp_path, steps, {"tensor_parallel_size": 1}, variables=IN_PROCESS, stall_seconds=2) as job:
+        job.reaches("rpc")
+        job.status_becomes("healthy")
+        assert job.incidents() == []
+        job.passes("rpc")
+
+        assert gist(job.status_becomes("degraded")) == [("rank_stalled", ["rank0"])]
+        assert "no longer recording" not in job.log
+
+
+@pytest.mark.thorough
 def test_a_sweep_that_ends_leaves_no_incident(tmp_path):
     with Script(tmp_path, ["load", "generate", "drop", "load", "generate"]) as job:
         job.result()
