@@ -7,7 +7,7 @@ import pytest
 from stallscope import rules
 from stallscope.peers import protocol, transit
 from stallscope_probe.journal import layout
-from stallscope_probe.journal.layout import HandOver
+from stallscope_probe.journal.layout import HandOver, StepKind
 from stallscope_probe.recording import gauges
 from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
 from tests.simulation import Process
@@ -130,6 +130,16 @@ def test_a_dead_coordinator_hangs_only_replicas_that_it_must_wake(a_job, replica
     job.ranks[0].words[layout.PROGRESS] += 60 * 10**9 * (replicas == "busy")
 
     assert gist(job, 61) == (status, [("frontend_stalled", "coordinator0")])
+
+
+def test_a_coordinator_that_was_seen_down_just_after_ranks_began_to_wait_is_the_culprit(a_job):
+    job = a_job(dp=2)
+    watches(job.frontend, HandOver.COORDINATE, held=True)
+    job.ranks[1].dp_step(StepKind.REAL).waits()
+    job.ranks[1].words[layout.WAIT_SINCE] -= 10**9
+    job.ranks[0].words[layout.PROGRESS] -= 10**9
+
+    assert gist(job, 4.2) == ("degraded", [("frontend_stalled", "coordinator0")])
 
 
 def loses(engine, *, requests, lost, seconds=70, last_token=0, last_alone=None):

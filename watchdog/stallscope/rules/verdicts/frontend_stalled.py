@@ -8,6 +8,7 @@ from stallscope.rules import causes, hand_overs, messages
 from stallscope.rules.context import Cause, RuleContext
 
 _WHAT = {"accept": "its event loop is blocked", "deliver": "its engines' outputs wait, and it passes none on"}
+_NOTICE_SECONDS = 1.0  # ranks may begin to wait for a coordinator this long before its parent's probe sees it down
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
@@ -28,7 +29,7 @@ def find(context: RuleContext) -> Iterator[Cause]:
 
 def of_coordinator(context: RuleContext, waiting: tuple[str, ...]) -> Cause | None:
     since = coordinator_down_since(context)
-    if since is None or context.age(since) < context.limits.stall_seconds:
+    if since is None or context.age(since) < context.limits.stall_seconds - _NOTICE_SECONDS * bool(waiting):
         return None
     parent = next(process for process in context.now.processes if process.held_since("coordinate") == since)
     state = "dead" if parent.identity.coordinator_pid is None else "stopped"
