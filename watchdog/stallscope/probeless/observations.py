@@ -110,10 +110,10 @@ class Observations:
     has_start: bool = False
     """The log reaches back to the start, so that a rank's silence means something."""
     has_gaps: bool = False
-    pids_follow_ranks: bool = True
     sampled_seconds: float | None = None
     """For how long a live process was sampled, closely enough to see every step."""
     notes: list[str] = field(default_factory=list)
+    pids_follow_ranks: bool = True
 
     def of(self, who: Who) -> Sighting:
         if who not in self.sightings and len(self.sightings) >= MAX_PROCESSES:
