@@ -15,6 +15,8 @@ import httpx
 
 from stallscope.cli import probe_folder
 from tests.processes import HTTP, by_name, free_port, has_evidence, stallscope, until
+from tests.vllm import environments
+from tests.vllm.environments import COMPILING
 from tests.vllm.offline_ray import Cluster
 from tests.vllm.servers import (
     DEV_MODE,
@@ -23,10 +25,13 @@ from tests.vllm.servers import (
     LOST_KV,
     ON_CPU_RUNNER,
     RAY_DP,
+    RAY_GRAPH,
+    RAY_GRAPH_VARIABLES,
     RAY_TP,
     TP,
     TP_ASYNC,
     TRAINABLE,
+    Script,
     Server,
 )
 from tests.vllm.trainer import Trainer
@@ -74,6 +79,7 @@ FAULTS = {
     "thrash": Fault("scheduler only preempts", ENGINE, "engine0", (0,), (CHUNKED,), clears=True),
     "lose_kv": Fault("one request's KV is lost", ("request_stalled",), "engine0", (0,), (WITH_KV,), clears=True),
     "stop_coordinator": Fault("DP coordinator stopped", FRONT_END, "coordinator0", (0,), (DP,), clears=True),
+    "kill_coordinator": Fault("DP coordinator dead", FRONT_END, "coordinator0", (0,), (DP,)),
     "block_replica": Fault(
         "one independent replica stuck", ENGINE, "engine{}", (0, 1), (REPLICAS,), True, "block_input"
     ),
@@ -82,6 +88,10 @@ FAULTS = {
     "stall_trainer": Fault("trainer stalls in a sync", OUTSIDE, "", (0,), (TRAINABLE,), clears=True),
     "stuck_in_sync": Fault("rank stuck in a sync", STALLED, layouts=(TRAINABLE,), clears=True),
     "dead_compiler": Fault("rank on a dead compiler's lock", STALLED, clears=True),
+    "second_llm": Fault("second LLM of a script: skipped all-reduce", MISMATCH, order="skip_all_reduce"),
+    "ray_graph": Fault(
+        "Ray's compiled graph: skipped all-reduce", MISMATCH, layouts=(RAY_GRAPH,), order="skip_all_reduce"
+    ),
     "ray_skip": Fault("Ray executor: skipped all-reduce", MISMATCH, layouts=(RAY_TP,), order="skip_all_reduce"),
     "ray_stuck": Fault("Ray executor: rank stuck", STALLED, layouts=(RAY_TP,), clears=True, order="stuck_in_step"),
     "ray_dp": Fault("Ray DP: rank stuck", STALLED, layouts=(RAY_DP,), clears=True, order="stuck_in_step"),
@@ -89,7 +99,8 @@ FAULTS = {
         "Ray workers without the probe: rank stuck", STALLED, "", (0, 1), (RAY_TP,), True, "stuck_in_step"
     ),
 }
-SIGNALLED = {"stop_server": "frontend0", "stop_coordinator": "coordinator0"}
+SIGNALLED = {"stop_server": "frontend0", "stop_coordinator": "coordinator0", "kill_coordinator": "coordinator0"}
+WITHOUT_OTHERS = ("second_llm", "ray_graph")  # no HTTP, or a release without these observers
 AT_ONCE = ("admit_nothing", "block_loop", "block_input", "thrash", "block_replica")
 
 
@@ -103,6 +114,17 @@ class Trial(NamedTuple):
 def start(stack, folder, name, flags, rank):
     folder.mkdir(parents=True)
     (folder / "lock").touch()
+    if name == "second_llm":
+        steps = ["load", "generate", "drop", "load", "generate", "await fault", "generate"]
+        return stack.enter_context(Script(folder, steps))
+    if name == "ray_graph":
+        probe_folder.write(folder / "probe")
+        environments.build(COMPILING)
+        variables = {
+            **stack.enter_context(Cluster(folder, folder / "probe", COMPILING)).variables,
+            **RAY_GRAPH_VARIABLES,
+        }
+        return stack.enter_context(Server(folder, flags, release=COMPILING, variables=variables))
     if name == "no_rendezvous":
         (folder / "order").write_text(json.dumps({"fault": name, "rank": rank, "after": 0}))
     # With the same patience as stallscope's, which is far less than its default.
@@ -137,16 +159,22 @@ def strike_in_training(server, name, rank):
 def strike(server, name, rank, chance):
     if name == "no_rendezvous":
         return until((server.folder / "struck").exists, 120) and server.struck()
+    if name == "second_llm":
+        server.reaches("fault")
+        server.order(FAULTS[name].order, rank, after=chance.randint(2, 60))
+        server.passes("fault")
+        return server.struck()
     replica = {"skip_dummy_step": 1 - rank, "block_replica": rank}.get(name)
     server.complete(replica=replica)
     if name != "lose_kv":  # an engine goes on with empty steps for a cancelled request whose KV never came
         server.await_idle()
-    if server.trainer:
+    if TRAINABLE in FAULTS[name].layouts:
         return strike_in_training(server, name, rank)
     if name in SIGNALLED or name == "lose_kv":
         (server.folder / "struck").write_text(str(time.time()))
         if name in SIGNALLED:
-            os.kill(by_name(server.diagnose())[SIGNALLED[name]]["pid"], signal.SIGSTOP)
+            number = signal.SIGKILL if name == "kill_coordinator" else signal.SIGSTOP
+            os.kill(by_name(server.diagnose())[SIGNALLED[name]]["pid"], number)
         server.complete_in_background("w9 " * 40, **({} if name in SIGNALLED else {"kv_transfer_params": {"lost": 1}}))
         return server.struck()
     server.order(FAULTS[name].order or name, rank, after=0 if name in AT_ONCE else chance.randint(2, 60))
@@ -211,7 +239,7 @@ def recover(server, name, rank):
         os.kill(by_name(server.diagnose())[SIGNALLED.get(name, f"rank{rank}")]["pid"], signal.SIGCONT)
     if name in ("lose_kv", "thrash"):
         server.cancel()
-    if server.trainer:
+    if TRAINABLE in FAULTS[name].layouts:
         if name != "stuck_in_sync":
             server.trainer.tell(*(("meet", server.meeting) if "no_trainer" in name else ("send",)))
         server.held.answer()
@@ -237,7 +265,7 @@ def score(folder, name, trials, chance):
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 struck = strike(server, name, rank, chance)
                 results.append(judge(server, name, rank, struck))
-                if number == len(fault.ranks) - 1:
+                if number == len(fault.ranks) - 1 and name not in WITHOUT_OTHERS:
                     told = others(server, name, struck)
             if fault.clears:
                 recover(server, name, rank)

@@ -26,6 +26,9 @@ SMALL_LLM = {"kv_cache_memory_bytes": 64 << 20, "max_model_len": 1024, "max_num_
 SMALL_LLM |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 RAY_TP = [*TP_ASYNC, "--distributed-executor-backend", "ray"]
+# For the release that can compile, which still has this executor.
+RAY_GRAPH = [*TP, "--distributed-executor-backend", "ray", "--dtype", "float32"]
+RAY_GRAPH_VARIABLES = {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "0", "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm"}
 RAY_DP = [*DP, "--data-parallel-backend", "ray"]
 
 

@@ -13,7 +13,18 @@ from tests.vllm import environments, offline_ray
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import on
 from tests.vllm.offline_ray import Cluster
-from tests.vllm.servers import EAGER, RAY_DP, RAY_TP, SMALL_LLM, SPAWN, START_SECONDS, Program, Script, Server
+from tests.vllm.servers import (
+    RAY_DP,
+    RAY_GRAPH,
+    RAY_GRAPH_VARIABLES,
+    RAY_TP,
+    SMALL_LLM,
+    SPAWN,
+    START_SECONDS,
+    Program,
+    Script,
+    Server,
+)
 from tests.vllm.test_healthy import assert_in_step, traffic
 from tests.vllm.test_request_path import gist, says, undo
 from tests.vllm.test_scripts import assert_is_watched
@@ -157,12 +168,9 @@ def test_an_llm_in_an_actor_that_ray_ends_has_not_crashed(tmp_path, probe, kills
 @on("0.32.0+cpu")
 @pytest.mark.thorough
 def test_steps_on_the_thread_of_a_compiled_graph(tmp_path, release, probe):
-    flags = ["-tp", "2", "--distributed-executor-backend", "ray", "--no-async-scheduling", *EAGER]
-    flags += ["--max-model-len", "256", "--dtype", "float32", "--kv-cache-memory-bytes", "64M"]
-    graph = {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "0", "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm"}
     with (
         Cluster(tmp_path, probe, release) as ray,
-        Server(tmp_path, flags, release=release, variables={**ray.variables, **graph}) as server,
+        Server(tmp_path, RAY_GRAPH, release=release, variables={**ray.variables, **RAY_GRAPH_VARIABLES}) as server,
     ):
         traffic(server)
         diagnosis = assert_in_step(server, "tp")
