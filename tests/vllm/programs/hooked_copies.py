@@ -46,7 +46,7 @@ with mock.patch.object(plugin, "when_imported", wraps=plugin.when_imported) as w
     register()
 owners = set()
 for name in {call.args[0] for call in watched.call_args_list}:
-    with contextlib.suppress(ImportError):
+    with contextlib.suppress(ImportError, NameError):  # without Ray, one of vLLM's modules raises the latter
         module = importlib.import_module(name)
         owners |= {module, *(each for each in vars(module).values() if inspect.isclass(each))}
 
