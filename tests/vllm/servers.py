@@ -52,8 +52,11 @@ class Client:
     def _ask(self, prompt, tokens, replica, **more):
         body = {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, **more}
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        return self._send("/v1/completions", body, headers)
+
+    def _send(self, route, body, headers):
         connection = http.client.HTTPConnection(self.vllm_url.removeprefix("http://"), timeout=120)
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json", **headers})
+        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json", **headers})
         return connection
 
     def complete(self, prompt="w5 w6 w7", tokens=8, replica=None):
@@ -66,9 +69,7 @@ class Client:
 
     def post(self, route, **body):
         """To one of the routes of `DEV_MODE`. `.answer()` waits for it."""
-        connection = http.client.HTTPConnection(self.vllm_url.removeprefix("http://"), timeout=120)
-        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
-        self._pending.append(Request(connection))
+        self._pending.append(Request(self._send(route, body, {})))
         return self._pending[-1]
 
     def rpc(self, method, *arguments):

@@ -389,6 +389,9 @@ class Deployment:
     def core(self) -> tuple[Process, ...]:
         return tuple(process for process in self.processes if process.is_worker or process.is_engine)
 
+    def workers_of(self, engine: Process) -> list[Process]:
+        return [p for p in self.core if p.is_worker and p.identity.replica == engine.identity.replica]
+
     @cached_property
     def by_name(self) -> Mapping[str, Process]:
         return {process.name: process for process in self.processes}

@@ -53,15 +53,16 @@ def members(root: psutil.Process) -> list[psutil.Process]:
     for each in roots:
         with contextlib.suppress(psutil.Error):
             found.update({process.pid: process for process in (each, *each.children(recursive=True))})
-    own = [each for each in found.values() if _is_python(each) and not _is_bystander(command(each))]
+    own = list(filter(_may_be_member, found.values()))
     actors = [each for each in psutil.process_iter() if each not in own and is_actor(each)]
+    lacks_owner = is_actor(root)
     # Actors are no children of their owner. On a node without that owner, they talk only to each other.
-    while joined := connections.connected(actors, [each for each in own if is_actor(root) or not _is_worker(each)]):
+    while joined := connections.connected(actors, [each for each in own if lacks_owner or not _is_worker(each)]):
         actors = [each for each in actors if each not in joined]
         own += joined
         for actor in joined:
             with contextlib.suppress(psutil.Error):
-                own += (each for each in actor.children() if _is_python(each) and not _is_bystander(command(each)))
+                own += filter(_may_be_member, actor.children())
     return own
 
 
@@ -95,6 +96,10 @@ def _owner(actor: psutil.Process) -> psutil.Process | None:
     others = [each for each in psutil.process_iter() if _is_vllm(each) and not _is_worker(each)]
     found = connections.connected([each for each in others if _is_worker(actor) or not is_actor(each)], [actor])
     return max(found, key=lambda each: bool(processes.SERVER.search(command(each))), default=None)
+
+
+def _may_be_member(process: psutil.Process) -> bool:
+    return _is_python(process) and not _is_bystander(command(process))
 
 
 def _is_bystander(line: str) -> bool:

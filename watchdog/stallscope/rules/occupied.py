@@ -16,7 +16,7 @@ def is_at_work(context: RuleContext, process: Process) -> bool:
         return False
     if process.is_compiling:
         return True
-    if process.vitals and process.vitals.state == Occupation.IN_COMPILER and _is_beside_a_compile(context, process):
+    if process.vitals and process.vitals.state == Occupation.IN_COMPILER and _has_a_compile(context):
         return True
     if process.task_since is None and not is_with_its_script(context, process):
         return False
@@ -31,9 +31,9 @@ def last_computed(context: RuleContext, process: Process) -> float:
     return process.computed_at if counts and not outsiders.waits_among_vllm(process) else -math.inf
 
 
-def _is_beside_a_compile(context: RuleContext, process: Process) -> bool:
+def _has_a_compile(context: RuleContext) -> bool:
     """Ranks that share a cache take turns at its lock, and a cache may be shared between nodes."""
-    return any(other.is_compiling for other in context.now.core if other.name != process.name)
+    return any(process.is_compiling for process in context.now.core)
 
 
 def is_with_its_script(context: RuleContext, process: Process) -> bool:

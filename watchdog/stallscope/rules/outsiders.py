@@ -34,16 +34,12 @@ def awaits_unseen_worker(context: RuleContext, engine: Process) -> bool:
     if engine.wait:
         ends = context.now.channels.get(engine.wait.target or "", ())
         is_alone = len(ends) == 1 and ends[0][1].is_queue
-        return is_alone and len(_workers(context, engine)) < int(engine.identity.config.get("world_size", 1))
+        return is_alone and len(context.now.workers_of(engine)) < int(engine.identity.config.get("world_size", 1))
     # Ray's compiled graph has no queue to wait on. An engine that waits for it no longer asks its scheduler.
     earlier = context.before.by_name.get(engine.name) if context.before else None
     is_held = earlier is not None and earlier.backlog.schedules == engine.backlog.schedules
     has_no_queue = engine.identity.has_loop and not engine.channels
-    return is_held and has_no_queue and engine.backlog.requests > 0 and not _workers(context, engine)
-
-
-def _workers(context: RuleContext, engine: Process) -> list[Process]:
-    return [p for p in context.now.core if p.is_worker and p.identity.replica == engine.identity.replica]
+    return is_held and has_no_queue and engine.backlog.requests > 0 and not context.now.workers_of(engine)
 
 
 def _has_outsiders(context: RuleContext, side: Membership) -> bool:

@@ -57,11 +57,10 @@ def suspicions(context: RuleContext) -> list[Cause]:
     coordinator = frontend_stalled.of_coordinator(context, stall.waiting if stall else ())
     if coordinator and frontend_stalled.needs_coordinator(context):  # it explains why the ranks wait
         return [coordinator]
+    if stall and stall.holders:
+        cause = outside_wait.explain(context, stall) or device_stalled.explain(context, stall)
+        return [cause or rank_stalled.explain(context, stall)]
     if stall is None and (cause := device_stalled.explain(context, None)):
         return [cause]
-    if stall and stall.holders:
-        if cause := outside_wait.explain(context, stall) or device_stalled.explain(context, stall):
-            return [cause]
-        return [rank_stalled.explain(context, stall)]
     held = [*frontend_stalled.find(context), *engine_stalled.find(context)]
     return [*held, *([coordinator] if coordinator else []), *request_stalled.find(context), *straggler.find(context)]

@@ -84,7 +84,7 @@ def starved_since(context: RuleContext, engine: Process) -> float | None:
     since = engine.backlog.starved_since
     if since is None or not engine.alive or engine.is_stopped or "scheduler" in engine.blind:
         return None
-    workers = [p for p in context.now.core if p.is_worker and p.identity.replica == engine.identity.replica]
+    workers = context.now.workers_of(engine)
     # A long step is not starvation, and neither is a task or sleep.
     if any(worker.phase != "serving" or worker.task_since or _is_in_real_step(context, worker) for worker in workers):
         return None
