@@ -28,9 +28,20 @@ def compute(stop):
         sorted(range(1000), key=lambda number: -number)
 
 
+def compute_in_one_place(stop):
+    """Python gives up the GIL only on entering `is_set`, so every look finds the same instruction."""
+    sum(iter(stop.is_set, True))
+
+
 @pytest.mark.parametrize(
     ("activity", "has_gpu", "is_work"),
-    [(compute, True, True), (spin_in_c, False, True), (spin_in_c, True, False), (threading.Event.wait, False, False)],
+    [
+        (compute, True, True),
+        (compute_in_one_place, True, True),
+        (spin_in_c, False, True),
+        (spin_in_c, True, False),
+        (threading.Event.wait, False, False),
+    ],
 )
 def test_cpu_time_is_work_unless_it_may_be_a_wait_for_a_gpu(activity, has_gpu, is_work):
     stop, check = threading.Event(), ComputingCheck(lambda: has_gpu)
@@ -42,7 +53,7 @@ def test_cpu_time_is_work_unless_it_may_be_a_wait_for_a_gpu(activity, has_gpu, i
         stop.set()
         thread.join()
 
-    assert any(looks[10:]) is is_work
+    assert any(looks[15:]) is is_work
 
 
 @pytest.mark.parametrize(("method", "is_task"), [("update_weights", True), (len, True), ("execute_model", False)])

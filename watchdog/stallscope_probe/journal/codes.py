@@ -42,6 +42,7 @@ class Unrecorded(Code):
     KV_TRANSFERS = "kv_transfers"
     RAY_CHANNELS = "ray_channels"
     ALL_TO_ALL_KERNELS = "all_to_all_kernels"
+    OWN_KERNELS = "own_kernels"
 
 
 class PatchReason(Code):

@@ -23,6 +23,10 @@ ENGINE_GROUP: Final = "dp_engines"
 # Groups whose members run the same steps. Pipeline stages do not: they post a step's receive in a later step.
 LOCKSTEP_GROUPS: Final = frozenset({"tp", "dp", "ep", "dcp", "pcp", "etp"})
 
+# An operation over any other transport is launched on a GPU's stream, and so can be captured in a graph.
+HOST_TRANSPORTS: Final = frozenset({"cpu", "c10d", "queue", "shm", "cpu-pairs"})
+C10D_DEVICE: Final = "device"
+
 HEADER: Final = struct.Struct("<8sQ")
 
 # Live words: unsigned 64-bit counters, by index from the start of the file. Times are CLOCK_MONOTONIC nanoseconds.
@@ -116,6 +120,9 @@ CALL_MASK: Final = (1 << 32) - 1
 OPENS_STEP: Final = 1 << 32
 REPLAY: Final = 1 << 33
 DRAFT_PASS_SHIFT: Final = 40
+# Above its count of elements, the size of an uneven collective has a checksum of the ranks' shares.
+SPLIT_SHIFT: Final = 40
+SPLIT_MASK: Final = (1 << 22) - 1
 RINGS_OFFSET: Final = STEPS_OFFSET + STEP_CAPACITY * STEP.size
 LARGE_RING: Final = 6144
 SMALL_RING: Final = 256

@@ -15,6 +15,7 @@ _MAX_DEPTH = 96
 _MAX_CAUSES = 8
 
 _plumbing = {"/torch/", f"/{PACKAGE}/", "/contextlib.py", "/typing_extensions.py", "/warnings.py", "/demo/parallel.py"}
+_plumbing |= {"<eval_with_key>", "<string>"}  # code that torch.fx and vLLM generate
 _callers: set[str] = set()
 _wait_hooks: set[CodeType] = set()
 
@@ -61,6 +62,24 @@ def locate() -> tuple[FrameType, FrameType, int, int]:
     return site, site, depth, depth
 
 
+def frames_of(site: FrameType, caller: FrameType) -> Frames:
+    """What `locate` found, for people. For code that Inductor generated, that is the code it was compiled from."""
+    frames = [describe(site)] if site is caller else [describe(site), describe(caller)]
+    if not _is_generated(site):
+        return frames
+    # Inductor keeps each line's origin, in its cache too.
+    cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
+    origin = cache.stack_frames_for_code(site.f_code.co_filename, site.f_lineno) if cache else None
+    traced = [(each["name"][:120], each["filename"][-300:], each["line"]) for each in origin or ()]
+    callers = (each for each in stack(site) if each[1] != frames[0][1])
+    own = [each for each in (*traced, *callers) if not _is_plumbing[each[1]] and each[0] not in _SHIMS]
+    return [*own[:1], *[each for each in own if each[1] != own[0][1]][:1]] or frames
+
+
+def _is_generated(frame: FrameType) -> bool:
+    return "AsyncCompile" in getattr(frame, "f_globals", ())
+
+
 def describe(frame: FrameType, line: int | None = None) -> tuple[str, str, int]:
     return frame.f_code.co_name[:120], frame.f_code.co_filename[-300:], line or frame.f_lineno or 0
 
@@ -75,6 +94,10 @@ def stack(frame: FrameType | None) -> Frames:
 
 def note_wait_hook(hook: Callable[..., object]) -> None:
     _wait_hooks.add(hook.__code__)
+
+
+def is_wait_hook(hook: Callable[..., object]) -> bool:
+    return hook.__code__ in _wait_hooks
 
 
 def came_from_a_wait(error: BaseException | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import MARKS_FINISHED, MARKS_ISSUED, Phase
+from stallscope_probe.recording import compiled
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import DEVICE
 
@@ -33,7 +34,7 @@ def set_up_marks(recorder: Recorder) -> None:
             Unrecorded.DEVICE_MARKS_OFF, "has STALLSCOPE_DEVICE_MARKS=off, so a stuck GPU is not told apart"
         )
     else:
-        vars(recorder)["mark_device"] = _Marks(recorder, cuda).queue
+        vars(recorder)["mark_device"] = _Marks(recorder, cuda).fastest().queue
 
 
 def _cuda() -> Any:
@@ -61,6 +62,16 @@ class _Marks:
         self._is_capturing = cuda.is_current_stream_capturing
         self._current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
         self._stream = None
+
+    def fastest(self) -> Any:
+        """Its compiled twin, if the recorder is one."""
+        twins = compiled.hot_path().twins
+        if twins is None or not isinstance(self._recorder, twins.CompiledRecorder):
+            return self
+        fields = {
+            name: vars(self)[f"_{name}"] for name in ("recorder", "target", "device", "is_capturing", "current_stream")
+        }
+        return twins.Marks(write=ctypes.cast(self._write, ctypes.c_void_p).value, refusal=NoMarks, **fields)
 
     def queue(self) -> None:
         try:

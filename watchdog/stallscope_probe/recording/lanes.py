@@ -51,6 +51,7 @@ class Channel:
     def __init__(self, journal: Journal, key: str, *, writes: bool, group: Group | None = None, peer: int = 0) -> None:
         self.lane = journal.new_lane()
         journal.lend_lane(self, self.lane)
+        self.wait = wait_word(WaitKind.WRITE if writes else WaitKind.READ, self.lane)
         self._words = journal.words
         self._word = layout.lane_word(self.lane)
         self._lock = threading.Lock()

@@ -2,13 +2,13 @@
 
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from stallscope_probe.journal import layout
-from stallscope_probe.journal.layout import WAIT, WaitKind
-from stallscope_probe.recording import call_sites
-from stallscope_probe.recording.lanes import Channel, Group, wait_word
+from stallscope_probe.journal.layout import WAIT
+from stallscope_probe.recording import call_sites, compiled
+from stallscope_probe.recording.lanes import Group
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import OPERATIONS, Decorator, Function, threads
 
@@ -21,7 +21,26 @@ _MAX_UNWAITED = 512
 unwaited: dict[int, tuple[Callable[[], Any], int]] = {}
 
 
-def operation(record: Record, *, returns_work: bool = False, blocks: bool = True) -> Decorator:
+class Shortcut(NamedTuple):
+    """Tells the compiled part how to read a collective on one tensor. Any other call goes to the `Record`."""
+
+    members: Mapping[int, tuple[Group | None, str]]
+    """By the id of a process group: its group and transport."""
+    kind: str
+    reduce_op: str | None
+    position: int
+    holder: str | None = None
+    """The attribute of the first argument that holds the process group, unless that argument is one."""
+    transport: str | None = None
+    gathers: bool = False
+    options: type | None = None
+    """If given, the tensor comes in a list of one, followed by such options, whose op has `options_hash`."""
+    options_hash: int = 0
+
+
+def operation(
+    record: Record, *, returns_work: bool = False, blocks: bool = True, shortcut: Shortcut | None = None
+) -> Decorator:
     may_return = 0 if blocks and not returns_work else layout.WAIT_MAY_RETURN
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
 
@@ -40,6 +59,7 @@ def operation(record: Record, *, returns_work: bool = False, blocks: bool = True
             if wait is None:
                 return original(*args, **kwargs)
             words = recorder.words
+            thread.has_recorded = True
             try:
                 thread.in_operation = True
                 if wait:
@@ -63,7 +83,34 @@ def operation(record: Record, *, returns_work: bool = False, blocks: bool = True
             return result
 
         call_sites.note_wait_hook(hooked)
-        return hooked
+        fields = {"action": record, "may_return": may_return, "returns_work": returns_work}
+        fields |= {"unwaited": unwaited, "max_unwaited": _MAX_UNWAITED, **(shortcut._asdict() if shortcut else {})}
+        return compiled.fastest("operation", hooked, original, OPERATIONS, **fields)
+
+    return decorate
+
+
+def unless_recorded(record: Record, *, may_decline: bool = False) -> Decorator:
+    """For a call that does not block. It is recorded once it has returned, if no operation beneath it was."""
+    is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
+
+    def decorate(original: Function) -> Function:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return original(*args, **kwargs)
+            thread = threads.current
+            earlier, thread.has_recorded = thread.has_recorded, False
+            result = original(*args, **kwargs)
+            is_due = not (thread.has_recorded or thread.in_operation or (may_decline and result is None))
+            thread.has_recorded |= earlier  # for a hook of this kind around this one
+            if is_due and (recorder := OPERATIONS.recorder) is not None:
+                try:
+                    thread.has_recorded |= record(recorder, args, kwargs) is not None
+                except Exception as error:
+                    OPERATIONS.fail(error)
+            return result
+
+        return compiled.fastest("unless_recorded", hooked, original, OPERATIONS, action=record, may_decline=may_decline)
 
     return decorate
 
@@ -83,11 +130,11 @@ def transfer(recorder: Recorder, group: Group, transport: str, peer: int, tag: i
     key = (transport, source, target, tag)
     if key not in group.pairs:
         name = f"{transport}/{source}>{target}/{tag}"
-        group.pairs[key] = Channel(recorder.journal, name, writes=sends, group=group, peer=peer)
+        group.pairs[key] = recorder.new_channel(name, writes=sends, group=group, peer=peer)
     channel, foreground = group.pairs[key], threads.current.foreground
     number = channel.pass_one(foreground=foreground)
     recorder.touch()
     if not foreground:
         return 0
     recorder.begin_wait(0)
-    return wait_word(WaitKind.WRITE if sends else WaitKind.READ, channel.lane) + number
+    return channel.wait + number

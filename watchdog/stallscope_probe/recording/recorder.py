@@ -27,8 +27,8 @@ from stallscope_probe.journal.layout import (
     StepKind,
 )
 from stallscope_probe.journal.writer import Journal
-from stallscope_probe.recording.call_sites import describe, locate
-from stallscope_probe.recording.lanes import Group
+from stallscope_probe.recording.call_sites import frames_of, locate
+from stallscope_probe.recording.lanes import Channel, Group
 
 Form = tuple[str, str, Any, str | None, int]
 """What ranks must agree on besides the size: kind, transport, dtype, reduce op, and root (-1 for none)."""
@@ -59,31 +59,24 @@ class Replay:
     """Of a graph that the journal has no room to list: its last call and size, under which a replay is recorded."""
 
 
-class _Place:
-    """A call site, and what is needed to recognise it without walking the stack. `following` predicts the next."""
+class Place:
+    """A call site, and what is needed to recognise it without walking the stack.
 
-    __slots__ = (
-        "call",
-        "caller_code",
-        "caller_depth",
-        "caller_index",
-        "code",
-        "depth",
-        "following",
-        "form",
-        "index",
-        "signature",
-    )
+    `following` and `alternative` are the last two that came next: a layer's all-reduce leads to the next layer's, and
+    the last layer's to the logits.
+    """
 
     def __init__(self, form: Form, site: FrameType, caller: FrameType, depth: int, caller_depth: int) -> None:
         self.form, self.depth, self.caller_depth = form, depth, caller_depth
         self.code, self.index = site.f_code, site.f_lasti
         self.caller_code, self.caller_index = caller.f_code, caller.f_lasti
         self.call = self.signature = 0
-        self.following = self
+        self.following = self.alternative = self
 
 
 class Recorder:
+    group_type, place_type = Group, Place
+
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.words = journal.words
@@ -105,33 +98,39 @@ class Recorder:
         self._step = [0] * 10
         self._draft_flags = 0
         self._calls: dict[tuple[object, ...], tuple[int, int]] = {}
-        self._places: dict[tuple[object, ...], _Place] = {}
+        self._places: dict[tuple[object, ...], Place] = {}
         self._graphs = weakref.WeakValueDictionary[tuple[tuple[int, int], ...], _Listing]()
         self._graph_ids = itertools.count()
 
+    def new_group(self, name: str, size: int, index: int, *, required: bool) -> Group:
+        return self.group_type(self.journal, name, size, index, required=required)
+
+    def new_channel(self, key: str, **details: Any) -> Channel:
+        return Channel(self.journal, key, **details)
+
     def operation(self, group: Group, form: Form, size: int) -> int:
         """Records an operation that is about to be issued, and returns the word for waiting on it."""
-        # Walking the stack costs more than all the rest, so the call that followed the last one is tried first.
+        # Walking the stack costs more than all the rest, so the calls that followed the last one are tried first.
         last = group.latest
-        try:
-            place = last.following
-            site, caller = _getframe(place.depth), _getframe(place.caller_depth)
-            is_expected = (
+        for place in (last.following, last.alternative) if last else ():
+            try:
+                site, caller = _getframe(place.depth), _getframe(place.caller_depth)
+            except ValueError:  # the stack is shallower
+                continue
+            if (
                 caller.f_lasti == place.caller_index
                 and site.f_lasti == place.index
                 and caller.f_code is place.caller_code
                 and site.f_code is place.code
                 and form == place.form
-            )
-        except (AttributeError, ValueError):  # the group's first operation, or a shallower stack
-            is_expected = False
-        if not is_expected:
+            ):
+                break
+        else:
             place = self._place(form, *locate())
-            (last or place).following = place
+            if last:
+                last.following, last.alternative = place, last.following
         group.latest = place
-        # A CPU collective in the midst of a capture really runs, and is not replayed.
-        if self.captured is not None and form[1] == "device" and self.is_capturing():
-            self.captured.append((group, place.call, size, place.signature + size))
+        if self.captured is not None and self._capture(group, place, size):
             return 0
         group.digest = (group.digest * DIGEST_FACTOR + (place.signature + size)) % DIGEST_MODULUS
         return self._append(group, 1, place.call, size)
@@ -281,6 +280,13 @@ class Recorder:
         offset = layout.STEPS_OFFSET + self.step % layout.STEP_CAPACITY * layout.STEP.size
         layout.STEP.pack_into(self._memory, offset, *self._step, check)
 
+    def _capture(self, group: Group, place: Place, size: int) -> bool:
+        """A CPU collective in the midst of a capture really runs, and is not replayed."""
+        if self.captured is None or place.form[1] in layout.HOST_TRANSPORTS or not self.is_capturing():
+            return False
+        self.captured.append((group, place.call, size, place.signature + size))
+        return True
+
     def _append(self, group: Group, length: int, flags: int, size: int) -> int:
         step = self.step
         if group.step != step:
@@ -305,19 +311,19 @@ class Recorder:
         words[word] = number
         return group.wait + number
 
-    def _place(self, form: Form, site: FrameType, caller: FrameType, depth: int, caller_depth: int) -> _Place:
+    def _place(self, form: Form, site: FrameType, caller: FrameType, depth: int, caller_depth: int) -> Place:
         # A place holds its code objects, so their ids are never reused.
         key = (form, id(site.f_code), site.f_lasti, id(caller.f_code), caller.f_lasti)
         place = self._places.get((key, depth, caller_depth))
         if place is None:
-            place = _Place(form, site, caller, depth, caller_depth)
+            place = self.place_type(form, site, caller, depth, caller_depth)
             place.call, place.signature = self._calls.get(key) or self._new_call(key, form, site, caller)
             if key in self._calls:  # otherwise the journal has no room for more sites, and neither should we
                 self._places[key, depth, caller_depth] = place
         return place
 
     def _new_call(self, key: tuple[object, ...], form: Form, site: FrameType, caller: FrameType) -> tuple[int, int]:
-        frames = [describe(site)] if site is caller else [describe(site), describe(caller)]
+        frames = frames_of(site, caller)
         if self.journal.is_crowded:
             key, frames = (form,), []
             if key in self._calls:

@@ -20,17 +20,17 @@ Decorator = Callable[[Function], Function]
 
 
 class ThreadState:
-    __slots__ = ("foreground", "in_dummy_run", "in_forward_pass", "in_operation")
-
     def __init__(self) -> None:
         self.foreground = threading.current_thread() is threading.main_thread()
-        self.in_operation = False
+        self.in_operation = self.has_recorded = False
         self.in_dummy_run = self.in_forward_pass = False
 
 
 class _Threads(threading.local):
+    state_type = ThreadState
+
     def __init__(self) -> None:
-        self.current = ThreadState()
+        self.current = self.state_type()
 
     def __reduce__(self) -> str:
         return "threads"

@@ -6,15 +6,20 @@ from time import monotonic_ns
 from typing import Any
 
 from stallscope_probe.journal.layout import WAIT, WAIT_SINCE
-from stallscope_probe.recording import call_sites
+from stallscope_probe.recording import call_sites, compiled
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import Decorator, Function, Switch, threads
 
 Describe = Callable[[Recorder, tuple[Any, ...], dict[str, Any]], int]
+Then = Callable[[Recorder, tuple[Any, ...], Any], None]
+"""It gets the call's arguments and its result."""
 
 
-def waiting(switch: Switch, describe: Describe) -> Decorator:
-    """`describe` gives the wait word, or 0. Only the thread that runs the steps has its waits recorded."""
+def waiting(switch: Switch, describe: Describe, *, then: Then | None = None, unwaited: object = None) -> Decorator:
+    """`describe` gives the wait word, or 0. Only the thread that runs the steps has its waits recorded.
+
+    If all that it does is to take the word of a Work out of a table, give that as `unwaited`, for the compiled part.
+    """
     is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
 
     def decorate(original: Function) -> Function:
@@ -28,21 +33,28 @@ def waiting(switch: Switch, describe: Describe) -> Decorator:
                 wait = describe(recorder, args, kwargs)
             except Exception as error:
                 switch.fail(error)
-                wait = 0
-            if not wait or not thread.foreground:
                 return original(*args, **kwargs)
-            words = recorder.words
+            if wait and thread.foreground:
+                words = recorder.words
+                try:
+                    words[WAIT_SINCE] = monotonic_ns()
+                    words[WAIT] = wait
+                    result = original(*args, **kwargs)
+                except BaseException:
+                    recorder.break_wait()
+                    raise
+                finally:
+                    words[WAIT] = 0
+            else:
+                result = original(*args, **kwargs)
             try:
-                words[WAIT_SINCE] = monotonic_ns()
-                words[WAIT] = wait
-                return original(*args, **kwargs)
-            except BaseException:
-                recorder.break_wait()
-                raise
-            finally:
-                words[WAIT] = 0
+                if then:
+                    then(recorder, args, result)
+            except Exception as error:
+                switch.fail(error)
+            return result
 
         call_sites.note_wait_hook(hooked)
-        return hooked
+        return compiled.fastest("waiting", hooked, original, switch, action=describe, then=then, unwaited=unwaited)
 
     return decorate
