@@ -1,62 +1,70 @@
 import contextlib
-import json
+import importlib.util
 import os
-import socket
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 
-from tests.gpu.devices import build_stand_ins
-from tests.processes import Job, Sidecar, free_port
+from tests.gpu import libraries as stand_in_libraries
+from tests.gpu.pairs import Pair
+from tests.processes import Sidecar, free_port
+from tests.vllm.environments import CURRENT
 
-HERE = Path(__file__).parent
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+_CAN_RUN_ON_A_GPU = torch.cuda.is_available() and importlib.util.find_spec("vllm")
+_NO_GPU = pytest.mark.skipif(not _CAN_RUN_ON_A_GPU, reason="there is no GPU, or no vLLM in this environment")
 
 
-@pytest.fixture(params=["StandIn", pytest.param("Cuda", marks=NO_GPU)])
+@pytest.fixture(
+    params=[pytest.param("stand-in", marks=pytest.mark.release(CURRENT)), pytest.param("cuda", marks=_NO_GPU)]
+)
 def device(request):
     return request.param
 
 
 @pytest.fixture(scope="session")
-def stand_ins(tmp_path_factory):
-    return build_stand_ins(tmp_path_factory.mktemp("stand-ins"))
+def libraries(tmp_path_factory):
+    return stand_in_libraries.build(tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.fixture(scope="package")
+def pairs(libraries, tmp_path_factory):
+    """Gives ranks on the stand-in. Those of the current release are started once; only one other pair lives."""
+    with contextlib.ExitStack() as stack:
+        started = {}
+
+        def get(layout, release=CURRENT, ray=False):
+            key = layout, release, ray
+            if key not in started or any(job.process.poll() is not None for job in started[key].jobs):
+                for other in [each for each in started if each[1] != CURRENT]:
+                    started.pop(other).close()
+                pair = Pair(tmp_path_factory.mktemp(layout), layout, libraries, release, ray=ray)
+                started[key] = stack.enter_context(pair)
+            return started[key]
+
+        yield get
 
 
 @pytest.fixture
-def ras():
-    """Where the sidecar will look for NCCL RAS. It accepts connections and says nothing."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        yield listener
+def journals():
+    """Device marks need a tmpfs."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield folder
 
 
 @pytest.fixture
-def run(request, tmp_path):
-    """Starts a sidecar and the ranks. `sidecar.finished()` tells whether they have run their whole plan."""
+def watched(request, tmp_path, journals):
+    """Gives the ranks a run, with a sidecar on it. The run is `sidecar.run`."""
     with contextlib.ExitStack() as stack:
 
-        def start(device, plan, ranks=2, journals="/dev/shm", **variables):
-            env = {**os.environ, "NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}", "GLOO_SOCKET_IFNAME": "lo", **variables}
-            if device == "StandIn":
-                env["LD_LIBRARY_PATH"] = str(request.getfixturevalue("stand_ins"))
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=journals))
+        def start(device, steps, layout="tp", backend="", folder=journals, **variables):
+            env = {**os.environ, "NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}", **variables}
+            if device == "stand-in":
+                pair, env = request.getfixturevalue("pairs")(layout), env | request.getfixturevalue("libraries")
+            else:
+                pair = stack.enter_context(Pair(tmp_path / "ranks", layout))
             sidecar = stack.enter_context(Sidecar(tmp_path, env=env, dir=folder, stall_seconds=1.5))
-            jobs = []
-            for rank in range(ranks):
-                # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
-                apart = {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-                command = [sys.executable, HERE / "rank.py", device, rank, ranks, tmp_path / "store", json.dumps(plan)]
-                jobs.append(stack.enter_context(Job(command, tmp_path / f"log{rank}", {**sidecar.env, **apart})))
-
-            def finished():
-                assert all(job.process.poll() is None for job in jobs), [job.log for job in jobs]
-                return all("done" in job.log for job in jobs)
-
-            sidecar.finished = finished
-            sidecar.until(lambda: finished() or sum(sidecar.metric("steps_total")), 120)
+            sidecar.run = pair.run(steps, folder, backend)
             return sidecar
 
         yield start

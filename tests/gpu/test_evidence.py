@@ -1,34 +1,25 @@
 """NVML and NCCL RAS: present, absent and hanging."""
 
-import threading
-from pathlib import Path
-
 import pytest
-import torch
 
+from tests.evidence.ras import RasServer, report_of
+from tests.gpu.ranks.steps import Step
 from tests.processes import by_name, has_evidence
+from tests.vllm.environments import CURRENT
 
 pytestmark = pytest.mark.slow
+ON_THE_STAND_IN = pytest.mark.release(CURRENT)
+
+HANG = [Step("graph"), (Step("skipped"), Step("graph"))]
 
 
-HANG = ["graph+gather", ["gather", "graph+gather"]]
-RAS_REPLY = (Path(__file__).parents[1] / "samples" / "nccl-ras-status.txt").read_bytes()
+@ON_THE_STAND_IN
+def test_both_are_evidence_and_nvml_is_metrics_too(watched, pairs):
+    with RasServer(report_of(*(job.process.pid for job in pairs("tp").jobs))) as ras:
+        sidecar = watched("stand-in", HANG, NCCL_RAS_ADDR=ras.address)
 
-
-def address(listener):
-    return "{}:{}".format(*listener.getsockname())
-
-
-def test_both_are_evidence_and_nvml_is_metrics_too(run, ras):
-    def answer():
-        with ras.accept()[0] as connection:
-            connection.sendall(RAS_REPLY if connection.recv(100) == b"VERBOSE STATUS\n" else b"ERROR")
-
-    threading.Thread(target=answer, daemon=True).start()
-    sidecar = run("StandIn", HANG, NCCL_RAS_ADDR=address(ras))
-
-    diagnosis = sidecar.diagnosis_when(has_evidence)
-    assert diagnosis["deployments"][0]["nccl_ras"] == RAS_REPLY.decode()
+        diagnosis = sidecar.diagnosis_when(has_evidence)
+    assert "2 of 2 ranks answer, and count 21 AllReduce" in diagnosis["deployments"][0]["nccl_ras"]
     assert by_name(diagnosis)["rank0"]["gpu"]["uncorrected_ecc_errors"] is None
     told = "rank1: GPU-stand-in-1, 100% busy, memory 0% active, 121 W, throttled by hardware_thermal, "
     assert told + "2 uncorrected ECC errors, 4 NVLink errors, Xid 74" in sidecar.get("/diagnose?format=text").text
@@ -37,17 +28,24 @@ def test_both_are_evidence_and_nvml_is_metrics_too(run, ras):
     assert sidecar.metric("source_up", source="nvml") == [1]
 
 
-def test_when_both_hang_the_finding_and_the_stacks_still_come(run, ras):
-    sidecar = run("StandIn", HANG, NCCL_RAS_ADDR=address(ras), NVML_STAND_IN="hang")
+@ON_THE_STAND_IN
+def test_when_both_hang_the_finding_and_the_stacks_still_come_and_ras_is_waited_for(watched, pairs):
+    with RasServer(report_of(*(job.process.pid for job in pairs("tp").jobs))) as ras:
+        ras.answers.clear()
+        sidecar = watched("stand-in", HANG, NCCL_RAS_ADDR=ras.address, NVML_STAND_IN="hang")
 
-    assert not has_evidence(sidecar.diagnosis_when(lambda diagnosis: diagnosis["findings"]))
-    spots = " ".join(sidecar.diagnosis_when(has_evidence)["blind_spots"])
-    assert "NCCL RAS did not answer" in spots
-    assert "NVML hangs" in spots
+        assert not has_evidence(sidecar.diagnosis_when(lambda diagnosis: diagnosis["findings"]))
+        spots = " ".join(sidecar.diagnosis_when(has_evidence)["blind_spots"])
+        assert "NCCL RAS did not answer" in spots
+        assert "NVML hangs" in spots
+
+        ras.answers.set()
+        diagnosis = sidecar.diagnosis_when(lambda diagnosis: diagnosis["deployments"][0]["nccl_ras"])
+    assert "RAS" not in " ".join(diagnosis["blind_spots"])
+    sidecar.until(lambda: sidecar.stored_incidents()[0]["diagnosis"]["deployments"][0]["nccl_ras"])
     sidecar.until(lambda: sidecar.metric("source_up", source="nvml") == [0])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_the_real_nvml_finds_each_ranks_gpu(run):
-    for process in run("Cuda", HANG).diagnosis_when(has_evidence)["processes"]:
+def test_nvml_finds_each_ranks_gpu(watched, device):
+    for process in watched(device, HANG).diagnosis_when(has_evidence)["processes"]:
         assert process["gpu"]["power_watts"] > 10

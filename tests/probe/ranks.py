@@ -137,6 +137,9 @@ def gpu_paths(rank, tp):
         def all_reduce(self, in_tensor):
             pass
 
+        def all_gatherv(self, output_tensor, input_tensor, sizes):
+            pass
+
     class CudaCommunicator:
         cpu_group, nccl = tp.cpu_group, PyNcclCommunicator(tp.cpu_group)
 
@@ -148,7 +151,13 @@ def gpu_paths(rank, tp):
             pass
 
         def all_gatherv(self, input_):
-            pass
+            self.nccl.all_gatherv(torch.empty(3), input_, sizes=[1, 2])
+
+    class CustomAllreduce:
+        group = tp.cpu_group
+
+        def custom_all_gather(self, inp):
+            return inp if len(inp) > 1 else None
 
     class FusedMoEKernelModularImpl:
         def __init__(self, is_dp_ep):
@@ -162,7 +171,8 @@ def gpu_paths(rank, tp):
         return sys.modules[name]
 
     module("vllm.distributed.parallel_state", _TP=tp, _EP=tp)
-    for name, kind in (("pynccl", PyNcclCommunicator), ("cuda_communicator", CudaCommunicator)):
+    kinds = {"pynccl": PyNcclCommunicator, "cuda_communicator": CudaCommunicator, "custom_all_reduce": CustomAllreduce}
+    for name, kind in kinds.items():
         communicators.watch(
             module(f"vllm.distributed.device_communicators.{name}", **{kind.__name__: kind}), kind.__name__
         )
@@ -172,10 +182,12 @@ def gpu_paths(rank, tp):
     x, cuda = torch.ones(4), CudaCommunicator()
     (cuda.all_reduce if rank else cuda.nccl.all_reduce)(x)
     fused.allreduce_fusion(input=x)
-    cuda.all_gather(input_=x)
+    cuda.all_gather(input_=x)  # by a backend that the probe does not know
+    CustomAllreduce().custom_all_gather(x)
     FusedMoEKernelModularImpl(is_dp_ep=True)._prepare()
     FusedMoEKernelModularImpl(is_dp_ep=False)._prepare()
     if rank:  # none of these is an operation of the group
+        CustomAllreduce().custom_all_gather(x[:1])
         PyNcclCommunicator(tp.cpu_group, disabled=True).all_reduce(x)
         PyNcclCommunicator(SimpleNamespace(world_size=2)).all_reduce(x)
 

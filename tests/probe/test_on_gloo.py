@@ -27,7 +27,7 @@ class Pair:
     def operations(self, rank):
         process = self.folder.read().deployments[0].by_name[f"rank{rank}"]
         ring = next(iter(self.folder.journal(process).rings.values()))
-        return [(*each.call.form, each.size) for each in ring.between(1, ring.issued)]
+        return [(*each.call.form, each.elements) for each in ring.between(1, ring.issued)]
 
 
 @pytest.fixture
@@ -71,17 +71,18 @@ def test_every_collective_is_recorded_once_with_its_form(run):
     assert pair.diagnose().status == "healthy"
 
 
-def test_each_gpu_path_is_recorded_once_and_in_one_form(run):
+def test_each_gpu_path_is_recorded_once_with_its_backend(run):
     pair = run("gpu_paths")
 
-    summed = ("all_reduce", "device", "float32", "SUM", None, 4)
+    summed = ("all_reduce", "pynccl", "float32", "SUM", None, 4)
     assert pair.operations(0) == pair.operations(1)
     assert pair.operations(0) == [
         summed,
-        summed,
+        ("all_reduce", "flashinfer", "float32", "SUM", None, 4),
         ("all_gather", "device", "float32", None, None, 8),
+        ("all_gather", "custom-kernel", "float32", None, None, 8),
         ("dispatch", "device", None, None, None, 0),
-        ("all_gatherv", "device", None, None, None, 0),
+        ("all_gatherv", "pynccl", "float32", None, None, 3),
         summed,
     ]
     assert pair.diagnose().blind_spots == ()

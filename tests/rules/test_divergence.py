@@ -184,6 +184,30 @@ def test_a_rank_that_cannot_see_its_steps_is_not_out_of_step(a_job):
     assert job.diagnose() == ("unknown", [])
 
 
+@pytest.mark.parametrize(
+    ("via", "after", "culprits"), [("pynccl", 1, ("rank1",)), ("pynccl", 0, ()), ("device", 1, ())]
+)
+def test_ranks_that_launch_kernels_in_different_groups(a_job, via, after, culprits):
+    job = a_job(dp=2, ep=True)
+    for groups in [("ep", "ep")] * 3 + [("ep", "dp")]:
+        for rank, group in zip(job.ranks, groups, strict=True):
+            rank.opens().issue(group="dp", via="cpu", site="sync").issue(group=group, via=via).recorder.begin_work()
+
+    _, findings = job.diagnose(after)
+
+    assert [(each.verdict, each.culprits) for each in findings] == [("collective_mismatch", culprits)] * len(culprits)
+
+
+def test_a_rank_that_leaves_out_a_kernel_is_found_after_both_hosts_have_run_ahead(a_job):
+    job = a_job(dp=2, ep=True)
+    job.ranks[0].dp_step(REAL).issue(group="ep", via="pynccl").dp_step(REAL)
+    job.ranks[1].dp_step(REAL).dp_step(REAL)
+
+    [finding] = job.diagnose(after=1)[1]
+
+    assert (finding.verdict, finding.divergence.group, finding.divergence.number) == ("step_skew", "ep", 1)
+
+
 def rounds(job, replica, steps):
     """The engine sends one RPC a round, in which the worker runs as many steps as `steps` says."""
     engine, worker = job.engines[replica], job.ranks[replica]
@@ -203,6 +227,20 @@ def test_engines_that_meet_after_unequal_steps_blame_the_one_off_its_beat(a_job,
     rounds(job, 1, steps).issue(group="dp_engines", size=2)
 
     assert job.cause() == ("step_skew", ["rank1"])
+
+
+def test_encoder_only_replicas_owe_each_other_no_step(a_job):
+    """Their engines add a dummy step to each real one, and neither has a collective."""
+    job = a_job(dp=2)
+    for engine, worker, kinds in zip(job.engines, job.ranks, ([REAL, DUMMY] * 3, [DUMMY] * 3), strict=True):
+        worker.issue(group="dp", size=2)  # at start-up
+        for kind in kinds:
+            engine.writes("rpc").recorder.round += kind == DUMMY
+            worker.reads("rpc").opens(kind)
+        worker.awaits("rpc")
+        engine.issue(group="dp_engines", size=2)
+
+    assert job.diagnose() == ("healthy", [])
 
 
 def test_a_worker_that_has_yet_to_run_its_rpcs_is_not_behind(a_job):

@@ -17,6 +17,7 @@ class Unseen(Code):
     PEER_UNAVAILABLE = "peer_unavailable"
     PATCHES_DIFFER = "patches_differ"
     EVIDENCE_FAILED = "evidence_failed"
+    RAS_FAILED = "ras_failed"
     RULES_FAILED = "rules_failed"
     SIDECAR_STUCK = "sidecar_stuck"
 
@@ -33,4 +34,6 @@ class Unseen(Code):
     ENDS_IN_START_UP = "ends_in_start_up"
     COLLECTIVES_AGREE = "collectives_agree"
     NO_SIGN = "no_sign"
+    OTHER_ENGINE = "other_engine"
+    FAILS_REQUESTS = "fails_requests"
     UNCONFIRMED = "unconfirmed"

@@ -33,7 +33,8 @@ def gaps(deployment: Deployment) -> Iterator[Coded]:
                 yield Unseen.GROUP_WITHOUT_ID.says(text)
     incomplete = {
         f"Only {len(members)} of the {members[0].side.size} members of group {members[0].side.name} are in sight. "
-        "The others run without the probe, or on a node whose sidecar is not among the --peers that answer."
+        "The others run without the probe or with another release of it, or on a node whose sidecar is not among the "
+        "--peers that answer."
         for members in _incomplete_groups(deployment)
     }
     yield from map(Unseen.MEMBERS_MISSING.says, sorted(incomplete))

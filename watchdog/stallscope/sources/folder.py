@@ -12,6 +12,9 @@ from stallscope.sources.files import JournalFiles
 from stallscope.sources.journal import JournalFile
 from stallscope.sources.windows import GroupReader, Ring
 from stallscope_probe.journal import folder
+from stallscope_probe.journal.layout import is_lockstep
+
+_STILL_SECONDS = 0.4
 
 
 class JournalFolder:
@@ -107,6 +110,7 @@ class JournalFolder:
         progress = [process.progress for process in run if process.is_worker]
         standing, self._progress[key] = self._progress.get(key) == progress, progress
         standing = standing or not deployments.is_alive(run)
+        may_cross = any(map(_may_have_crossed, run)) and time.monotonic() - max(progress, default=0) > _STILL_SECONDS
         rings = [list(file.rings.values()) if (file := self.journal(process)) else [] for process in run]
         places: dict[str, list[tuple[int, int]]] = {}
         for index, process in enumerate(run):
@@ -117,10 +121,15 @@ class JournalFolder:
         for group, members in places.items():
             reader = readers.get((key, group)) or GroupReader(groups[members[0][0]][members[0][1]].name)
             self._readers[key, group] = reader
-            windows = reader.read([rings[i][p] for i, p in members], standing=standing)
+            windows = reader.read([rings[i][p] for i, p in members], standing=standing, may_cross=may_cross)
             for (index, position), window in zip(members, windows, strict=True):
                 groups[index][position] = groups[index][position]._replace(operations=window)
         return [process._replace(groups=tuple(sides)) for process, sides in zip(run, groups, strict=True)]
+
+
+def _may_have_crossed(process: Process) -> bool:
+    groups = sum(1 for side in process.groups if side.issued and is_lockstep(side.name))
+    return groups > 1 and bool(process.busy or process.device_is_behind)
 
 
 def _key(run: Run) -> str:

@@ -55,6 +55,8 @@ class JournalFile:
         self.rings: dict[int, OperationRing] = {}
         self._marks: dict[str, Mark] = {}
         self._notes_seen = 0
+        self._channels_as_of = (0, 0)
+        self._known_channels: dict[int, tuple[array.array[int], Channel | None]] = {}
         self._stalled: tuple[StalledRequest, ...] = ()
         self._killed_at: float | None = None
         """The only field that another thread than the reader's may set."""
@@ -225,14 +227,26 @@ class JournalFile:
         return tuple(groups)
 
     def _channels(self, words: "array.array[int]") -> tuple[Channel, ...]:
+        """An engine has a queue for each worker, of which only one or two carry anything in a step."""
+        if self._channels_as_of != (as_of := (self.facts.edition, self.facts.consumed)):
+            self._channels_as_of, self._known_channels = as_of, {}
         channels = []
-        for lane, fact in self.facts.channels.items():
-            word, shared = layout.lane_word(lane), self.facts.channel_id(lane)
-            if shared is not None and word < len(words):
-                begun, passed, background = words[word : word + 3]
-                peer = None if fact.group is None else (self.facts.group_ids[fact.group], fact.peer)
-                channels.append(Channel(shared, fact.writes, begun, passed, background, peer))
+        for lane in self.facts.channels:
+            word = layout.FIRST_LANE_WORD + layout.LANE_WORDS * lane
+            counts, known = words[word : word + 3], self._known_channels.get(lane)
+            if known is None or known[0] != counts:
+                known = self._known_channels[lane] = counts, self._channel(lane, counts)
+            if known[1]:
+                channels.append(known[1])
         return tuple(channels)
+
+    def _channel(self, lane: int, counts: "array.array[int]") -> Channel | None:
+        fact, shared = self.facts.channels[lane], self.facts.channel_id(lane)
+        if shared is None or not counts:
+            return None
+        begun, passed, background = counts
+        peer = None if fact.group is None else (self.facts.group_ids[fact.group], fact.peer)
+        return Channel(shared, fact.writes, begun, passed, background, peer)
 
     def _wait(self, word: int, since: int) -> Wait | None:
         kind = _WAIT_KINDS.get((word & ~layout.WAIT_MAY_RETURN) >> layout.WAIT_KIND_SHIFT)

@@ -37,10 +37,11 @@ class GroupReader:
         self.parted_at: int | None = None
         self._kept: dict[Hashable, tuple[tuple[int, int], Window]] = {}
 
-    def read(self, rings: Sequence[Ring], *, standing: bool) -> list[Window]:
+    def read(self, rings: Sequence[Ring], *, standing: bool, may_cross: bool = False) -> list[Window]:
         """Each member's newest operation, the leader's at the same numbers, and a history where they differ.
 
-        `standing` says that nothing in the deployment has moved since the last reading.
+        `standing` says that nothing in the deployment has moved since the last reading. `may_cross` says that ranks
+        of several groups stand still in a step, so that the order among their groups is worth a look.
         """
         leader = max(rings, key=lambda ring: ring.issued)
         windows = [self._newest(ring) for ring in rings]
@@ -52,7 +53,7 @@ class GroupReader:
         windows[rings.index(leader)] = tuple(sorted(reference.values(), key=lambda operation: operation.number))
 
         end, behind = self.parted_at, min(ring.issued for ring in rings)
-        if end is None and standing and behind < leader.issued:
+        if end is None and (may_cross or (standing and behind < leader.issued)):
             end = behind + 1
         elif end is not None and standing and behind > end:  # they went on, and may have diverged again
             windows = [merged(self.history(r, behind + 1, "latest"), w) for r, w in zip(rings, windows, strict=True)]

@@ -7,6 +7,7 @@ from stallscope.model.finding import Finding, Verdict
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.verdicts import (
     collective_mismatch,
+    crossed_groups,
     deadlock,
     device_stalled,
     engine_stalled,
@@ -28,6 +29,7 @@ def findings_of(context: RuleContext) -> list[Finding]:
     divergences = [*collective_mismatch.find(context)]
     if context.period is None:  # only the probe counts steps
         divergences += (*step_skew.find(context), *left_out.find(context))
+        divergences = divergences or [*crossed_groups.find(context)]
     # A deadlock never causes a divergence, though its last wait may have begun before one was seen.
     latest = max((cause.at for cause in divergences), default=-math.inf)
     deadlocks = [cause._replace(at=max(cause.at, latest)) for cause in deadlock.find(context)]

@@ -26,6 +26,8 @@ def _mismatch(context: RuleContext, difference: Difference) -> Cause:
     blamed, divergence = causes.divergence_of(difference.members, difference.number, difference.operations)
     sides = " while ".join(map(messages.issues, divergence.sides))
     summary = f"At operation {difference.number} of group {divergence.group}, {sides}."
+    if len({operation.split for operation in difference.operations.values()}) > 1:
+        summary += " They disagree on how many tokens each rank has."
     return causes.cause(
         context,
         Verdict.COLLECTIVE_MISMATCH,

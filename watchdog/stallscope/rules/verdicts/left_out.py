@@ -77,7 +77,7 @@ def _left_step_at(process: Process, peer: Process, issued: Operation) -> float |
         number = min(side.issued, own[side.id or ""].issued)
         theirs, ours = side.at(number), own[side.id or ""].at(number)
         # Only TP ranks are known to run a step for each of the other's, whether or not it has an operation.
-        if theirs and ours and (theirs.step == issued.step or side.name == "tp"):
+        if theirs and ours and (theirs.step >= issued.step or side.name == "tp"):
             paired = ours.step + issued.step - theirs.step
             if following := next((step for step in process.steps if step.serial > paired), None):
                 return following.opened

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stallscope.model.finding import Verdict
-from stallscope.model.snapshot import ENGINE_GROUP, Member, Process, WaitKind
+from stallscope.model.snapshot import ACROSS_REPLICAS, ENGINE_GROUP, Member, Process, WaitKind
 from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.divergence import Difference, comparable
@@ -68,7 +68,7 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
     ]
     fewest = min((count.steps for count in counts if count.final), default=None)
     most = max((count.steps for count in counts), default=0)
-    if fewest is None or fewest == most:
+    if fewest is None or fewest == most or not _steps_meet(context):
         return None
     behind = [count.worker for count in counts if count.final and count.steps == fewest]
     ahead = [count.worker for count in counts if count.steps == most]
@@ -85,6 +85,12 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
         blamed=miscounted or ahead,
         waiting=(count.worker for count in counts),
     ).outlived_if(_have_met(engines, number) and not _blocks(context, engines, ahead, behind))
+
+
+def _steps_meet(context: RuleContext) -> bool:
+    """Replicas owe each other a step only if steps have collectives between them. An encoder-only instance's do not."""
+    sides = (side for worker in context.now.core for side in worker.groups if side.name in ACROSS_REPLICAS)
+    return any(operation.step for side in sides for operation in side.operations[-1:])
 
 
 def _have_met(engines: tuple[Member, ...], number: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Final
 from stallscope_probe.hooks.torch.membership import leave, member_of, members
 from stallscope_probe.journal.layout import WaitKind
 from stallscope_probe.recording.lanes import wait_word
-from stallscope_probe.recording.operation import Record, in_background, operation, transfer, unwaited
+from stallscope_probe.recording.operation import Record, Shortcut, in_background, operation, transfer, unwaited
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import OPERATIONS, threads
 from stallscope_probe.recording.waiting import waiting
@@ -24,6 +24,8 @@ C10D_COLLECTIVES: Final[dict[str, tuple[str, int | None, int]]] = {
     "all_gather_single": ("all_gather", 0, 2),  # torch 2.13
     "all_gather_single_coalesced": ("all_gather", 0, 2),
     "gather": ("gather", 1, 2),  # the output list is empty off the root
+    "gather_single": ("gather", 1, 2),  # torch 2.14
+    "gather_into_tensor": ("gather", 1, 2),
     "scatter": ("scatter", 0, 2),
     "reduce_scatter": ("reduce_scatter", 1, 2),
     "_reduce_scatter_base": ("reduce_scatter", 1, 2),
@@ -46,13 +48,16 @@ _names: dict[int, str] = {}  # asking an op for its name takes a microsecond
 
 def watch(distributed: Any) -> None:
     group = distributed.ProcessGroup
+    summing = distributed.AllreduceOptions  # the op's hash is its number, and much quicker to get than its name
+    usual = Shortcut(members, "all_reduce", "SUM", 1, options=summing, options_hash=hash(summing().reduceOp))
     for method, (kind, sized, options) in C10D_COLLECTIVES.items():
-        hook = operation(_collective(kind, sized, options, distributed), returns_work=True)
+        shortcut = usual if method == "allreduce" else None
+        hook = operation(_collective(kind, sized, options, distributed), returns_work=True, shortcut=shortcut)
         wrap(group, method, hook, required=method == "allreduce")
     wrap(group, "send", operation(_transfer(sends=True), returns_work=True), required=True)
     wrap(group, "recv", operation(_transfer(sends=False), returns_work=True), required=True)
     wrap(group, "shutdown", after(OPERATIONS, leave))
-    wrap(distributed.Work, "wait", waiting(OPERATIONS, _wait_of_work), required=True)
+    wrap(distributed.Work, "wait", waiting(OPERATIONS, _wait_of_work, unwaited=unwaited), required=True)
     wrap(distributed, "init_process_group", waiting(OPERATIONS, lambda *_: wait_word(WaitKind.RENDEZVOUS)))
 
 

@@ -17,6 +17,10 @@ from stallscope_probe.recording.recorder import Recorder
 Member = tuple[Group | None, str]
 """A process group's group (None for one that is not tracked) and its transport."""
 
+# Change it whenever the same work gets another form. Ranks whose probes differ so then share no id, and no sidecar of
+# any release compares them.
+_STORE_PREFIX = "stallscope-2"
+
 # By id, since a strong reference would keep a destroyed group's connections open.
 members: dict[int, Member] = {}
 
@@ -70,7 +74,7 @@ def _new_group(recorder: Recorder, process_group: Any, name: str, *, required: b
     if process_group.size() < 2:
         return None
     try:
-        group = Group(recorder.journal, name, process_group.size(), process_group.rank(), required=required)
+        group = recorder.new_group(name, process_group.size(), process_group.rank(), required=required)
     except JournalFull:
         if required:
             raise
@@ -94,7 +98,7 @@ def _store_of(process_group: Any) -> Any:
 def _agree_on_id(recorder: Recorder, group: Group, store: Any) -> None:
     """Names will not do, as every TP group is `tp:0`. The store may outlive a restart, hence the generation."""
     try:
-        prefix = f"stallscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
+        prefix = f"{_STORE_PREFIX}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"
         generation = store.add(f"{prefix}/joined/{group.index}", 1)
         nonce = store.compare_set(f"{prefix}/id/{generation}", "", uuid.uuid4().hex)
         recorder.journal.add_fact("group_id", lane=group.lane, id=bytes(nonce).decode())

@@ -1,12 +1,14 @@
 """The GPU paths that bypass c10d. Under torch.compile they sit behind custom ops, and so still run as Python.
 
-They all record the form that c10d would for the same work, since vLLM chooses among them call by call. None of them
-blocks the host: each queues a kernel and returns.
+An operation is recorded at the backend that launches it, since each rank chooses its backend for itself, call by call.
+None of them blocks the host: each queues a kernel and returns.
 """
 
+import array
+import functools
 import sys
-from collections.abc import Callable
-from functools import partial
+import zlib
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +16,8 @@ from stallscope_probe.hooks.torch.c10d import reduce_op
 from stallscope_probe.hooks.torch.membership import member_of, members
 from stallscope_probe.hooks.vllm import releases
 from stallscope_probe.hooks.vllm.releases import DeviceCall
-from stallscope_probe.recording.operation import Record, in_background, operation, transfer
+from stallscope_probe.journal.layout import SPLIT_MASK, SPLIT_SHIFT
+from stallscope_probe.recording.operation import Record, Shortcut, in_background, operation, transfer, unless_recorded
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import threads
 from stallscope_probe.wrapping import argument, wrap
@@ -22,22 +25,27 @@ from stallscope_probe.wrapping import argument, wrap
 
 def watch(module: Any, name: str) -> None:
     holder, calls = releases.COMMUNICATORS[module.__name__][name]
-    if communicator := getattr(module, name, None):
-        # A CudaCommunicator always does its work. The other two may be disabled, and leave it to c10d.
-        group_of = attrgetter(holder) if name == "CudaCommunicator" else partial(_unless_disabled, holder)
-        for method, call in calls.items():
-            wrap(communicator, method, operation(_record(call, group_of), blocks=False))
+    if (communicator := getattr(module, name, None)) is None:
+        return
+    chooses, transport = name == releases.CHOOSER, releases.TRANSPORTS[name]
+    group_of = attrgetter(holder) if chooses else functools.partial(_unless_disabled, holder)
+    for method, call in calls.items():
+        record = _record(call, transport, group_of)
+        if chooses or call.may_decline:  # the chooser's own record stands in for a backend that the table lacks
+            wrap(communicator, method, unless_recorded(record, may_decline=call.may_decline))
+        else:
+            wrap(communicator, method, operation(record, blocks=False, shortcut=_shortcut(call, transport, holder)))
 
 
 def watch_fused_all_reduce(module: Any) -> None:
     for function, call in releases.FUSED_ALL_REDUCES.items():
-        wrap(module, function, operation(_record(call, _of_coordinator("_TP")), blocks=False))
+        wrap(module, function, operation(_record(call, releases.FLASHINFER, _of_coordinator("_TP")), blocks=False))
 
 
 def watch_experts(module: Any) -> None:
     kernel = getattr(module, releases.MOE_KERNEL, None)
     for method, call in releases.MOE_CALLS.items():
-        wrap(kernel, method, operation(_across_replicas(_record(call, _of_coordinator("_EP"))), blocks=False))
+        wrap(kernel, method, operation(_all_to_all(call), blocks=False))
 
 
 def sees_experts() -> bool:
@@ -48,19 +56,48 @@ def _unless_disabled(holder: str, communicator: Any) -> Any:
     return None if getattr(communicator, "disabled", False) else getattr(communicator, holder)
 
 
-def _across_replicas(record: Record) -> Record:
-    """Without DP and EP together, the same two methods only reorder tokens."""
-    return lambda recorder, args, kwargs: record(recorder, args, kwargs) if args[0].is_dp_ep else None
-
-
 def _of_coordinator(variable: str) -> Callable[[Any], Any]:
     return lambda _: getattr(getattr(sys.modules.get(releases.GROUPS_MODULE), variable, None), "cpu_group", None)
 
 
-def _record(call: DeviceCall, process_group_of: Callable[[Any], Any]) -> Record:
-    kind, tensor_at, gathers, op_at, root_at = call
+def _all_to_all(call: DeviceCall) -> Record:
+    @functools.cache
+    def record_for(kind: type, is_dp_ep: bool) -> Record | None:
+        for name in (each.__name__ for each in kind.__mro__):
+            if name in releases.WITHOUT_OWN_ALL_TO_ALL:
+                return None
+            if name in releases.ALL_TO_ALL_KERNELS:
+                return _record(call, releases.ALL_TO_ALL_KERNELS[name], _of_coordinator("_EP"))
+        # Without DP and EP together, a class that the table lacks may only reorder tokens.
+        return _record(call, "device", _of_coordinator("_EP")) if is_dp_ep else None
+
+    def record(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        kind: type = type(getattr(args[0], "prepare_finalize", None))
+        chosen = record_for(kind, bool(args[0].is_dp_ep))
+        return chosen(recorder, args, kwargs) if chosen else None
+
+    return record
+
+
+def _shortcut(call: DeviceCall, transport: str, holder: str) -> Shortcut | None:
+    if call.tensor is None or call.op or call.root or call.sizes:
+        return None
+    return Shortcut(members, call.kind, _usual_op(call.kind), call.tensor[0], holder, transport, call.gathers)
+
+
+def _usual_op(kind: str) -> str | None:
+    return "SUM" if "reduce" in kind else None
+
+
+def _split(sizes: Sequence[int]) -> int:
+    """A checksum that is never 0, in the bits of an operation's size that hold it."""
+    return (zlib.crc32(array.array("q", sizes)) % SPLIT_MASK + 1) << SPLIT_SHIFT
+
+
+def _record(call: DeviceCall, transport: str, process_group_of: Callable[[Any], Any]) -> Record:
+    kind, tensor_at, gathers, op_at, root_at, sizes_at, _ = call
     position, name = tensor_at or (0, "")
-    is_transfer, usual_op = kind in ("send", "recv"), "SUM" if "reduce" in kind else None
+    is_transfer, usual_op = kind in ("send", "recv"), _usual_op(kind)
 
     def record(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
         process_group = process_group_of(args[0] if args else None)
@@ -80,10 +117,12 @@ def _record(call: DeviceCall, process_group_of: Callable[[Any], Any]) -> Record:
         if not threads.current.foreground:
             return in_background(recorder, group)
         if tensor_at is None:
-            return recorder.operation(group, (kind, "device", None, None, root), 0)
+            return recorder.operation(group, (kind, transport, None, None, root), 0)
         tensor = args[position] if len(args) > position else kwargs[name]
         op = usual_op if op_at is None else reduce_op((argument(args, kwargs, *op_at),))
         size = tensor.numel() * group.size if gathers else tensor.numel()
-        return recorder.operation(group, (kind, "device", tensor.dtype, op, root), size)
+        if sizes_at:
+            size |= _split(argument(args, kwargs, *sizes_at))
+        return recorder.operation(group, (kind, transport, tensor.dtype, op, root), size)
 
     return record

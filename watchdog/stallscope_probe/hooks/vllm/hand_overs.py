@@ -43,6 +43,7 @@ def watch_engine(kind: type) -> None:
 
 def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
     """A server around a synchronous `LLM` blocks its loop as a matter of course, and a script may block its own."""
+    recorder.journal.add_fact("identity", has_listened=True)
     if (client := next(iter(_clients), None)) is None:
         return
     loop, thread = _EventLoop(sys.modules["asyncio"].get_running_loop(), server), threading.get_ident()

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 
+from stallscope_probe import autostart
 from stallscope_probe.hooks.vllm import scheduler_output, stalled_requests
 from stallscope_probe.recording import call_sites, gauges
 from stallscope_probe.recording.computing import ComputingCheck
@@ -17,7 +18,16 @@ _SCAN_EVERY_NS = 700_000_000
 
 
 def start(recorder: Recorder) -> None:
+    if autostart.is_on():  # apart, since a start that blocks must not stop the heartbeat
+        threading.Thread(target=_keep_a_sidecar, args=(recorder,), name="stallscope-autostart", daemon=True).start()
     threading.Thread(target=_HelperThread(recorder).run, name="stallscope", daemon=True).start()
+
+
+def _keep_a_sidecar(recorder: Recorder) -> None:
+    keeper = autostart.Keeper()
+    while not recorder.is_closed:
+        keeper.look()
+        time.sleep(1)
 
 
 class _HelperThread:

@@ -1,11 +1,13 @@
 """Who a process is: its deployment's name, its rank, and the config that rules and known bugs depend on."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Iterable
 from typing import Any
 
+from stallscope_probe.bugs import facts
 from stallscope_probe.hooks.vllm import releases
 
 Config = dict[str, bool | int | str]
@@ -24,6 +26,21 @@ def first_of(owner: Any, paths: Iterable[str]) -> Any:
 def config_of(config: Any) -> Config:
     found = {name: first_of(config, paths) for name, paths in releases.CONFIG.items()}
     return {name: _plain(value) for name, value in found.items() if value is not None}
+
+
+def bug_facts_of(config: Any, scheduler: Any = None) -> Config:
+    """What only known bugs depend on. Whatever cannot be read stays unknown."""
+    found: Config = {**releases.CONFIG_IF_UNSET, **facts.of_variables(os.environ)}
+    with contextlib.suppress(Exception):
+        found |= facts.of_model(config.model_config.hf_config.to_dict())
+    with contextlib.suppress(Exception):
+        found["gdn_backend"] = str(config.additional_config.get("gdn_prefill_backend") or facts.DEFAULT)[:80]
+    with contextlib.suppress(Exception):
+        cache, sizes = scheduler.kv_cache_config, sys.modules[releases.KV_SIZES_MODULE]
+        found["kv_tokens"] = int(cache.num_blocks // len(cache.kv_cache_groups) * scheduler.block_size)
+        found["kv_is_tight"] = bool(sizes.get_max_concurrency_for_kv_cache_config(config, cache) <= 1)
+    given = config_of(config)
+    return {name: value for name, value in found.items() if name not in given}
 
 
 def worker_config(worker: Any) -> Any:
@@ -60,8 +77,20 @@ def deployment_name(config: Any) -> str:
         return name[:100]
     model = first_of(config, ("model_config.served_model_name", "model_config.model")) or "vllm"
     name = os.path.basename(str(model[0] if isinstance(model, list) else model).rstrip("/"))[:80]
+    return f"{name}-{port}" if (port := _port()) else name
+
+
+def http_port() -> int | None:
+    """Of a program that will serve HTTP, as far as its command line says."""
+    port = _port()
+    return int(port) if _serves() and port.isdecimal() and {"--headless", "--grpc"}.isdisjoint(sys.argv) else None
+
+
+def _serves() -> bool:
+    return "serve" in sys.argv[1:2] or "api_server" in "".join(sys.argv[:1])
+
+
+def _port() -> str:
     parser = argparse.ArgumentParser("vllm", add_help=False, allow_abbrev=False)
     parser.add_argument("--port", nargs="?")
-    port = parser.parse_known_args(sys.argv[1:])[0].port
-    serves = "serve" in sys.argv[1:2] or "api_server" in "".join(sys.argv[:1])
-    return f"{name}-{port or 8000}" if port or serves else name
+    return str(parser.parse_known_args(sys.argv[1:])[0].port or "8000" * _serves())

@@ -8,9 +8,10 @@ import time
 import uuid
 
 from stallscope_probe import __version__
-from stallscope_probe.hooks.vllm import helper_thread, ray_actors
+from stallscope_probe.hooks.vllm import helper_thread, ray_actors, releases
 from stallscope_probe.journal import folder
 from stallscope_probe.journal.writer import Journal
+from stallscope_probe.recording import compiled
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import SWITCHES, log, threads
 
@@ -23,6 +24,18 @@ class _Process:
     recorder: Recorder | None = None
     tried = False
     launcher: int | None = None
+
+
+def stays_out_of_snapshot() -> bool:
+    """CRIU restores a process only if each of its files is still there, and gives it a clock that no sidecar shares."""
+    if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None) != releases.SNAPSHOT_PROGRAM:
+        return False
+    os.environ["STALLSCOPE_PROBE"] = "off"  # for its engines and workers
+    log.warning(
+        "stallscope: the probe stays off in a vLLM snapshot, which could not be restored with a journal open. "
+        "Watch the restored server with `stallscope serve --attach`."
+    )
+    return True
 
 
 def claim_launch() -> None:
@@ -93,8 +106,11 @@ def _open() -> Recorder | None:
                 error.strerror,
             )
         return None
+    hot_path = compiled.hot_path()
     journal.add_fact(
         "identity",
+        hot_path="compiled" if hot_path.twins else "python",
+        hot_path_reason=hot_path.reason,
         launch=launch,
         root=root,
         is_ray_actor=ray_actors.is_actor(),
@@ -109,7 +125,7 @@ def _open() -> Recorder | None:
             **{name: version for name in ("vllm", "torch") if (version := installed_version(name))},
         },
     )
-    recorder = Recorder(journal)
+    recorder = compiled.new_recorder(journal)
     recorder.touch()
     helper_thread.start(recorder)
     if os.environ.get(_ANNOUNCED) != launch:

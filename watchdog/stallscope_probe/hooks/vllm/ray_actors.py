@@ -10,7 +10,7 @@ from stallscope_probe.wrapping import after, wrap_everywhere
 
 # vLLM would overwrite a node's own settings with those that it copies, so they travel together under another name.
 _CARRIER = "STALLSCOPE_FROM_DRIVER"
-_CARRIED = tuple(f"STALLSCOPE_{name}" for name in ("LAUNCH", "SUPERVISOR", "DIR", "PATCHES", "DEVICE_MARKS"))
+_CARRIED = tuple(f"STALLSCOPE_{name}" for name in ("LAUNCH", "SUPERVISOR", "DIR", "PATCHES", "DEVICE_MARKS", "PROBE"))
 _DEPLOYMENT = "STALLSCOPE_DEPLOYMENT"
 _NODE_MANAGER = "RAY_RAYLET_PID"
 

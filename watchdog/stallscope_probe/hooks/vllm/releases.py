@@ -16,7 +16,7 @@ FRONT_END_MODULE: Final = "vllm.engine.arg_utils"
 FUSED_MODULE: Final = "flashinfer.comm"
 
 # Files that only pass a collective on. Expert rebalancing lives among them, but is a caller in its own right.
-PLUMBING: Final = ("/vllm/distributed/",)
+PLUMBING: Final = ("/vllm/distributed/", "/vllm/compilation/")
 CALLERS_AMONG_PLUMBING: Final = ("/eplb/",)
 
 WORKER_WRAPPERS: Final = (
@@ -49,6 +49,9 @@ LATE_LOOPS: Final = {
     "uvicorn.server": ("Server", "startup"),
 }
 
+# The program that `vllm snapshot create` starts, and then dumps with CRIU.
+SNAPSHOT_PROGRAM: Final = "vllm.snapshot.server"
+
 # The worker method after which start-up is over.
 READY_V1: Final = "compile_or_warm_up_model"
 READY_V0: Final = "initialize_cache"
@@ -65,6 +68,8 @@ STEP: Final = "execute_model"
 # Where a step's work runs besides that. From 0.11.1 sampling and drafting are an RPC of their own.
 STEP_METHODS: Final = ("sample_tokens", "execute_dummy_batch")
 STEP_RPCS: Final = frozenset({STEP, *STEP_METHODS, "take_draft_token_ids", "start_worker_execution_loop"})
+
+ASYNC_OUTPUT: Final = "AsyncModelRunnerOutput"
 
 # The function that calls a worker's method for an executor without queues, and the modules that may hold it.
 RUN_METHOD: Final = "run_method"
@@ -121,15 +126,22 @@ class DeviceCall(NamedTuple):
     op: Parameter | None = None
     root: Parameter | None = None
     """For a send or a receive, the peer."""
+    sizes: Parameter | None = None
+    """Every rank's share of the tensor, on which all of them must agree."""
+    may_decline: bool = False
+    """It returns None when it leaves the work to another call."""
 
 
 _COMMUNICATORS: Final = "vllm.distributed.device_communicators"
 _INPUT: Final = (1, "input_")
 
-# Module, class: the attribute that holds its CPU group, and its methods. Sends and receives all end in PyNccl or c10d.
+# It launches nothing itself, and picks one of the others for each call.
+CHOOSER: Final = "CudaCommunicator"
+
+# Module, class: the attribute that holds its process group, and its methods. Sends and receives end in PyNccl or c10d.
 COMMUNICATORS: Final[dict[str, dict[str, tuple[str, dict[str, DeviceCall]]]]] = {
     f"{_COMMUNICATORS}.cuda_communicator": {
-        "CudaCommunicator": (
+        CHOOSER: (
             "cpu_group",
             {
                 "all_reduce": DeviceCall("all_reduce", _INPUT),
@@ -138,9 +150,6 @@ COMMUNICATORS: Final[dict[str, dict[str, tuple[str, dict[str, DeviceCall]]]]] = 
                 "all_gatherv": DeviceCall("all_gatherv"),
                 "reduce_scatterv": DeviceCall("reduce_scatterv"),
                 "reduce_scatterv_into_output": DeviceCall("reduce_scatterv"),
-                # These two may decline, on every rank alike, and leave the work to the ones above.
-                "custom_all_gather": DeviceCall("custom_all_gather", _INPUT, gathers=True),
-                "custom_reduce_scatter": DeviceCall("custom_reduce_scatter", _INPUT),
                 "dispatch": DeviceCall("dispatch"),
                 "dispatch_router_logits": DeviceCall("dispatch"),
                 "combine": DeviceCall("combine"),
@@ -158,8 +167,8 @@ COMMUNICATORS: Final[dict[str, dict[str, tuple[str, dict[str, DeviceCall]]]]] = 
                 "reduce_scatter": DeviceCall("reduce_scatter", (2, "input_tensor"), op=(3, "op")),
                 "reduce": DeviceCall("reduce", (2, "input_tensor"), op=(4, "op"), root=(3, "root")),
                 "broadcast": DeviceCall("broadcast", (1, "tensor"), root=(2, "src")),
-                "all_gatherv": DeviceCall("all_gatherv"),
-                "reduce_scatterv": DeviceCall("reduce_scatterv"),
+                "all_gatherv": DeviceCall("all_gatherv", (1, "output_tensor"), sizes=(3, "sizes")),
+                "reduce_scatterv": DeviceCall("reduce_scatterv", (2, "input_tensor"), sizes=(3, "sizes")),
                 "scatter": DeviceCall("scatter", root=(4, "root")),
                 "all_to_all_single": DeviceCall("all_to_all"),
                 "send": DeviceCall("send", root=(2, "dst")),
@@ -167,10 +176,40 @@ COMMUNICATORS: Final[dict[str, dict[str, tuple[str, dict[str, DeviceCall]]]]] = 
             },
         )
     },
-    # Called without a CudaCommunicator around it, to 0.7.2.
     f"{_COMMUNICATORS}.custom_all_reduce": {
-        "CustomAllreduce": ("group", {"custom_all_reduce": DeviceCall("all_reduce", (1, "input"))})
+        "CustomAllreduce": (
+            "group",
+            {
+                "custom_all_reduce": DeviceCall("all_reduce", (1, "input")),
+                "custom_all_gather": DeviceCall("all_gather", (1, "inp"), gathers=True, may_decline=True),
+                "custom_reduce_scatter": DeviceCall("reduce_scatter", (1, "inp"), may_decline=True),
+            },
+        )
     },
+    f"{_COMMUNICATORS}.symm_mem": {
+        "SymmMemCommunicator": ("group", {"all_reduce": DeviceCall("all_reduce", (1, "inp"))})
+    },
+    f"{_COMMUNICATORS}.flashinfer_all_reduce": {
+        "FlashInferAllReduce": ("group", {"all_reduce": DeviceCall("all_reduce", (1, "input_tensor"))})
+    },
+    f"{_COMMUNICATORS}.flashinfer_pcie_ipc_all_reduce": {
+        "FlashInferPcieIpcAllReduce": ("group", {"all_reduce": DeviceCall("all_reduce", (1, "inp"))})
+    },
+    f"{_COMMUNICATORS}.quick_all_reduce": {
+        "QuickAllReduce": ("group", {"quick_all_reduce": DeviceCall("all_reduce", (1, "inp"))})
+    },
+}
+
+# Kernels of two backends never meet, so the backend is part of an operation's form. "device" is c10d's, or unknown.
+FLASHINFER: Final = "flashinfer"
+TRANSPORTS: Final = {
+    CHOOSER: "device",
+    "PyNcclCommunicator": "pynccl",
+    "CustomAllreduce": "custom-kernel",
+    "SymmMemCommunicator": "symm-mem",
+    "FlashInferAllReduce": FLASHINFER,
+    "FlashInferPcieIpcAllReduce": "flashinfer-pcie",
+    "QuickAllReduce": "quick-reduce",
 }
 
 FUSED_ALL_REDUCES: Final = {
@@ -181,6 +220,52 @@ FUSED_ALL_REDUCES: Final = {
 MOE_MODULE: Final = "vllm.model_executor.layers.fused_moe.modular_kernel"
 MOE_KERNEL: Final = "FusedMoEKernelModularImpl"
 MOE_CALLS: Final = {"_prepare": DeviceCall("dispatch"), "_finalize": DeviceCall("combine")}
+
+# A MoE kernel's `prepare_finalize`, by class, with its transport. These take uneven sizes, so only order is compared.
+ALL_TO_ALL_KERNELS: Final = {
+    "DeepEPHTPrepareAndFinalize": "deepep-ht",
+    "DeepEPLLPrepareAndFinalize": "deepep-ll",
+    "DeepEPV2PrepareAndFinalize": "deepep-v2",
+    "FlashInferNVLinkOneSidedPrepareAndFinalize": "flashinfer-one-sided",
+    "FlashInferNVLinkTwoSidedPrepareAndFinalize": "flashinfer-two-sided",
+    "MooncakeEPPrepareAndFinalize": "mooncake",
+    "MoonEPPrepareAndFinalize": "moonep",
+    "MoriEPv2PrepareAndFinalize": "mori-v2",
+    "MoriPrepareAndFinalize": "mori",
+    "NixlEPPrepareAndFinalize": "nixl",
+}
+# These, and their subclasses, stay on their rank or call a communicator, which sees the sizes too.
+WITHOUT_OWN_ALL_TO_ALL: Final = frozenset(
+    {
+        "AllToAllBatchedPrepareAndFinalize",
+        "BatchedPrepareAndFinalize",
+        "MoEPrepareAndFinalizeNaiveDPEPModular",
+        "MoEPrepareAndFinalizeNaiveDPEPMonolithic",
+        "MoEPrepareAndFinalizeNoDPEPModular",
+        "MoEPrepareAndFinalizeNoDPEPMonolithic",
+    }
+)
+# The `all2all_backend` with which the experts' own kernel does the all-to-all.
+ALL_TO_ALL_IN_EXPERTS: Final = "passthrough"
+
+# Kernels that write straight into their peers' memory pass no hook. Most get that memory from these functions.
+SYMMETRIC_MEMORY_MODULE: Final = "torch.distributed._symmetric_memory"
+SYMMETRIC_MEMORY_CALLS: Final = ("rendezvous", "get_symm_mem_workspace")
+HOOKED_USERS_OF_PEER_MEMORY: Final = (
+    *("/device_communicators/", "/flashinfer/"),
+    *("/fusion/allreduce_rms_fusion.py", "/fused_allreduce_gemma_rms_norm.py", "/fused_allreduce_norm_quant.py"),
+)
+# The others, by the start of their modules' names. vLLM imports each only for a deployment that may use it. Where it
+# imports one just to try it, the value is the worker's attribute that holds it if it works.
+OWN_KERNELS: Final = {
+    "vllm.distributed.pp_transport.copy_engine": "_pp_transport",
+    "vllm.model_executor.layers.minimax_rms_norm.lamport_workspace": None,
+    "vllm.models.beam.nvidia": None,
+    "vllm.models.inkling.nvidia": None,
+    "vllm.models.inkling2.nvidia": None,
+    "vllm.models.minimax_m3.nvidia": None,
+    "vllm.models.muse_spark.nvidia": None,
+}
 
 # Names in the journal: the paths in vLLM's config that may hold each. V0's worker carries the parts of a VllmConfig.
 CONFIG: Final = {
@@ -194,6 +279,7 @@ CONFIG: Final = {
     "fault_tolerance": ("parallel_config.enable_fault_tolerance",),
     "elastic_ep": ("parallel_config.enable_elastic_ep",),
     "expert_parallel": ("parallel_config.enable_expert_parallel",),
+    "all2all_backend": ("parallel_config.all2all_backend",),
     "micro_batches": ("parallel_config.use_ubatching", "parallel_config.enable_dbo"),
     "async_tp": ("compilation_config.pass_config.fuse_gemm_comms", "compilation_config.pass_config.enable_async_tp"),
     "async_scheduling": ("scheduler_config.async_scheduling",),
@@ -205,7 +291,31 @@ CONFIG: Final = {
     "spec_tokens": ("speculative_config.num_speculative_tokens",),
     "draft_tp": ("speculative_config.draft_parallel_config.tensor_parallel_size",),
     "draft_max_model_len": ("speculative_config.draft_model_config.max_model_len",),
+    "device": ("device_config.device_type",),
+    "sleep_mode": ("model_config.enable_sleep_mode",),
+    "weight_transfer": ("weight_transfer_config.backend",),
+    "kv_role": ("kv_transfer_config.kv_role",),
+    "chunked_prefill": ("scheduler_config.enable_chunked_prefill",),
+    "reserve_full_isl": ("scheduler_config.scheduler_reserve_full_isl",),
+    "prefix_caching": ("cache_config.enable_prefix_caching",),
+    "mamba_cache_mode": ("cache_config.mamba_cache_mode",),
+    "dynamic_drafts": ("speculative_config.num_speculative_tokens_per_batch_size",),
+    "fuses_all_reduce": ("compilation_config.pass_config.fuse_allreduce_rms",),
+    "autotunes": ("kernel_config.enable_flashinfer_autotune",),
+    "eplb": ("parallel_config.enable_eplb",),
+    "eplb_async": ("parallel_config.eplb_config.use_async",),
+    "eplb_communicator": ("parallel_config.eplb_config.communicator",),
 }
+# What it means when a VllmConfig has no value for one of those.
+CONFIG_IF_UNSET: Final[dict[str, bool | str]] = {
+    "spec_method": "none",
+    "kv_connector": "none",
+    "kv_role": "none",
+    "dynamic_drafts": False,
+    "eplb": False,
+    "eplb_communicator": "default",
+}
+KV_SIZES_MODULE: Final = "vllm.v1.core.kv_cache_utils"
 
 # What a queue's handle says that is the same at every end of that queue, and of no other.
 QUEUE_KEYS: Final = (

@@ -25,12 +25,22 @@ def watch_front_end(module: Any) -> None:
     wrap(module.EngineArgs, "create_engine_config", after(STOPS, adopt_front_end))
 
 
-def watch_engine(module: Any, name: str) -> None:
+def watch_engine(module: Any, name: str, then: Callable[[Any], None] = lambda core: None) -> None:
+    """`then` gets an engine when it has its config, and again when it has its scheduler."""
+
+    def and_then(action: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def both(core: Any, value: Any) -> None:
+            with SCHEDULER.guard():
+                action(core, value)
+            then(core)
+
+        return both
+
     core = getattr(module, name)
     if core.__module__ == module.__name__:
         actions: dict[str, Callable[[Any, Any], None]] = {
-            "vllm_config": adopt_engine,
-            "scheduler": _adopt_scheduler,
+            "vllm_config": and_then(adopt_engine),
+            "scheduler": and_then(_adopt_scheduler),
             "dp_group": engine.watch_dp_group,
         }
         on_assignment(SCHEDULER, core, actions)
@@ -46,7 +56,8 @@ def adopt_front_end(config: Any, *args: Any, **kwargs: Any) -> None:
     if (recorder := process.current()) and _has_ended_its_engines(recorder):
         process.close()
         start_over()
-    _join("frontend", config)
+    if recorder := _join("frontend", config):
+        recorder.journal.add_fact("identity", port=identity.http_port())
     ray_actors.offer(identity.deployment_name(config))
 
 
@@ -89,12 +100,15 @@ def _adopt_scheduler(core: Any, scheduler: Any) -> None:
     if not hasattr(core, "vllm_config"):  # up to 0.6.3, the engine itself has a VllmConfig's fields
         adopt_engine(core, core)
     engine.watch_scheduler(core, scheduler)
+    if recorder := process.current():
+        facts = identity.bug_facts_of(getattr(core, "vllm_config", core), scheduler)
+        recorder.journal.add_fact("identity", bug_facts=facts)
 
 
 def _join(role: str, config: Any) -> Recorder | None:
     if recorder := process.join(role):
         name, fields = identity.deployment_name(config), identity.config_of(config)
-        recorder.journal.add_fact("identity", deployment=name, config=fields)
+        recorder.journal.add_fact("identity", deployment=name, config=fields, bug_facts=identity.bug_facts_of(config))
         with STOPS.guard():
             stops.watch_process(recorder)
     return recorder

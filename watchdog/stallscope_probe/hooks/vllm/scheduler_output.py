@@ -20,13 +20,15 @@ def keep(output: Any) -> tuple[int, int, Any]:
     tokens = getattr(output, "total_num_scheduled_tokens", None)
     if tokens is None:
         return _keep_v0(output)
-    new = [
-        (request.req_id, len(request.prompt_token_ids or ()), request.num_computed_tokens)
-        for request in output.scheduled_new_reqs[:_MAX_NEW_REQUESTS]
-    ]
+    started = output.scheduled_new_reqs
+    new = list(map(_keep_request, started[:_MAX_NEW_REQUESTS])) if started else []
     scheduled = output.num_scheduled_tokens
     drafts, finished = output.scheduled_spec_decode_tokens, output.finished_req_ids
     return tokens, len(scheduled), (tokens, scheduled, new, output.scheduled_cached_reqs, drafts, finished)
+
+
+def _keep_request(request: Any) -> tuple[str, int, int]:
+    return request.req_id, len(request.prompt_token_ids or ()), request.num_computed_tokens
 
 
 def _keep_v0(request: Any) -> tuple[int, int, Any]:

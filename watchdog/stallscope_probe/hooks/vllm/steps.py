@@ -1,29 +1,31 @@
 """A worker's phases, steps and forward passes. The hooks go on the classes of the live worker and its runner."""
 
 import sys
-import threading
 from typing import Any
 
-from stallscope_probe.hooks.vllm import communicators, identity, releases, scheduler_output, stops
+from stallscope_probe.hooks.vllm import communicators, identity, own_kernels, releases, scheduler_output, stops
 from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import Phase, StepKind
 from stallscope_probe.recording import device
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import DEVICE, STEPS, Decorator, Function, threads
+from stallscope_probe.recording.stepping import Begin, counting_passes, working
 from stallscope_probe.wrapping import after, argument, before, wrap
+
+_SERVING, _REAL = Phase.SERVING, StepKind.REAL  # an enum's member takes as long to look up as a call
 
 
 def watch(worker: Any) -> None:
     kind = type(worker)
     v1 = hasattr(kind, releases.READY_V1)
     for name in releases.START_UP_METHODS:
-        wrap(kind, name, _work(_nothing))
+        wrap(kind, name, _work())
     ready = releases.READY_V1 if v1 else releases.READY_V0
     wrap(kind, ready, _work(_warming_up), required=True)
     wrap(kind, ready, after(STEPS, _ready), purpose="phase")
     wrap(kind, releases.STEP, _work(_execute_model), required=True)
     for name in releases.STEP_METHODS:
-        wrap(kind, name, _work(_nothing))
+        wrap(kind, name, _work())
     wrap(kind, "sleep", before(STEPS, lambda recorder, *args, **kwargs: recorder.enter_phase(Phase.SLEEPING)))
     wrap(kind, "wake_up", after(STEPS, _ready))
 
@@ -37,7 +39,7 @@ def _watch_runner(recorder: Recorder, worker: Any, *args: Any, **kwargs: Any) ->
     kind = type(identity.runner_of(worker))
     wrap(kind, releases.STEP, _work(_execute_past_the_worker), required=True)
     for name in releases.STEP_METHODS:
-        wrap(kind, name, _work(_nothing))
+        wrap(kind, name, _work())
 
 
 def _execute_past_the_worker(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -45,39 +47,8 @@ def _execute_past_the_worker(recorder: Recorder, args: tuple[Any, ...], kwargs: 
         _execute_model(recorder, args, kwargs)
 
 
-def _work(begin: Function) -> Decorator:
-    """For a call during which the worker is busy, and whose exception is the worker's failure."""
-
-    def decorate(original: Function) -> Function:
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            recorder = STEPS.recorder
-            if recorder is None:
-                return original(*args, **kwargs)
-            threads.current.foreground = True  # V0's async engine and Ray run steps off the main thread
-            try:
-                recorder.thread = threading.get_ident()
-                begin(recorder, args, kwargs)
-            except Exception as error:
-                STEPS.fail(error)
-            outer = recorder.begin_work()
-            try:
-                result = original(*args, **kwargs)
-            except Exception as error:
-                stops.mark_raise(error)
-                raise
-            finally:
-                recorder.end_work(outer)
-            if DEVICE.recorder is not None:
-                recorder.mark_device()
-            return result
-
-        return hooked
-
-    return decorate
-
-
-def _nothing(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    recorder.touch()
+def _work(begin: Begin | None = None) -> Decorator:
+    return working(begin, stops.mark_raise)
 
 
 def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -89,6 +60,9 @@ def _warming_up(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any
     recorder.journal.add_fact("identity", runner=runner_class, config=config)
     if config.get("expert_parallel") and not communicators.sees_experts():
         text = "all-to-all kernels such as DeepEP's are not tracked on this vLLM"
+        recorder.blind_spot(Unrecorded.ALL_TO_ALL_KERNELS, text)
+    elif config.get("all2all_backend") == releases.ALL_TO_ALL_IN_EXPERTS:
+        text = f"with --all2all-backend {releases.ALL_TO_ALL_IN_EXPERTS}, the experts' own all-to-all is not tracked"
         recorder.blind_spot(Unrecorded.ALL_TO_ALL_KERNELS, text)
     with DEVICE.guard():
         device.identify(recorder)
@@ -110,8 +84,9 @@ def _capturing(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
         recorder.enter_phase(Phase.CAPTURING)
 
 
-def _ready(*args: Any, **kwargs: Any) -> None:
+def _ready(result: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
     if recorder := STEPS.recorder:
+        own_kernels.list_in_use(recorder, worker)
         recorder.enter_phase(Phase.SERVING)
     if recorder := DEVICE.recorder:
         with DEVICE.guard():
@@ -119,35 +94,8 @@ def _ready(*args: Any, **kwargs: Any) -> None:
 
 
 def _count_passes(owner: Any, *, draft: bool) -> bool:
-    count = before(STEPS, lambda recorder, *args, **kwargs: recorder.forward_pass(draft=draft))
-
-    def hook(original: Function) -> Function:
-        counted = count(original)
-        return lambda *args, **kwargs: _MarkedPass(counted(*args, **kwargs))
-
     modules = {sys.modules.get(kind.__module__) for kind in type(owner).__mro__}
-    return sum(wrap(module, "set_forward_context", hook) for module in modules) > 0
-
-
-class _MarkedPass:
-    """A forward context with a device mark at its end, which comes before the step's first wait for the GPU."""
-
-    __slots__ = ("_context",)
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def __enter__(self) -> Any:
-        entered = self._context.__enter__()
-        threads.current.in_forward_pass = True
-        return entered
-
-    def __exit__(self, *error: Any) -> Any:
-        thread = threads.current
-        thread.in_forward_pass = False
-        if (recorder := DEVICE.recorder) is not None and thread.foreground and error[0] is None:
-            recorder.mark_device()
-        return self._context.__exit__(*error)
+    return sum(wrap(module, "set_forward_context", counting_passes(draft=draft)) for module in modules) > 0
 
 
 def _after_drafting(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
@@ -156,12 +104,12 @@ def _after_drafting(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
 
 
 def _execute_model(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    output = argument(args, kwargs, 1, "scheduler_output") or kwargs.get("execute_model_req")
-    if output is None or recorder.phase < Phase.SERVING:
+    output = args[1] if len(args) > 1 else kwargs.get("scheduler_output") or kwargs.get("execute_model_req")
+    if output is None or recorder.phase < _SERVING:
         return
     tokens, requests, kept = scheduler_output.keep(output)
     if tokens:
-        recorder.open_step(StepKind.REAL, tokens, requests)
+        recorder.open_step(_REAL, tokens, requests)
         recorder.outputs.append((recorder.step, kept))
     else:
         recorder.empty_step()

@@ -4,9 +4,12 @@
 #include <stdlib.h>
 #include <sys/vfs.h>
 
+static int refuses;
 static void (*queue_write)(uint64_t address, uint64_t value);
 
 void stand_in_on_write(void (*callback)(uint64_t, uint64_t)) { queue_write = callback; }
+
+void stand_in_refuse_marks(int on) { refuses = on; }
 
 int cuMemHostRegister_v2(void *address, size_t size, unsigned flags) {
   struct statfs folder;
@@ -20,7 +23,8 @@ int cuMemHostGetDevicePointer_v2(uint64_t *mapped, void *address, unsigned flags
 }
 
 int cuStreamWriteValue64_v2(void *stream, uint64_t address, uint64_t value, unsigned flags) {
-  if (flags || address % 8 || stream != (void *)0x7f0000000001) return 1;
-  queue_write(address, value);
+  if (refuses || flags || address % 8 || stream != (void *)0x7f0000000001) return 1;
+  if (queue_write) queue_write(address, value);
+  else *(uint64_t *)address = value;
   return 0;
 }

@@ -1,0 +1,11 @@
+"""Stand-ins for NVIDIA's libraries."""
+
+import subprocess
+from pathlib import Path
+
+
+def build(folder):
+    """Returns the variables with which a process finds them."""
+    for source in Path(__file__).parent.glob("*.c"):
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / f"{source.stem}.so.1"], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "VLLM_NCCL_SO_PATH": str(folder / "libnccl.so.1")}
