@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from stallscope_probe.bugs import EAGLE_DP_DUMMY_RUN
-from stallscope_probe.patches import drafter_skipped, eagle_dp_dummy_run, gate
+from stallscope_probe.patches import drafter_skipped, dynamic_draft_count, eagle_dp_dummy_run, gate
 
 CONFIG = {"dp": 2, "spec_method": "eagle", "spec_tokens": 3, "runner": "v1"}
 set_forward_context = contextlib.nullcontext
@@ -109,3 +109,20 @@ def test_applying_twice_changes_nothing_and_every_kind_of_step_drafts_as_long():
         runner.drafter.passes = 0
         step()
         assert runner.drafter.passes == 3
+
+
+class DynamicScheduler:
+    def schedule(self):
+        return self.dynamic_sd_lookup
+
+
+@pytest.mark.parametrize(("is_v2", "state"), [(False, "applied"), (True, "refused")])
+def test_draft_counts_stay_on_the_v2_runner_whose_graphs_depend_on_them(monkeypatch, is_v2, state):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.25.1"))
+    scheduler_config = SimpleNamespace(get_scheduler_cls=lambda: DynamicScheduler)
+    engine = SimpleNamespace(vllm_config=SimpleNamespace(use_v2_model_runner=is_v2, scheduler_config=scheduler_config))
+    config = CONFIG | {"dynamic_drafts": True}
+
+    decision = gate.decide(dynamic_draft_count.BUG, config, lambda: dynamic_draft_count.check_shape(engine))
+
+    assert (decision.state, "V2 model runner" in decision.reason) == (state, is_v2)

@@ -2,8 +2,11 @@
 
 import re
 
+from stallscope.vllm import launch_config
+from stallscope_probe.bugs import facts
+
 _SIZES = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
-_GIVEN = r"""["']?\s*[=: ]\s*["']?"""
+_GIVEN = r"""["']?\s{0,16}[=: ]\s{0,16}["']?"""
 _NUMBERS = {
     **{short: re.compile(rf"(?:(?<![a-z]_){name}|\s-{short}){_GIVEN}(\d{{1,4}})") for short, name in _SIZES.items()},
     "spec_tokens": re.compile(rf"num_spec(?:ulative)?_tokens{_GIVEN}(\d{{1,4}})"),
@@ -14,6 +17,20 @@ _WORDS = {
         rf"(?:SpeculativeConfig\(|speculative_config{_GIVEN}\{{[^}}]{{0,500}}?)method{_GIVEN}(\w+)"
     ),
     "executor": re.compile(rf"distributed_executor_backend{_GIVEN}(mp|ray|uni|external_launcher)"),
+    "device": re.compile(r"device_config=(\w{1,20})"),
+    "kv_connector": re.compile(rf"kv_connector{_GIVEN}(\w{{1,80}})"),
+    "kv_role": re.compile(rf"kv_role{_GIVEN}(kv_\w{{1,20}})"),
+}
+_SWITCHES = {"prefix_caching": "enable_prefix_caching", "sleep_mode": "enable_sleep_mode", "eplb": "enable_eplb"}
+_SWITCHES |= {"chunked_prefill": "enable_chunked_prefill", "fuses_all_reduce": "fuse_allreduce_rms"}
+_SWITCHES |= {"autotunes": "enable_flashinfer_autotune", "reserve_full_isl": "scheduler_reserve_full_isl"}
+_DRAFTER = re.compile(r"specula\w{0,40}[^\n]{0,300}|^\W{0,40}method\W{1,8}\w{1,40}")
+# An option that vLLM's line of non-default arguments leaves out has these.
+_UNLESS_GIVEN: dict[str, bool | int | str] = {
+    "kv_connector": "none",
+    "kv_role": "none",
+    "eplb": False,
+    "reserve_full_isl": facts.DEFAULT,
 }
 _MODEL = re.compile(r"""with config: +model=["']([^"']{1,300})|vllm +serve +([^\s-]\S{0,300})|--model[= ](\S{1,300})""")
 
@@ -26,7 +43,16 @@ def fields(text: str) -> dict[str, bool | int | str]:
     found.update({name: match[1] for name, each in _WORDS.items() if (match := each.search(text))})
     if "speculative_config=None" in text:
         found["spec_method"] = "none"
-    return found
+    switches = {name: re.search(rf"{field}{_GIVEN}(True|False)", text) for name, field in _SWITCHES.items()}
+    found.update({name: match[1] == "True" for name, match in switches.items() if match})
+    return {**_UNLESS_GIVEN, **found} if "non-default args" in text else found
+
+
+def quoted_fields(text: str) -> dict[str, bool | int | str]:
+    """From a script or a command, in which a drafter may be known only by its name."""
+    drafter = _DRAFTER.search(text)
+    method = drafter and launch_config.method_by_name(drafter[0])
+    return {**({"spec_method": method} if method else {}), **fields(text)}
 
 
 def model_name(text: str) -> str | None:

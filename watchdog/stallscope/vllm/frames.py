@@ -34,6 +34,7 @@ _START_UP = frozenset(
 )
 _RENDEZVOUS = frozenset(
     {"init_process_group", "_create_c10d_store", "_tcp_rendezvous_handler", "_new_process_group_helper"}
+    | {"ncclCommInitRank", "ncclCommInitRankConfig"}
 )
 _WORKER_LOOPS = frozenset({"worker_busy_loop", "worker_main", "_run_worker_process", "start_worker_execution_loop"})
 _WORKER_FILE = re.compile(r"(?:^|/)worker/|spec_decode/|(?:^|/)model_executor/")

@@ -1,43 +1,46 @@
 """Names a known bug when the evidence fits it, and nothing that is known of the deployment contradicts it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stallscope.model.finding import Finding, KnownBug, in_order
-from stallscope.model.snapshot import Config, Deployment, Identity, PatchState
-from stallscope.vllm import signatures
+from stallscope.model.snapshot import Config, Deployment, PatchState, Stack
+from stallscope.vllm import exposure, signatures
 from stallscope_probe import bugs
-from stallscope_probe.bugs import Bug, Exposure
+from stallscope_probe.bugs import Bug, Exposure, choice, facts
 
 
-def name(deployment: Deployment, findings: Sequence[Finding]) -> list[Finding]:
+def name(
+    deployment: Deployment, findings: Sequence[Finding], stacks: Mapping[str, Stack] | None = None
+) -> list[Finding]:
     """Only the cause is named. What follows from it has the same culprits."""
-    if not findings:
-        return []
+    if not findings or findings[0].known_bug:
+        return list(findings)
     head, *rest = findings
+    config, fitting = exposure.config_of(deployment), []
     for bug in bugs.BUGS:
-        if (culprits := signatures.culprits(bug, head, deployment)) is None:
+        if (culprits := signatures.culprits(bug, head, deployment, config, stacks)) is None:
             continue
-        identity = deployment.by_name[culprits[0]].identity if culprits else deployment.identity
-        patch = next((patch for patch in identity.patches if patch.id == bug.id), None)
-        if not _is_contradicted(bug, identity, patch):
-            named = _named(_blaming(head, culprits), bug, patch)
-            return [named, *(_blaming(each, culprits) if each.culprits == head.culprits else each for each in rest)]
-    return list(findings)
+        process = deployment.by_name.get(culprits[0]) if culprits else None
+        identity = process.identity if process else deployment.identity
+        patches = (*identity.patches, *(patch for each in deployment.core for patch in each.identity.patches))
+        patch = next((patch for patch in patches if patch.id == bug.id), None)
+        is_absent = bug.exposure(identity.versions.get("vllm"), config.get("runner")) is Exposure.UNAFFECTED
+        if not (is_absent or bug.is_ruled_out_by(config) or (patch and patch.state in ("applied", "not_needed"))):
+            fitting.append((bug, culprits, patch))
+    # Where two bugs share a signature, either name could send the reader the wrong way.
+    if not fitting or any(other.signatures == fitting[0][0].signatures for other, *_ in fitting[1:]):
+        return list(findings)
+    bug, culprits, patch = fitting[0]
+    named = _named(_blaming(head, culprits), bug, patch)
+    return [named, *(_blaming(each, culprits) if each.culprits == head.culprits else each for each in rest)]
 
 
 def possible(config: Config, version: str | None) -> list[Bug]:
-    """Those that this release and config are known to have. By default a drafter has its model's TP size."""
-    config = {"draft_tp": config.get("tp", 1), **config}
-    return [b for b in bugs.BUGS if b.fits(config) and b.exposure(version, config.get("runner")) is Exposure.AFFECTED]
-
-
-def _is_contradicted(bug: Bug, identity: Identity, patch: PatchState | None) -> bool:
-    return (
-        bug.is_ruled_out_by(identity.config)
-        or bug.exposure(identity.versions.get("vllm"), identity.config.get("runner")) is Exposure.UNAFFECTED
-        or (patch is not None and patch.state in ("applied", "not_needed"))
-    )
+    """Those that this release and config are known to have, and that could be a hang's first cause."""
+    config = facts.derived(config, version)
+    affected = (bug for bug in bugs.BUGS if bug.exposure(version, config.get("runner")) is Exposure.AFFECTED)
+    return [bug for bug in affected if bug.fits(config) and not bug.follows_a_failure]
 
 
 def _blaming(finding: Finding, culprits: tuple[str, ...]) -> Finding:
@@ -50,8 +53,13 @@ def _named(finding: Finding, bug: Bug, patch: PatchState | None) -> Finding:
         f"stallscope's patch for it is {patch.state}: {patch.reason}." if patch else "stallscope has a patch for it."
     )
     if patch is None or patch.state == "off":
-        state += " Restart with STALLSCOPE_PATCHES=auto to apply it."
+        state += f" Restart with {choice.how_to_choose(bug)} to apply it."
     title = f"This is a known bug: {bug.title[0].lower()}{bug.title[1:]}."
     advice = " ".join(filter(None, (title, bug.fix, bug.patch and state, f"Workaround: {bug.workaround}")))
-    details = KnownBug(bug.title, bug.releases, bug.fix, bug.workaround, patch.state if patch else None)
+    if bug.follows_a_failure:
+        advice = f"{finding.advice} {advice}"
+    if bug.link:
+        advice += f" See {bug.link} ({bug.how_known})."
+    patch_state = patch.state if patch else None
+    details = KnownBug(bug.title, bug.releases, bug.fix, bug.workaround, patch_state, bug.link, bug.how_known)
     return replace(finding, known_bug=bug.id, known_bug_details=details, advice=advice)

@@ -4,7 +4,38 @@ import re
 
 # Its life
 START = re.compile(r"Initializing an? (V1 |V0 )?LLM engine \(v([\w.+]{1,60})\)|API server version|non-default args")
-READY = re.compile(r"Application startup complete|init engine \(profile|Maximum concurrency for|Added request")
+READY = re.compile(r"Application startup complete|init engine \(profile|Added request")
+KV_CACHE = re.compile(
+    r"KV cache size: ([\d,]{1,15}) tokens|Maximum concurrency for ([\d,]{1,15}) tokens per request: (\d{1,9}\.\d\d)x"
+)
+REQUEST_WORD = '"POST /v1/'
+REQUEST = re.compile(r'"POST /v1/(?:chat/completions|completions|responses|messages)\S{0,200} HTTP/[\d.]{1,4}" (\d{3})')
+NCCL_START = "vLLM is using nccl"
+AWAITS_ENGINES = "core engine proc(s) to"
+ENGINE_IS_DEAD = "EngineDeadError"
+EXIT = re.compile(r"exited with code [1-9]|Engine core initialization failed|Main process exited, code=")
+FAILED_START = "failed to start"
+QUEUE_WORKER = "WorkerProc"
+OTHER_ENGINES = {
+    **dict.fromkeys(
+        ("#running-req", "fired up and ready to roll", "Scheduler watchdog timeout", "sglang/srt/"), "SGLang"
+    ),
+    **dict.fromkeys(("[TensorRT-LLM]", "[TRT-LLM]"), "TensorRT-LLM"),
+    "text_generation_launcher": "Text Generation Inference",
+    " - lmdeploy - ": "LMDeploy",
+}
+# What people write around a log.
+QUOTED_VERSION = re.compile(r"(?:vLLM Version {0,40}: *|\bvllm==|vllm-openai:v)(\d{1,3}\.\d{1,3}\.\d{1,3}[\w.+]{0,40})")
+QUOTED_CONFIG = (
+    "vLLM Version",
+    "vllm==",
+    "vllm-openai:",
+    "parallel_size",
+    "parallel-size",
+    "vllm serve",
+    "specula",
+    'method"',
+)
 STOP = re.compile(r"INFO: +Shutting down|Received SIG(?:TERM|INT)|KeyboardInterrupt|Received Signals\.SIG(?:TERM|INT)")
 OWN_RANK = re.compile(r"world_size=\d+ rank=(\d{1,6}) local_rank|rank (\d{1,6}) in world size \d+ is assigned")
 STATISTICS = re.compile(
@@ -45,6 +76,10 @@ RPC_TIMEOUT = "RPC call"
 TIMEOUT = re.compile(
     r"RPC call to \w+ timed out|Engine iteration timed out|Timed out (?:waiting|after) \S|client socket has timed out"
 )
+ANY_TIMEOUT = re.compile(r"(?i)time[ds]?[ _-]?out")
+ERRORS_OF_CODE = ("TypeError", "AttributeError", "ValueError", "KeyError", "NameError", "AssertionError")
+"""These may mention a timeout, and are none."""
+RPC_TIMEOUT_SECONDS = 300
 RENDEZVOUS = re.compile(r"waiting for clients|client socket has timed out|engine core processes to start")
 LOST_PEER = re.compile(r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe")
 FOLLOWS = re.compile(
@@ -64,5 +99,7 @@ TRIGGERS = (
     *("init engine (", "Maximum concurrency", "weights took", QUEUE_NOTICE[0], SCHEDULER_DUMP, STACK_DUMP),
     *("Shutting down", "Received S", FALLS_ASLEEP, WAKES_UP),
     *(*TRACEBACK_OPENERS, " died", "xitcode", "imed out", " by peer"),
+    *("KV cache size", NCCL_START, AWAITS_ENGINES, ENGINE_IS_DEAD, "exited", "initialization failed"),
+    *(*OTHER_ENGINES, *QUOTED_CONFIG),
 )
 """A line is read only if it holds one of these, or statistics, or a frame. Add one for each new pattern above."""

@@ -1,24 +1,87 @@
 """Holds a finding against the signatures in `stallscope_probe.bugs`."""
 
+from collections.abc import Mapping
+
 from stallscope.model.finding import Divergence, Finding, Side, in_order
-from stallscope.model.snapshot import UNNUMBERED, Config, Deployment, Process
-from stallscope_probe.bugs import AtDivergence, Bug, Exposure, InFinding, SidePattern
+from stallscope.model.snapshot import UNNUMBERED, Config, Deployment, Process, Stack
+from stallscope.vllm import exposure
+from stallscope_probe.bugs import AtDivergence, Bug, Exposure, InFinding, SidePattern, facts
+from stallscope_probe.bugs.entry import Sign
+from stallscope_probe.hooks.vllm import releases
 
 
-def culprits(bug: Bug, finding: Finding, deployment: Deployment) -> tuple[str, ...] | None:
+def culprits(
+    bug: Bug,
+    finding: Finding,
+    deployment: Deployment,
+    config: Config | None = None,
+    stacks: Mapping[str, Stack] | None = None,
+) -> tuple[str, ...] | None:
     """Whom the bug blames, or None if the finding fits none of its signatures."""
-    identity = deployment.identity
-    if finding.divergence and (blamed := at_divergence(bug, finding.divergence, identity.config)):
+    config = config or exposure.config_of(deployment)
+    if finding.divergence and (blamed := at_divergence(bug, finding.divergence, config)):
         return in_order(blamed)
-    exposure = bug.exposure(identity.versions.get("vllm"), identity.config.get("runner"))
-    if exposure is not Exposure.AFFECTED or not bug.fits(identity.config):
+    of_release = bug.exposure(deployment.identity.versions.get("vllm"), config.get("runner"))
+    if of_release is not Exposure.AFFECTED or not bug.fits(config):
         return None
     for signature in bug.signatures:
-        if isinstance(signature, InFinding) and finding.verdict in signature.verdicts:
-            fitting = tuple(name for name in finding.culprits if _is_like(deployment.by_name[name], signature))
-            if fitting or not (signature.role or signature.error or signature.waits):
-                return fitting
+        if not isinstance(signature, InFinding) or finding.verdict not in signature.verdicts:
+            continue
+        blamed_ones = [deployment.by_name[name] for name in finding.culprits if name in deployment.by_name]
+        fitting = [process for process in blamed_ones if _is_like(process, signature)]
+        if signature.shows and not _shows(signature.shows, fitting, deployment, config):
+            continue
+        if signature.in_stack and not any(_is_in(each, signature.in_stack, stacks or {}) for each in deployment.core):
+            continue
+        if fitting or not (signature.role or signature.error or signature.waits):
+            return tuple(process.name for process in fitting)
     return None
+
+
+def _shows(sign: Sign, blamed: list[Process], deployment: Deployment, config: Config) -> bool:
+    workers = [process for process in deployment.core if process.is_worker]
+    match sign:
+        case Sign.UNREAD_MESSAGE:
+            return any(_sleeps_on_a_message(process, deployment) for process in blamed)
+        case Sign.UNREPORTED_ERROR:  # with a KV connector every rank replies, and so it does to any other RPC
+            in_steps = (each for each in blamed if each.alive and each.mark("raise") and _was_in_a_step(each))
+            ranks = [each.identity.rank for each in in_steps if config.get("kv_connector", "none") == "none"]
+            return bool(ranks) and not any(rank is None or facts.is_output_rank(rank, config) for rank in ranks)
+        case Sign.DUMMY_STEP_BESIDE_TASK:
+            in_dummy = (each for each in workers if each.wait and each.busy and not each.task_since and each.steps)
+            return any(each.task_since for each in workers) and any(each.steps[-1].kind == "dummy" for each in in_dummy)
+        case Sign.NOTHING_RUNS:
+            return any(each.backlog.starved_since is not None and not each.backlog.remote_kv for each in blamed)
+        case Sign.ONLY_PREEMPTS:
+            return any(each.backlog.thrashing_since is not None for each in blamed)
+        case Sign.DRIVER_ALONE_IN_GATHER:
+            last = {each.name: side.operations[-1] for each in workers for side in each.groups if side.operations}
+            return list(last) == ["rank0"] and last["rank0"].call.kind == "gather"
+
+
+def _sleeps_on_a_message(process: Process, deployment: Deployment) -> bool:
+    """A stopped process leaves its messages unread too."""
+    wait = process.wait
+    writers = (end for each in deployment.core for end in each.channels if end.writes)
+    is_written = wait is not None and any(end.id == wait.target and end.passed >= wait.number > 0 for end in writers)
+    return (
+        is_written and process.observed is None and not process.is_stopped and process.heartbeat > process.progress + 2
+    )
+
+
+def _was_in_a_step(process: Process) -> bool:
+    if process.observed:
+        return any(frame.function in releases.STEP_RPCS for frame in process.observed.stack)
+    return process.phase == "serving" and process.rpc in releases.STEP_RPCS
+
+
+def _is_in(process: Process, parts: tuple[str, ...], stacks: Mapping[str, Stack]) -> bool:
+    """Until its stack is taken, the call site of the operation that it waits in stands for it."""
+    wait = process.wait
+    waited = (side.at(wait.number) for side in process.groups if wait and side.id == wait.target)
+    frames = [frame for operation in waited if operation for frame in operation.call.site]
+    frames += (*stacks.get(process.name, ()), *(process.observed.stack if process.observed else ()))
+    return all(any(part in frame.function or part in frame.file for frame in frames) for part in parts)
 
 
 def at_divergence(bug: Bug, divergence: Divergence, config: Config) -> list[str]:
@@ -27,6 +90,8 @@ def at_divergence(bug: Bug, divergence: Divergence, config: Config) -> list[str]
         if not isinstance(signature, AtDivergence) or divergence.group not in (signature.groups or [divergence.group]):
             continue
         if signature.from_stacks and not (divergence.number == UNNUMBERED and bug.fits(config)):
+            continue
+        if signature.needs_config and not bug.fits(config):
             continue
         some = [side for side in divergence.sides if _fits(side, signature.some, config)]
         rest = [side for side in divergence.sides if side not in some]

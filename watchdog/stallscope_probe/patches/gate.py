@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stallscope_probe.bugs import BUGS, Bug, Config, Exposure
+from stallscope_probe.bugs import BUGS, Bug, Config, Exposure, choice, facts
 from stallscope_probe.hooks.vllm import process
 from stallscope_probe.journal.codes import PatchReason, code_of
 from stallscope_probe.patches.shape import AlreadyFixed, Unfamiliar
@@ -26,15 +26,14 @@ def decide(bug: Bug, config: Config, check_shape: Callable[[], object]) -> Decis
     """`applied` means that the caller should apply the patch. Never raises."""
     version = process.installed_version("vllm")
     exposure = bug.exposure(version, config.get("runner"))
-    if not bug.fits(config):
+    if not bug.fits(facts.derived(config, version)):
         return decided("not_needed", PatchReason.OTHER_CONFIG, f"the bug needs {bug.needs}")
     if exposure is Exposure.UNAFFECTED:
         reason = f"vLLM {version} with this model runner does not have the bug"
         return decided("not_needed", PatchReason.OTHER_RELEASE, reason)
-    choice = os.environ.get("STALLSCOPE_PATCHES", "").strip().lower() or "auto"
-    named = _named(choice)
-    if choice != "auto" and bug.id not in named:
-        return decided("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {choice[:200]!r}")
+    named = _named(_setting())
+    if not is_chosen(bug):
+        return decided("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {_setting()[:200]!r}")
     try:
         check_shape()
     except AlreadyFixed as fixed:
@@ -44,12 +43,30 @@ def decide(bug: Bug, config: Config, check_shape: Callable[[], object]) -> Decis
         reason = f"this build's code is not what the patch was written for: {found}"
         return decided("refused", PatchReason.UNFAMILIAR_CODE, reason)
     if exposure is Exposure.UNKNOWN and bug.id not in named:
-        reason = f"{version!r} is no known release; name the patch in STALLSCOPE_PATCHES to apply it"
+        reason = f"{version!r} is no release that was examined; name the patch in STALLSCOPE_PATCHES to apply it"
         return decided("refused", PatchReason.UNKNOWN_RELEASE, reason)
-    if config.get("elastic_ep") or config.get("fault_tolerance"):
+    if not bug.patch_is_local and (config.get("elastic_ep") or config.get("fault_tolerance")):
         reason = "with elastic EP or fault tolerance, a rank that lacks the patch could join later"
         return decided("refused", PatchReason.RANKS_MAY_JOIN, reason)
     return decided("applied", PatchReason.AFFECTED, bug.patch[:1].lower() + bug.patch[1:].rstrip("."))
+
+
+def is_chosen(bug: Bug) -> bool:
+    return choice.is_chosen(bug, _setting())
+
+
+def put_on(bug: Bug, config: Config, check_shape: Callable[[], object], apply: Callable[[], object]) -> None:
+    """For a patch that each process decides on by itself. Never raises."""
+    decision = decide(bug, config, check_shape)
+    announce(bug, applied(decision, apply) if decision.state == "applied" else decision)
+
+
+def applied(decision: Decision, apply: Callable[[], object]) -> Decision:
+    try:
+        apply()
+    except Exception as error:
+        return decided("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
+    return decision
 
 
 def announce(bug: Bug, decision: Decision) -> None:
@@ -62,9 +79,13 @@ def announce(bug: Bug, decision: Decision) -> None:
             recorder.journal.add_fact("patch", id=bug.id, code=code_of(decision.reason), **decision._asdict())
 
 
+def _setting() -> str:
+    return os.environ.get("STALLSCOPE_PATCHES", "").strip().lower()
+
+
 @functools.cache
-def _named(choice: str) -> frozenset[str]:
-    named = frozenset(name.strip() for name in choice.split(",")) - {"auto", "off", ""}
+def _named(setting: str) -> frozenset[str]:
+    named = choice.words(setting) - {"auto", "off"}
     known = [bug.id for bug in BUGS if bug.patch]
     if unknown := sorted(named.difference(known)):
         log.warning("stallscope: STALLSCOPE_PATCHES has %r. Use auto, off, or some of: %s.", unknown, ",".join(known))

@@ -10,12 +10,22 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from stallscope_probe.bugs import BUGS, DRAFTER_SKIPPED, EAGLE_DP_DUMMY_RUN, EMPTY_STEP, MEDUSA_TP, Bug
+from stallscope_probe.bugs import DRAFTER_SKIPPED, EAGLE_DP_DUMMY_RUN, EMPTY_STEP, MEDUSA_TP, Bug
 from stallscope_probe.hooks.vllm import identity, releases
-from stallscope_probe.journal.codes import PatchReason
-from stallscope_probe.patches import drafter_skipped, eagle_dp_dummy_run, empty_step, gate, medusa_tp
+from stallscope_probe.patches import (
+    autotune_cache,
+    ballot,
+    drafter_skipped,
+    eagle_dp_dummy_run,
+    empty_step,
+    error_unreported,
+    gate,
+    lost_wakeup,
+    medusa_tp,
+)
 from stallscope_probe.patches.shape import Unfamiliar
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
@@ -43,8 +53,15 @@ def adopt(worker: Any) -> None:
     is_v1 = hasattr(worker, releases.READY_V1)
     known: identity.Config = {**config, "runner": "v1" if is_v1 else "v0"}
     voted_on = [patch.bug for patch in _DP_PATCHES if is_v1 and patch.bug.fits(config)]
-    for bug in BUGS:
-        if bug.patch and bug not in voted_on:
+    facts = {**known, **identity.bug_facts_of(identity.worker_config(worker))}
+    gate.put_on(lost_wakeup.BUG, facts, lost_wakeup.check_shape, lost_wakeup.apply)
+    if gate.is_chosen(error_unreported.BUG):
+        shape, apply = error_unreported.check_shape, error_unreported.apply
+        gate.put_on(error_unreported.BUG, facts, partial(shape, worker), partial(apply, worker))
+    if gate.is_chosen(autotune_cache.BUG):
+        gate.put_on(autotune_cache.BUG, facts, autotune_cache.check_shape, autotune_cache.apply)
+    for bug in (MEDUSA_TP, *(patch.bug for patch in _DP_PATCHES)):
+        if bug not in voted_on:
             made = vars(worker).get(medusa_tp.DECISION) if bug is MEDUSA_TP else None
             gate.announce(bug, made or gate.decide(bug, known, _out_of_reach))
     if voted_on:
@@ -72,36 +89,19 @@ def _vote(worker: Any) -> None:
     if _VOTES in vars(worker):
         return
     config = identity.worker_fields(worker)
-    ballot = f"stallscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}/patch/{next(_ballots)}"
+    prefix = f"stallscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}/patch/{next(_ballots)}"
     votes = vars(worker)[_VOTES] = []
     for patch in (patch for patch in _DP_PATCHES if patch.bug.fits(config)):
-        decision = gate.decide(patch.bug, config, lambda: patch.check_shape(worker))  # noqa: B023
-        key = f"{ballot}/{patch.bug.id}"
-        if decision.state == "applied":
-            try:
-                _store().add(key, 1)
-                votes.append((patch, key, decision))
-                continue
-            except Exception as error:
-                reason = f"the other ranks cannot be asked ({type(error).__name__})"
-                decision = gate.decided("refused", PatchReason.ERROR, reason)
-        gate.announce(patch.bug, decision)
+        decision = gate.decide(patch.bug, config, partial(patch.check_shape, worker))
+        if vote := ballot.cast(patch.bug, decision, f"{prefix}/{patch.bug.id}", _store):
+            votes.append((patch, vote))
 
 
 def _count(worker: Any) -> None:
     votes = vars(worker).get(_VOTES, [])
     while votes:
-        patch, key, decision = votes.pop(0)
-        try:
-            ready, ranks = _store().add(key, 0), sys.modules["torch.distributed"].get_world_size()
-            if ready == ranks:
-                patch.apply(worker)
-            else:
-                reason = f"only {ready} of {ranks} ranks would apply it; give all the same vLLM and STALLSCOPE_PATCHES"
-                decision = gate.decided("refused", PatchReason.RANKS_DIFFER, reason)
-        except Exception as error:
-            decision = gate.decided("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
-        gate.announce(patch.bug, decision)
+        patch, vote = votes.pop(0)
+        ballot.count(vote, _store, sys.modules["torch.distributed"].get_world_size, partial(patch.apply, worker))
 
 
 def _store() -> Any:
