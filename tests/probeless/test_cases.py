@@ -29,9 +29,11 @@ def test_it_gives_the_expected_answer_and_quotes_its_lines(case):
 
     finding = diagnosis["findings"][0] if status == 1 else {"verdict": {0: "healthy", 3: "inconclusive"}[status]}
     assert finding["verdict"] in (expected["verdict"], *expected["also_ok"])
-    assert finding.get("known_bug") == expected["known_bug"]
+    assert finding.get("known_bug") in (expected["known_bug"], *expected.get("known_bug_also_ok", ()))
+    assert set(finding.get("culprits", ())).isdisjoint(expected.get("not_culprits", ()))
+    assert diagnosis["status"] == expected.get("status", diagnosis["status"])
     assert not expected["culprits"] or finding["culprits"] == expected["culprits"]
-    assert status != 3 or "py-spy dump" in diagnosis["next_steps"][0]
+    assert status != 3 or re.search("`py-spy dump|`kubectl logs", diagnosis["next_steps"][0])
     assert diagnosis["quotes"]
     for quote in diagnosis["quotes"]:
         lines = [file.read_text().split("\n") for file in files_of(case) if str(file) == quote["source"]]
@@ -65,6 +67,7 @@ WRAPPINGS = {
     "markdown": lambda text: f"It hangs (rank 3?):\n\n<details>\n\n```text\n{text}\n```\n</details>\nThanks!".encode(),
     "docker": lambda text: in_parts(text, 70, docker),
     "cri": lambda text: in_parts(text, 70, cri),
+    "cri with trailing spaces": lambda text: in_parts(text + "\n" * 9, 70, cri).replace(b"\n", b"  \n"),
     "hard wraps": lambda text: in_parts(text, 120, lambda part, _: part + "\n"),
     "k9s": lambda text: in_parts(text, 150, lambda part, _: f"│ {part:150} │\n"),
     "lost escapes": lambda text: text.replace("\x1b", "\ufffd").encode(),

@@ -59,6 +59,15 @@ RPC_TIMEOUT = "(EngineCore pid=9) ERROR 03-04 10:16:00 [core.py:1] TimeoutError:
 EVERY_RANK = [f"rank{rank}" for rank in range(4)]
 
 
+def answered(minute, status=200):
+    return f'Mar 04 {minute}:00 a: INFO:     127.0.0.1:9 - "POST /v1/completions HTTP/1.1" {status} OK\n'
+
+
+def raised(rank, error, file="v1/worker/gpu_worker", function="execute_model"):
+    lines = ("WorkerProc hit an exception.", f'  File "/x/vllm/{file}.py", line 1, in {function}', error)
+    return "".join(f"(Worker_TP{rank} pid=2{rank}) ERROR 03-04 10:20:00 [e.py:1] {line}\n" for line in lines)
+
+
 def suspected(verdict, *culprits):
     return verdict, "suspected", list(culprits), None
 
@@ -77,7 +86,10 @@ KINDS = {
         START + timeout(0) + timeout(1) + timeout(3) + DIED,
         suspected("rank_stalled", "rank2"),
     ),
-    "the same where Ray merges lines": (START + timeout(0) + timeout(1).strip() + " [repeated 2x across cluster]\n", 3),
+    "the same where Ray merges lines": (
+        START + timeout(0) + timeout(1).strip() + " [repeated 2x across cluster]\n",
+        suspected("rank_stalled"),
+    ),
     "every rank in one gather": (
         START + "".join(timeout(r, "GATHER") for r in range(4)),
         suspected("device_stalled", *EVERY_RANK),
@@ -104,7 +116,7 @@ KINDS = {
         suspected("startup_stalled"),
     ),
     "a death and nothing else": (DIED, suspected("rank_failed", "rank0")),
-    "an RPC timeout alone": (START + NOTICE + RPC_TIMEOUT, 3),
+    "an RPC timeout alone": (START + NOTICE + RPC_TIMEOUT, suspected("rank_stalled")),
     "one zero line and then silence": (START + statistics(10, 9.5, 1) + statistics(11, 0.0, 1), 3),
     "a pause that ends": (START + statistics(11, 0.0, 1) + NOTICE + statistics(13, 9.5, 1), 0),
     "idle workers at DEBUG level": (START + NOTICE.replace("EngineCore", "Worker_TP0") + statistics(13, 0.0, 0), 0),
@@ -127,6 +139,45 @@ KINDS = {
         (f"rank 0:\n{IN_ALL_REDUCE}\nTP1\n{ON_LOCK}\n".replace("(", " ").replace(")", "  <-- here")) * 2,
         suspected("rank_stalled", "rank1"),
     ),
+    "one notice while serving": (START + NOTICE, 3),
+    "notices for minutes while serving": (START + NOTICE + NOTICE.replace(":12:", ":17:"), suspected("rank_stalled")),
+    "the same in start-up": (START.partition("INFO:  ")[0] + NOTICE + NOTICE.replace(":12:", ":37:"), 3),
+    "notices over the year's end": (
+        START + NOTICE.replace("03-04 10:12", "12-31 23:58") + NOTICE.replace("03-04 10:12", "01-01 00:04"),
+        suspected("rank_stalled"),
+    ),
+    **{
+        f"two minutes from {day} to March": (
+            START + NOTICE.replace("03-04 10:12", f"{day} 23:59") + NOTICE.replace("03-04 10:12", "03-01 00:00"),
+            3,
+        )
+        for day in ("02-28", "02-29")
+    },
+    "the last rank without a watchdog line": (timeout(0) + timeout(1) + timeout(2), suspected("rank_stalled")),
+    "an engine that is ready behind an API server that is not": (
+        "(APIServer pid=1) INFO 03-04 09:59:00 [a.py:1] vLLM API server version 0.20.1\n"
+        + START.partition("INFO:  ")[0]
+        + "(EngineCore pid=9) INFO 03-04 10:02:00 [core.py:1] init engine (profile, create kv cache) took 9 s\n",
+        3,
+    ),
+    "errors after the last tokens": (START + statistics(10, 9.5, 1) + answered("10:12", 500), 3),
+    "an error that later answers follow": (START + answered("10:12", 500) + answered("10:13"), 0),
+    "requests long after zero tokens": (
+        f"Mar 04 10:11:00 a: {statistics(11, 0.0, 1)}{answered('10:15')}{answered('10:25')}",
+        suspected("engine_stalled", "engine0"),
+    ),
+    "one request long after zero tokens": (f"Mar 04 10:11:00 a: {statistics(11, 0.0, 1)}{answered('10:25')}", 3),
+    "an error that mentions a timeout": (
+        raised(0, "TypeError: wait() got no 'timeout'"),
+        suspected("rank_failed", "rank0"),
+    ),
+    "an error that is a timeout": (raised(0, "RuntimeError: NVSHMEM wait timed-out"), suspected("rank_stalled")),
+    "a cut traceback of a rank in a collective": (raised(0, "", "distributed/parallel_state", "all_reduce"), 3),
+    "an error on a rank that does not reply": (
+        START + raised(1, "IndexError: 7"),
+        ("rank_failed", "suspected", ["rank1"], "worker-error-unreported"),
+    ),
+    "another engine": ("[TensorRT-LLM][INFO] Loaded engine\nINFO:     Application startup complete.\n", 3),
     "prose": ("My server hangs.\nIs it rank 3?", 3),
 }
 
@@ -231,6 +282,19 @@ def test_a_bundle_an_incident_folder_and_a_saved_diagnosis(a_job, tmp_path):
         assert (status, explained["findings"]) == (1, diagnosis["findings"])
 
 
+THREAD = json.loads((SAMPLES / "py-spy-dump.json").read_text())[0] | {"frames": []}
+
+
+def test_where_it_cannot_tell_it_says_what_it_saw():
+    cases = ("written-sglang-watchdog", "written-stuck-after-kv-sizing", "written-engine-traceback-cut")
+
+    told = [explain(*files_of(SAMPLES / "cases" / case))[1]["blind_spots"][0] for case in cases]
+
+    assert told[0].endswith("It is SGLang's.")
+    assert told[1].endswith("vLLM 0.22.1 started, and has not served.")
+    assert told[2].endswith("engine0 is past an error.")
+
+
 def archive(members):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as tar:
@@ -251,6 +315,9 @@ def archive(members):
         (lambda: gzip.compress(b"x" * 2 * files.MAX_LINE), "line of more than 8 MB"),
         (lambda: archive(inputs.MAX_MEMBERS + 1), "more than 256 files"),
         (lambda: b'{"version": "2.4", "entries": [{"process', "cut short"),
+        (lambda: START.replace("size=1", "size=9999").encode(), "the parallel sizes make"),
+        (lambda: json.dumps([{**THREAD, "pid": pid} for pid in range(5000)]).encode(), "more than 4096 processes"),
+        (lambda: json.dumps({"entries": [{"input_sizes": [[9] * 5000]}]}).encode(), "no tensor has"),
         (lambda: b'{"version": "2.4", "entries": []}', "End its name in the rank"),
     ],
 )
@@ -281,4 +348,22 @@ LINES += [line for text, _ in KINDS.values() for line in text.splitlines()] * 2
 def test_no_mixture_of_damaged_lines_crashes_it(damaged):
     log = "log\n" + "\n".join(line[:at] + insert + line[at:] for line, at, insert in damaged)
 
-    assert run("-", input=log).exit_code in (0, 1, 3)
+    done = run("-", input=log)
+
+    assert done.exit_code in (0, 1, 3) or "the parallel sizes make" in done.stderr
+
+
+def test_a_log_that_names_no_worker_still_gives_its_release_and_its_bugs(tmp_path):
+    tight = "(EngineCore pid=9) INFO 03-04 10:00:01 [x.py:1] Maximum concurrency for 1,024 tokens per request: 1.00x\n"
+    served = 'INFO:     127.0.0.1:48338 - "POST /v1/completions HTTP/1.1" 200 OK\n'
+    first, last = START.replace("size=4", "size=1").splitlines(keepends=True)
+    (tmp_path / "log").write_text(first + tight + last + served)
+
+    [deployment] = explain(tmp_path / "log")[1]["deployments"]
+
+    assert (deployment["status"], deployment["phase"], deployment["versions"]) == (
+        "healthy",
+        "serving",
+        {"vllm": "0.20.1"},
+    )
+    assert {each["id"]: each["exposure"] for each in deployment["known_bugs"]}["kv-null-block"] == "exposed"

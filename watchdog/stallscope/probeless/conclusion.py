@@ -1,12 +1,12 @@
 """Has the rules assess the observations, and adds what a reader needs: quotes, blind spots and next steps."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stallscope import rules
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Quote
 from stallscope.model.finding import Confidence, Finding, Status
-from stallscope.model.snapshot import Deployment
+from stallscope.model.snapshot import Deployment, Identity, Process
 from stallscope.probeless import inferences, messages
 from stallscope.probeless.context import DeploymentBuilder, period_of
 from stallscope.probeless.observations import Observations
@@ -24,6 +24,8 @@ class Conclusion:
     next_steps: tuple[str, ...]
     doubt: Unseen | None = None
     """Why the status is `unknown`."""
+    front_end: Process = field(default_factory=lambda: Process("frontend0", Identity("frontend0", ("frontend",))))
+    """It carries the release and the config where no engine or worker was seen."""
 
 
 class Assessable:
@@ -48,10 +50,10 @@ class Assessable:
 
         notes, steps = [*observations.notes, *topology.notes], tuple[str, ...]()
         if cause and cause.confidence is not Confidence.PROVED and not cause.known_bug:
-            steps = (messages.USE_PROBE,)
+            steps = (messages.USE_PROBE,) if cause.culprits else (messages.TAKE_STACKS, messages.USE_PROBE)
         elif judged.doubt in messages.DOUBTS:
             why, steps = messages.DOUBTS[judged.doubt]
-            notes.append(judged.doubt.says(why))
+            notes.append(judged.doubt.says(f"{why} {messages.what_was_seen(topology, observations)}".strip()))
         is_suspect = cause or judged.doubt in (*messages.DOUBTS, Unseen.UNCONFIRMED)
         if is_suspect and not (cause and (cause.known_bug or self._failures)):
             notes += messages.bugs_to_rule_out(topology, observations)
@@ -66,7 +68,14 @@ class Assessable:
             quotes,
             steps,
             judged.doubt,
+            self._front_end(),
         )
+
+    def _front_end(self) -> Process:
+        observations = self._observations
+        versions = {"vllm": observations.version} if observations.version else {}
+        identity = Identity("frontend0", ("frontend",), config=self.topology.config, versions=versions)
+        return Process(identity.key, identity, phase="serving" if observations.ready else "loading")
 
 
 def conclude(observations: Observations, limits: rules.Limits) -> Conclusion:

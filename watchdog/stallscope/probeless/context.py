@@ -4,7 +4,8 @@ Stacks give no number (UNNUMBERED, or `is_counted` is false), no digest (None) a
 a log does give count back from the end of the observations, which is 0.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from stallscope.model.observed import Observed, ObservedPeriod
 from stallscope.model.snapshot import (
@@ -38,8 +39,13 @@ def period_of(topology: Topology, observations: Observations) -> ObservedPeriod:
         waited_seconds=inferences.waited_seconds(topology, observations),
         has_start=observations.has_start,
         has_gaps=observations.has_gaps,
-        has_served=observations.ready is not None,
+        has_served=observations.has_served,
         is_starved=has_backlog and not observations.is_asleep and not observations.stopped,
+        unanswered_seconds=inferences.unanswered_seconds(topology, observations),
+        starting_seconds=inferences.starting_seconds(observations),
+        has_exited=observations.has_exited,
+        fails_requests=not observations.stopped and any(each.status >= 500 for each in observations.requests[-1:]),
+        is_other_engine=bool(observations.other_engine) and not (observations.has_start or observations.throughput),
     )
 
 
@@ -53,11 +59,19 @@ class DeploymentBuilder:
         self._on_device = {process.name for process in topology.processes if process.place.doing == "device"}
         for key, name, members in self._groups_by_layout():
             self._add_placed(key, name, members)
-        for group in sorted({group for process in topology.processes for group in process.sighting.operations}):
-            self._add_numbered(group)
+        numbered, silent, by_replica = (defaultdict[object, list[ObservedProcess]](list) for _ in range(3))
+        for process in topology.processes:
+            for group in process.sighting.operations:
+                numbered[group].append(process)
+            if process.is_worker:
+                by_replica[process.replica].append(process)
+            if process.is_worker and not process.sighting.operations and process.rank is not None:
+                silent[process.rank // topology.size("tp")].append(process)
+        for group in sorted(map(str, numbered)):
+            self._add_numbered(group, numbered[group], silent)
         for engine in topology.processes:
             if engine.is_engine and not engine.is_worker:
-                self._add_queues(engine)
+                self._add_queues(engine, by_replica[engine.replica])
 
     def deployment(self, name: str, backlogs: dict[int, Backlog]) -> Deployment:
         return Deployment(name, tuple(self._process(process, backlogs) for process in self._topology.processes), 0.0)
@@ -73,10 +87,10 @@ class DeploymentBuilder:
             by_tp.setdefault((process.rank or 0) // topology.size("tp") if is_laid_out else 0, []).append(process)
         yield from ((f"tp{index}", "tp", members) for index, members in by_tp.items())
         # All of a replica's ranks take the same path, so the DP groups of one stage can be taken as one.
-        for stage in range(topology.size("pp")):
-            members = [
-                each for each in workers if (each.rank or 0) // topology.size("tp") % topology.size("pp") == stage
-            ]
+        by_stage: dict[int, list[ObservedProcess]] = {}
+        for process in workers:
+            by_stage.setdefault((process.rank or 0) // topology.size("tp") % topology.size("pp"), []).append(process)
+        for stage, members in sorted(by_stage.items()):
             yield from ((f"{name}{stage}", name, members) for name in ("dp", "ep"))
         yield ENGINE_GROUP, ENGINE_GROUP, [process for process in topology.processes if process.is_engine]
 
@@ -97,24 +111,19 @@ class DeploymentBuilder:
             side = Membership(key, name, len(members), position, UNNUMBERED, operations, is_counted=False)
             self._groups[process.name].append(side)
 
-    def _add_numbered(self, group: str) -> None:
-        topology = self._topology
-        known = {
-            process.name: each for process in topology.processes if (each := process.sighting.operations.get(group))
-        }
+    def _add_numbered(
+        self, group: str, seen: list[ObservedProcess], silent: Mapping[object, list[ObservedProcess]]
+    ) -> None:
+        """`silent` has the ranks without any numbered operation, by their TP group."""
+        known = {process.name: process.sighting.operations[group] for process in seen}
         pending = {
             name: min(n) for name, each in known.items() if (n := [k for k, op in each.items() if op.is_pending])
         }
         # NCCL's watchdog reports every rank that is in the operation. A rank of that TP group without a line is behind.
-        blocks = {
-            (process.rank or 0) // topology.size("tp") for process in topology.processes if process.name in pending
-        }
-        silent = [a for a in topology.processes if a.is_worker and not a.sighting.operations and a.rank is not None]
-        members = [
-            a
-            for a in topology.processes
-            if a.name in known or (a in silent and (a.rank or 0) // topology.size("tp") in blocks)
-        ]
+        blocks = {(process.rank or 0) // self._topology.size("tp") for process in seen if process.name in pending}
+        members = sorted(
+            [*seen, *(each for block in blocks for each in silent[block])], key=lambda each: each.rank or 0
+        )
         for position, process in enumerate(members):
             own: dict[int, Issued] = known.get(process.name, {})
             operations = tuple(
@@ -128,8 +137,7 @@ class DeploymentBuilder:
             if process.name in pending and process.name not in self._waits:
                 self._on_device.add(process.name)
 
-    def _add_queues(self, engine: ObservedProcess) -> None:
-        workers = [each for each in self._topology.processes if each.is_worker and each.replica == engine.replica]
+    def _add_queues(self, engine: ObservedProcess, workers: list[ObservedProcess]) -> None:
         rpc, reply = f"rpc{engine.name}", f"reply{engine.name}"
         self._channels[engine.name] += (_end_of(rpc, writes=True), _end_of(reply, writes=False))
         for worker in workers:
@@ -188,6 +196,7 @@ def _observed(process: ObservedProcess, *, waits_for_device: bool) -> Observed:
         numbered_groups=frozenset(sighting.operations),
         waits_for_device=waits_for_device,
         may_follow_empty_step=place.purpose == "finish" and not has_run_tokens,
+        stack=frames.main_thread(sighting.samples[-1]) if sighting.samples else ending.stack if ending else (),
     )
 
 

@@ -6,7 +6,7 @@ from stallscope.probeless.observations import MAX_PROCESSES, Ending, Observation
 from stallscope.probeless.topology import ObservedProcess, Topology
 from stallscope.vllm import frames
 from stallscope.vllm.frames import Place
-from stallscope.vllm.log_lines import QUEUE_NOTICE_SECONDS
+from stallscope.vllm.log_lines import QUEUE_NOTICE_SECONDS, RPC_TIMEOUT_SECONDS
 
 _LEAST_SAMPLES = 50
 
@@ -68,6 +68,25 @@ def waited_seconds(topology: Topology, observations: Observations) -> float:
     return max(waits)
 
 
+def unanswered_seconds(topology: Topology, observations: Observations) -> float:
+    """Only a step has a time limit, so an RPC's timeout shows that the engine has served."""
+    waits = [0.0]
+    for engine in (each for each in topology.processes if each.is_engine and not each.place.is_starting):
+        notices, ending = engine.sighting.notices, engine.sighting.ending
+        if notices and observations.has_served:
+            waits.append(notices[-1][0].seconds - notices[0][0].seconds + QUEUE_NOTICE_SECONDS)
+        if ending and ending.error == "RPC":
+            waits.append(RPC_TIMEOUT_SECONDS)
+    return max(waits)
+
+
+def starting_seconds(observations: Observations) -> float:
+    """The two clocks may be in different time zones, and those differ by half hours."""
+    if observations.nccl_started is None or observations.dumped_at is None:
+        return 0.0
+    return (observations.dumped_at - observations.nccl_started) % 1800
+
+
 def backlogs(topology: Topology, observations: Observations) -> dict[int, Backlog]:
     """By replica, for those whose requests get no token. Times count back from the end of the observations."""
     processes = topology.processes
@@ -81,7 +100,7 @@ def backlogs(topology: Topology, observations: Observations) -> dict[int, Backlo
     return {
         replica: Backlog(last.running + last.waiting, -starved, last.remote_kv)
         for replica, (first, last) in observations.throughput.items()
-        if (starved := last.at.seconds - first.at.seconds) >= QUEUE_NOTICE_SECONDS
+        if (starved := last.at.seconds - first.at.seconds + observations.silent_seconds(last)) >= QUEUE_NOTICE_SECONDS
     }
 
 

@@ -30,8 +30,12 @@ TAKE_STACKS = (
     "While it hangs, run `stallscope diagnose --pid PID` with any PID of that vLLM. Or run `py-spy dump --pid PID` for "
     "the engine and every worker, twice, a minute apart, and give those files too."
 )
-TAKE_LOG = "Give the whole log of every node, from the start to at least six minutes after the last token, with `2>&1`."
+TAKE_LOG = (
+    "Give the whole log of every node, from the start to at least six minutes after the last token, as in "
+    "`kubectl logs --previous POD 2>&1 | stallscope explain -`."
+)
 USE_PROBE = "Start vLLM under `stallscope run`, which proves the next hang and names the rank."
+_OTHER_STACKS = "Run `py-spy dump --pid PID` for each of its ranks while it hangs, and compare the stacks."
 _EVERYTHING = (TAKE_STACKS, TAKE_LOG, USE_PROBE)
 
 STACKS_ONLY = Unseen.STACKS_ONLY.says(
@@ -43,7 +47,7 @@ NO_WORKER = Unseen.NO_WORKER.says("No worker is in this process tree. Under Ray,
 DOUBTS = {
     Unseen.ONLY_VICTIMS: (
         "Something hung or ended, but these lines come only from those that waited for it.",
-        _EVERYTHING,
+        (TAKE_LOG, TAKE_STACKS, USE_PROBE),
     ),
     Unseen.SLOW_OR_HUNG: (
         "Something was kept waiting. That fits a compile or a long step as well as a hang, and names no rank.",
@@ -56,6 +60,11 @@ DOUBTS = {
         (TAKE_STACKS, USE_PROBE),
     ),
     Unseen.NO_SIGN: ("No line here tells whether vLLM serves or hangs.", _EVERYTHING),
+    Unseen.OTHER_ENGINE: (
+        "This is not vLLM's log, and stallscope knows the lines of no other engine.",
+        (_OTHER_STACKS,),
+    ),
+    Unseen.FAILS_REQUESTS: ("It ends with failed requests or an exit, and no line here gives the cause.", (TAKE_LOG,)),
 }
 
 
@@ -90,7 +99,24 @@ def quotes(processes: Iterable[ObservedProcess], observations: Observations) -> 
         found += [*([sighting.ending.quote] if sighting.ending else []), *sighting.quotes]
         found += (quote for _, quote in sighting.notices[:1])
     statistics = [line.quote for lines in observations.throughput.values() for line in lines][:4]
-    return tuple(dict.fromkeys([*found[:_MAX_QUOTES], *(statistics or filter(None, [observations.ready]))]))
+    is_early = observations.other_engine or not observations.ready
+    progress = statistics or filter(None, [observations.latest if is_early else observations.ready])
+    return tuple(dict.fromkeys([*found[:_MAX_QUOTES], *progress, *(each.quote for each in observations.requests[-1:])]))
+
+
+def what_was_seen(topology: Topology, observations: Observations) -> str:
+    """For when it settles nothing."""
+    told = [f"It is {observations.other_engine}'s."] if observations.other_engine else []
+    if observations.has_start:
+        told.append(
+            f"vLLM {observations.version} started, and {'served' if observations.has_served else 'has not served'}."
+        )
+    for first, last in list(observations.throughput.values())[:1]:
+        tokens = "tokens" if last.tokens else f"no token for {last.at.seconds - first.at.seconds:.0f} s"
+        told.append(f"Its last statistics show {messages.count(last.running + last.waiting, 'request')} and {tokens}.")
+    if heard := [each for each in topology.processes if each.place.doing != "unknown" or each.sighting.ending]:
+        told.append(whereabouts(heard))
+    return " ".join(told)
 
 
 def bugs_to_rule_out(topology: Topology, observations: Observations) -> Iterator[str]:

@@ -10,6 +10,7 @@ from stallscope.model.snapshot import Stack, Vitals
 
 MAX_PROCESSES = 4096
 MAX_SAMPLES = 512
+DAY = 24 * 3600
 
 
 class Who(NamedTuple):
@@ -92,6 +93,16 @@ class Throughput(NamedTuple):
     running: int
     waiting: int
     remote_kv: int
+    stamp: float | None = None
+    """As `Line.stamp`."""
+
+
+class Request(NamedTuple):
+    """One line of the access log."""
+
+    stamp: float | None
+    status: int
+    quote: Quote
 
 
 @dataclass
@@ -114,15 +125,38 @@ class Observations:
     """For how long a live process was sampled, closely enough to see every step."""
     notes: list[str] = field(default_factory=list)
     pids_follow_ranks: bool = True
+    quoted_config: dict[str, bool | int | str] = field(default_factory=dict)
+    """What the text around the log says. The log's own word goes first."""
+    quoted_version: str | None = None
+    has_served: bool = False
+    has_exited: bool = False
+    other_engine: str | None = None
+    requests: list[Request] = field(default_factory=list)
+    """The first and the last answer since the last statistics."""
+    nccl_started: float | None = None
+    dumped_at: float | None = None
+    """The seconds of the day that a `date` beside the dumps gave."""
+    held: set[Who] = field(default_factory=set)
+    """While a log is read: those with a notice or an ending, which later tokens may clear."""
+    latest: Quote | None = None
+    """The last line that says how far it has got."""
 
     def of(self, who: Who) -> Sighting:
         if who not in self.sightings and len(self.sightings) >= MAX_PROCESSES:
             return Sighting()
         return self.sightings.setdefault(who, Sighting())
 
+    def silent_seconds(self, last: Throughput) -> float:
+        """For how long requests were taken after these statistics, with none of the later ones that a token brings."""
+        stamps = [each.stamp for each in self.requests if each.stamp is not None]
+        if last.stamp is None or last.tokens or not last.running + last.waiting or len(stamps) < 2:
+            return 0.0
+        first, latest = ((each - last.stamp) % DAY for each in stamps)
+        return latest if latest < DAY - 3600 and latest - first >= 60 else 0.0
+
     @property
     def is_troubled(self) -> bool:
-        starves = any(first is not last for first, last in self.throughput.values())
+        starves = any(first is not last or self.silent_seconds(last) for first, last in self.throughput.values())
         return starves or any(s.ending or s.notices or s.samples or s.operations for s in self.sightings.values())
 
 
@@ -139,4 +173,17 @@ def merged(parts: Iterable[Observations]) -> Observations:
         whole.has_start |= part.has_start
         whole.has_gaps |= part.has_gaps
         whole.notes += part.notes
+        whole.quoted_config = {**part.quoted_config, **whole.quoted_config}
+        for name in (
+            "quoted_version",
+            "has_served",
+            "has_exited",
+            "other_engine",
+            "nccl_started",
+            "dumped_at",
+            "latest",
+        ):
+            setattr(whole, name, getattr(whole, name) or getattr(part, name))
+        whole.requests = part.requests if part.throughput else whole.requests or part.requests
+    whole.config, whole.version = {**whole.quoted_config, **whole.config}, whole.version or whole.quoted_version
     return whole

@@ -7,7 +7,7 @@ from stallscope import reports, rules
 from stallscope.evidence.gather import Evidence
 from stallscope.model.diagnosis import Diagnosis, ProcessEvidence
 from stallscope.model.finding import in_order
-from stallscope.model.snapshot import Deployment, Identity, Process
+from stallscope.model.snapshot import Deployment, Process
 from stallscope.probeless import messages
 from stallscope.probeless.conclusion import Conclusion
 from stallscope.reports import Assessment
@@ -26,13 +26,14 @@ def assessment(conclusion: Conclusion, run: str = "", source: str = "dump") -> A
         activities[process.name] = f"is {messages.activity(process).partition(', at ')[0]}"
     processes = [
         Process(each.name, replace(each.identity, key=run + each.name), each.alive, each.pid, each.phase)
-        for each in (whole.by_name[name] for name in in_order(whole.by_name))
+        for each in [whole.by_name[name] for name in in_order(whole.by_name)] or [conclusion.front_end]
     ]
-    deployment = Deployment(
-        whole.name, tuple(processes or [Process("frontend0", Identity(run, ("frontend",)))]), time.monotonic()
-    )
+    deployment = Deployment(whole.name, tuple(processes), time.monotonic())
     found = Evidence(evidence, conclusion.blind_spots)
-    return Assessment(rules.RuleContext(deployment), conclusion.findings, conclusion.status, found, activities)
+    phase = None if whole.processes else conclusion.front_end.phase
+    return Assessment(
+        rules.RuleContext(deployment), conclusion.findings, conclusion.status, found, activities, phase=phase
+    )
 
 
 def diagnosis(conclusion: Conclusion, source: str = "dump") -> Diagnosis:

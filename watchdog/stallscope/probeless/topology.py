@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from stallscope.model.blind_spots import Unseen
 from stallscope.probeless.observations import MAX_PROCESSES, Observations, Sighting, Who
-from stallscope.vllm import frames, log_lines
+from stallscope.vllm import frames, launch_config, log_lines
 from stallscope.vllm import processes as titles
 from stallscope.vllm.frames import Place
 
@@ -89,6 +89,8 @@ def _config(observations: Observations, seen: list[tuple[Who, Sighting]]) -> dic
 def topology_of(observations: Observations) -> Topology:
     seen = _by_process(observations)
     topology = Topology([], _config(observations, seen), [])
+    if not observations.sampled_seconds:
+        launch_config.check_sizes(topology.config)
     found = [(who, s, roles) for who, s in seen if (roles := _roles(who, s, topology.config.get("runner") == "v0"))]
     if "tp" not in observations.config and topology.config.keys() & {"tp", "pp", "dp"} == {"tp"}:  # only titles gave it
         topology.config["tp"] = max(topology.size("tp"), sum("worker" in roles for _, _, roles in found))

@@ -15,6 +15,10 @@ UNNAMED_GROUP = "unnamed"
 
 # vLLM logs a wait on a queue after this long, and no healthy step takes as long.
 _LONG_WAIT_SECONDS = 60
+# vLLM's own limit for a step, which no compile while serving comes near.
+_HUNG_SECONDS = 300
+# NCCL sets up a communicator in seconds.
+_LONG_START_SECONDS = 180
 _MAX_TOLD = 5
 
 
@@ -28,7 +32,29 @@ def supported(context: RuleContext, findings: Sequence[Finding]) -> list[Finding
         who = messages.names(name for name in aborted if not name.startswith("process")) or "a process"
         summary = f"gloo ended {who} because a peer's operation had another size. Either may be at fault."
         cause = causes.cause(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
-    return [_as_observed(cause, period, observed)] if cause else []
+    return [_as_observed(cause, period, observed)] if cause else _without_culprit(context, period, observed)
+
+
+def _without_culprit(context: RuleContext, period: ObservedPeriod, observed: dict[str, Observed]) -> list[Finding]:
+    """Those that waited in vain show a hang, though not whose it is."""
+    ranks = [p.name for p in context.now.core if p.is_worker and observed[p.name].ending == "timed_out"]
+    engines = [name for name, each in observed.items() if each.doing == "awaits_reply"]
+    if period.sampled_seconds:
+        return []
+    if ranks:
+        summary = (
+            f"{messages.names(ranks)} timed out waiting for a peer. Suspect the ranks that did not, and the network."
+        )
+    elif engines and period.unanswered_seconds >= _HUNG_SECONDS:
+        minutes = period.unanswered_seconds / 60
+        summary = f"While serving, {messages.names(engines)} waited {minutes:.0f} min for a reply. A worker or a GPU "
+        summary += "hangs, and no line says which."
+    else:
+        return []
+    verdict = Verdict.STARTUP_STALLED if period.has_start and not period.has_served else Verdict.RANK_STALLED
+    finding = causes.cause(context, verdict, at=UNTIMED, summary=summary, blamed=(), waiting=ranks or engines).finding
+    advice = "Restart the deployment. To find the rank next time, take stacks while it hangs."
+    return [replace(finding, since=None, confidence=Confidence.SUSPECTED, advice=advice)]
 
 
 def doubt(context: RuleContext) -> Unseen | None:
@@ -38,10 +64,14 @@ def doubt(context: RuleContext) -> Unseen | None:
     if period.sampled_seconds:
         has_worker = any(process.is_worker for process in context.now.core)
         return Unseen.EVIDENCE_FAILED if period.has_gaps else None if has_worker else Unseen.NO_WORKER
+    if period.is_other_engine:
+        return Unseen.OTHER_ENGINE
     if any(each.ending for each in observed):
         return Unseen.ONLY_VICTIMS
     if period.waited_seconds or period.is_starved:
         return Unseen.SLOW_OR_HUNG
+    if period.fails_requests or period.has_exited:
+        return Unseen.FAILS_REQUESTS
     if any(each.dumps for each in observed):
         return None if _rests_or_works(context) else Unseen.USUAL_STACKS
     if period.has_served:
@@ -75,13 +105,18 @@ def _is_supported(
     involved = [observed[name] for name in (*finding.culprits, *finding.waiting)]
     if verdict is Verdict.DEADLOCK and len({each.group for each in involved if each.doing == "collective"}) > 1:
         return True
+    doings = {each.doing for each in observed.values() if each.dumps}
+    if verdict is Verdict.DEADLOCK and doings >= {"collective", "awaits_rpc", "awaits_reply"}:
+        return True  # a rank has left the step that its peer and its engine are still in
     has_two_dumps = any(each.dumps > 1 for each in involved)
     if verdict is Verdict.STARTUP_STALLED:
-        return has_two_dumps or any(each.timed_out_at_rendezvous for each in involved)
+        is_long = max(period.starting_seconds, period.waited_seconds) >= _LONG_START_SECONDS and "rendezvous" in doings
+        return is_long or has_two_dumps or any(each.timed_out_at_rendezvous for each in involved)
     has_numbers = any(each.numbered_groups for each in involved)
     tp = int(context.now.identity.config.get("tp", 1))
     everyone = max(2, tp, sum(bool(each.numbered_groups) for each in observed.values()))
-    if verdict is Verdict.DEVICE_STALLED and has_numbers and len(culprits) < everyone:
+    may_be_more = "tp" not in context.now.identity.config and any(each.ending == "timed_out" for each in culprits)
+    if verdict is Verdict.DEVICE_STALLED and has_numbers and (len(culprits) < everyone or may_be_more):
         return False  # the ranks that are not in the log may be the cause
     if not has_numbers and all(each.doing == "unknown" or not each.dumps for each in culprits):
         return False

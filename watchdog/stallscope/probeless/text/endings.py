@@ -1,5 +1,6 @@
 """How processes ended: exceptions with their tracebacks, deaths, and the complaints of gloo and NCCL."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from stallscope.model.snapshot import Frame
 from stallscope.probeless.observations import Ending, Issued, Moment, Observations, Who
 from stallscope.probeless.text.stack_dumps import PYTHON_FRAME
 from stallscope.probeless.text.wrappers import Line
-from stallscope.vllm import log_lines, processes
+from stallscope.vllm import frames, log_lines, processes
 from stallscope.vllm.frames import operation_kind
 
 _OPENERS = (*log_lines.TRACEBACK_OPENERS, "]: Traceback")
@@ -55,23 +56,23 @@ class EndingReader:
     def read(self, line: Line, at: Moment, quote: Quote, observations: Observations) -> None:
         text, who = line.text[:4000], line.who
         self._follow_traceback(text, who, quote)
+        if log_lines.ENGINE_IS_DEAD in text and not observations.stopped and "raise " not in text:
+            observations.has_exited = True
+            if not any(each.ending for each in observations.sightings.values()):  # the engine's own lines are missing
+                _end(observations, Who(processes.engine_title(0)), Ending("follows", at, quote))
+            return
         if observations.stopped or re.search(r"\braise \w|^Api", f"{who.title} {text}", re.IGNORECASE):
             return
         if any(opener in text for opener in _OPENERS) and (who.rank is not None or "]: Traceback" not in text):
+            observations.has_exited |= log_lines.FAILED_START in text or processes.is_engine(who.title)
+            if log_lines.QUEUE_WORKER in text:
+                observations.quoted_config.setdefault("executor", "mp")
             if ending := _end(observations, who, Ending("raised", at, quote)):
                 self._open[who] = _Traceback(ending)
         elif "ProcessGroupNCCL" in text or "Watchdog caught" in text:
             _watchdog(text, who, at, quote, observations)
         elif prints := _FINGERPRINT.findall(text):
-            for rank, number, name, shape, dtype in prints:
-                size = 1
-                for extent in re.findall(r"\d+", shape):
-                    size *= int(extent)
-                sighting = observations.of(Who(rank=int(rank)))
-                sighting.operations.setdefault("default", {})[int(number)] = issued(
-                    int(number), name, size, dtype or None
-                )
-                sighting.quotes = [quote]
+            _fingerprints(prints, quote, observations)
         elif "op.preamble.length" in text:
             _end(observations, who, Ending("sizes_differ", at, quote))
         elif log_lines.TIMEOUT.search(text):
@@ -97,14 +98,24 @@ class EndingReader:
             if ending.error is None and len(trace.frames) < _MAX_FRAMES:  # of chained exceptions, the first
                 trace.frames.append(Frame(frame[3], frame[1], int(frame[2])))
                 ending.stack = tuple(trace.frames[::-1])
+                # Should the error's name be cut off, the frames of a wait say that it came of another process.
+                is_waiting = frames.of([ending.stack[:16]]).doing in ("awaits_reply", "collective", "transfer")
+                ending.kind = "follows" if is_waiting else "raised"
         elif (error := _ERROR.search(text)) and not re.search(r"\b(raise|except) ", text[: error.end()]):
-            kind = _kind_of_error(text)
+            kind = _kind_of_error(text[error.start() :])
             if ending.error is None or (ending.kind == "follows" and kind == "timed_out"):
                 ending.kind, ending.quote = kind, quote
                 ending.error = _timeout_name(text) if kind == "timed_out" else error[1].rpartition(".")[2]
         else:
             return
         trace.patience = _PATIENCE + 8 * len(self._open)
+
+
+def _fingerprints(prints: list[tuple[str, ...]], quote: Quote, observations: Observations) -> None:
+    for rank, number, name, shape, dtype in prints:
+        size, sighting = math.prod(map(int, re.findall(r"\d+", shape))), observations.of(Who(rank=int(rank)))
+        sighting.operations.setdefault("default", {})[int(number)] = issued(int(number), name, size, dtype or None)
+        sighting.quotes = [quote]
 
 
 def _kind_of_error(text: str) -> EndingKind:
@@ -115,7 +126,8 @@ def _kind_of_error(text: str) -> EndingKind:
         ("lost_peer", log_lines.LOST_PEER),
         ("follows", log_lines.FOLLOWS),
     )
-    return next((kind for kind, words in kinds if words.search(text)), "raised")
+    is_timeout = log_lines.ANY_TIMEOUT.search(text) and not any(name in text for name in log_lines.ERRORS_OF_CODE)
+    return next((kind for kind, words in kinds if words.search(text)), "timed_out" if is_timeout else "raised")
 
 
 def _timeout_name(text: str) -> str:
@@ -127,6 +139,7 @@ def _end(observations: Observations, who: Who, ending: Ending) -> Ending | None:
     sighting = observations.of(who)
     if sighting.ending is None:
         sighting.ending = ending
+        observations.held.add(who)
         return ending
     return None
 

@@ -66,10 +66,15 @@ def _one(stream: io.BufferedReader, name: str) -> Observations | Diagnosis:
     try:
         return _from_json(data.decode(json.detect_encoding(data), errors="replace"), name)
     except ValidationError as error:
-        if error.errors()[0]["type"] == "json_invalid" and data.count(b"\n{") > 0:  # a log in JSON lines
+        kinds = {each["type"] for each in error.errors(include_input=False, include_url=False)}
+        if kinds & {"too_long", "less_than"}:
+            raise UnreadableInput("has a shape that no tensor has. Dump it again") from None
+        if "json_invalid" in kinds and data.count(b"\n{") > 0:  # a log in JSON lines
             return LogReader(name).read(files.pieces(files.unpacked(io.BytesIO(data), lambda _: None)))
+        first = error.errors(include_input=False)[0]
+        fault = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()[:200]
         raise UnreadableInput(
-            "is JSON that is cut short, or from a newer stallscope. Save it again, or upgrade"
+            f"is JSON that is cut short, edited, or from a newer stallscope ({fault}). Save it again, or upgrade"
         ) from None
 
 

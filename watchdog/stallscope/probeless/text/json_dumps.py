@@ -1,5 +1,6 @@
 """Whole files of JSON: py-spy's dumps and the Flight Recorder's."""
 
+import itertools
 import math
 import re
 from typing import Annotated
@@ -8,17 +9,19 @@ from pydantic import BaseModel, Field
 
 from stallscope.evidence.py_spy_dump import THREADS, DumpedFrame, stack_of
 from stallscope.model.diagnosis import Quote
-from stallscope.probeless.observations import Observations, Who
+from stallscope.probeless.observations import MAX_PROCESSES, Observations, Who
 from stallscope.probeless.text import endings
 from stallscope.probeless.text.files import UnreadableInput
 from stallscope.vllm.frames import is_vllm
+
+_MAX_DIMENSIONS = 64
 
 
 class _Entry(BaseModel):
     process_group: tuple[str, str]
     collective_seq_id: Annotated[int, Field(ge=0)]
     profiling_name: str
-    input_sizes: list[list[int]] = []
+    input_sizes: list[Annotated[list[Annotated[int, Field(ge=0, lt=1 << 63)]], Field(max_length=_MAX_DIMENSIONS)]] = []
     input_dtypes: list[str] = []
     is_p2p: bool = False
     state: str = ""
@@ -32,8 +35,12 @@ class _Trace(BaseModel):
 
 def py_spy(text: str, name: str) -> Observations:
     observations, threads = Observations(), THREADS.validate_json(text)
-    for pid in {thread.pid for thread in threads}:
-        own = sorted((each for each in reversed(threads) if each.pid == pid), key=lambda each: not each.is_main)
+    threads.reverse()
+    in_order = sorted(threads, key=lambda each: (each.pid or 0, not each.is_main))
+    if len({thread.pid for thread in threads}) > MAX_PROCESSES:
+        raise UnreadableInput(f"has more than {MAX_PROCESSES} processes. Give the dumps of one deployment")
+    for pid, group in itertools.groupby(in_order, lambda each: each.pid):
+        own = list(group)
         sighting = observations.of(Who(pid=pid))
         sighting.samples.append([stack_of(thread.frames) for thread in own])
         inner = filter(is_vllm, stack_of(own[0].frames))

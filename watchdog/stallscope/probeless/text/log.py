@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator
 
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Quote
-from stallscope.probeless.observations import Moment, Observations, Throughput, Who
+from stallscope.probeless.observations import Moment, Observations, Request, Throughput, Who
 from stallscope.probeless.text import endings, stack_dumps, wrappers
+from stallscope.probeless.text.clock import Clock
 from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import config_fields, log_lines, processes, scheduler_dump
 
 _MERGED_BY_RAY = "across cluster]"
 _TRIGGERS = (*log_lines.TRIGGERS, *endings.TRIGGERS, *stack_dumps.TRIGGERS, _MERGED_BY_RAY)
+_DATE = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} {1,2}\d\d? (\d\d):(\d\d):(\d\d)(?: [AP]M)? [\w+-]{2,6} 20\d\d$")
+_DATE_TRIGGER = re.compile(r":\d\d (?:[AP]M )?[A-Z+-]\w{1,5} 20\d\d")
 _LAST_STATISTICS = 128
 _LINES_BEFORE_A_STACK = 5
 _RECOVERED_SECONDS = 30
@@ -25,8 +28,8 @@ class LogReader:
         self._troubled: Observations | None = None
         self._restarts = 0
         self._starters: set[tuple[str, Who]] = set()
-        self._has_served = False
-        self._seconds = 0.0
+        self._has_served = self._is_a_server = False
+        self._clock = Clock()
         self._stacks, self._endings = stack_dumps.StackReader(name), endings.EndingReader()
 
     def read(self, pieces: Iterable[str]) -> Observations:
@@ -37,6 +40,7 @@ class LogReader:
             while position < len(piece):
                 if not (self._stacks.is_open or self._endings.is_open):
                     start = next((each for each in starts if each >= position), len(piece))
+                    self._requests_in(piece, position, start, number)
                     number, position = number + piece.count("\n", position, start), start
                 if position < len(piece):
                     end = piece.index("\n", position)
@@ -51,24 +55,39 @@ class LogReader:
         self._troubled.notes.append(Unseen.EARLIER_START.says(text))
         return self._troubled
 
+    def _requests_in(self, piece: str, start: int, end: int, number: int) -> None:
+        """Of lines that are passed over, the first and the last of the access log."""
+        found = {search(log_lines.REQUEST_WORD, start, end) for search in (piece.find, piece.rfind)} - {-1}
+        for position in sorted(found):
+            raw = piece[piece.rfind("\n", 0, position) + 1 : piece.index("\n", position)]
+            self._line(wrappers.unwrap(raw), number + piece.count("\n", start, position))
+
     def _line(self, line: Line, number: int) -> None:
-        self._seconds = line.seconds or self._seconds
-        text, at = line.text, Moment(self._seconds, number)
+        if line.seconds is not None:
+            self._clock.set(line.seconds)
+        text, at = line.text, Moment(self._clock.seconds, number)
         quote = Quote(self._name, number, text if len(text) <= _MAX_QUOTE else text[:_MAX_QUOTE] + "...")
         if self._stacks.read(line, quote, self._run):
             return
         if found := log_lines.STATISTICS.search(text):
-            self._statistics(found, at, quote)
+            self._statistics(found, at, quote, line.stamp)
+        elif found := log_lines.REQUEST.search(text):
+            self._run.requests[1:] = [Request(line.stamp, int(found[1]), quote)]
         elif found := log_lines.START.search(text):
             self._start(found, line)
+            self._run.latest = quote
         elif all(words in text for words in log_lines.QUEUE_NOTICE):
             notices = self._run.of(line.who).notices
             notices[1:] = [(at, quote)]
+            self._run.held.add(line.who)
+            if log_lines.V0_QUEUE_NOTICE not in text:
+                self._run.quoted_config.setdefault("executor", "mp")
         elif log_lines.SCHEDULER_DUMP in text:
             self._run.of(line.who).scheduler_output = scheduler_dump.fields(text)
         else:
             self._endings.read(line, at, quote, self._run)
-            self._life(text, at, quote)
+            self._life(line, at, quote)
+            self._surroundings(line, quote)
         if line.who.pid and processes.is_worker(line.who.title):
             self._run.of(line.who)
         self._run.has_gaps |= _MERGED_BY_RAY in text
@@ -86,19 +105,29 @@ class LogReader:
             self._endings = endings.EndingReader()
         run = self._run
         self._starters.add(starter)
+        self._is_a_server |= not found[2]
         run.config.update(config_fields.fields(line.text))
         if found[2]:
             run.version, run.name, run.has_start = found[2], config_fields.model_name(line.text), True
             if found[1] != "V1 ":
                 run.config["runner"] = "v0"
 
-    def _life(self, text: str, at: Moment, quote: Quote) -> None:
-        run = self._run
+    def _life(self, line: Line, at: Moment, quote: Quote) -> None:
+        run, text = self._run, line.text
+        self._is_a_server |= processes.is_front_end(line.who.title)
         if log_lines.READY.search(text):
             if log_lines.REQUEST_ADDED not in text:
                 self._forget_waits(None)
             run.ready = quote
             self._has_served |= log_lines.SERVER_IS_UP in text
+            run.has_served |= self._has_served or log_lines.REQUEST_ADDED in text or not self._is_a_server
+        elif found := log_lines.KV_CACHE.search(text):
+            self._kv_cache(found, quote)
+        elif log_lines.NCCL_START in text or log_lines.AWAITS_ENGINES in text:
+            run.latest = quote
+            run.nccl_started = line.seconds if log_lines.NCCL_START in text else run.nccl_started
+        elif log_lines.EXIT.search(text):
+            run.has_exited = True
         elif log_lines.STOP.search(text):
             run.stopped = run.stopped or at
         elif log_lines.FALLS_ASLEEP in text or log_lines.WAKES_UP in text:
@@ -109,28 +138,53 @@ class LogReader:
             run.version, run.name = found[1], config_fields.model_name(text)
             run.config.update(config_fields.fields(text))
 
-    def _statistics(self, found: re.Match[str], at: Moment, quote: Quote) -> None:
+    def _kv_cache(self, found: re.Match[str], quote: Quote) -> None:
+        """V1 sizes it before it warms up and captures its graphs, where a start may yet hang."""
+        run, tokens = self._run, int("0" + (found[1] or found[2]).replace(",", ""))
+        run.config |= (
+            {"kv_tokens": tokens} if found[1] else {"max_model_len": tokens, "kv_is_tight": float(found[3]) <= 1}
+        )
+        run.latest = quote
+        if run.config.get("runner") == "v0":
+            run.ready = quote
+
+    def _surroundings(self, line: Line, quote: Quote) -> None:
+        """What is not vLLM's own log: another engine's, a shell's, or a person's words."""
+        run, text = self._run, line.text[:4000]
+        if other := next((name for words, name in log_lines.OTHER_ENGINES.items() if words in text), None):
+            run.other_engine, run.latest = other, quote
+        elif found := _DATE.search(text):
+            run.dumped_at = (int(found[1]) * 60 + int(found[2])) * 60 + int(found[3])
+        elif line.seconds is None and any(word in text for word in log_lines.QUOTED_CONFIG):
+            run.quoted_config = {**config_fields.quoted_fields(text), **run.quoted_config}
+            if found := log_lines.QUOTED_VERSION.search(text):
+                run.quoted_version = found[1]
+
+    def _statistics(self, found: re.Match[str], at: Moment, quote: Quote, stamp: float | None) -> None:
         run, engine = self._run, int(found[1] or 0)
         has_tokens = bool((found[2] + found[3]).strip("0."))
-        latest = Throughput(at, quote, has_tokens, int(found[4]), int(found[5]), int(found[6] or 0))
+        latest = Throughput(at, quote, has_tokens, int(found[4]), int(found[5]), int(found[6] or 0), stamp)
         first = run.throughput.get(engine, (latest,))[0]
         goes_on = (
             not has_tokens and not first.tokens and first.running + first.waiting and latest.running + latest.waiting
         )
         run.throughput[engine] = (first if goes_on else latest, latest)
         run.ready, self._has_served = run.ready or quote, True
+        run.has_served, run.requests = True, []
         if has_tokens:
             self._forget_waits(engine)
 
     def _forget_waits(self, engine: int | None) -> None:
         """What came before the end of start-up, or before more tokens, was slow and not hung."""
-        for who, sighting in self._run.sightings.items():
-            replica = processes.index(who.title, "DP") if sighting.notices or sighting.ending else None
+        for who in list(self._run.held):
+            sighting, replica = self._run.of(who), processes.index(who.title, "DP")
             if engine is None or replica is None or replica == engine:
                 sighting.notices = []
                 ending = sighting.ending
-                if ending and engine is not None and self._seconds - ending.at.seconds > _RECOVERED_SECONDS:
+                if ending and engine is not None and self._clock.seconds - ending.at.seconds > _RECOVERED_SECONDS:
                     sighting.ending = None
+                if sighting.ending is None:
+                    self._run.held.remove(who)
 
 
 def _starts_of_interest(piece: str) -> Iterator[int]:
@@ -150,6 +204,7 @@ def _starts_of_interest(piece: str) -> Iterator[int]:
             start = piece.rfind("\n", 0, max(0, start - 1)) + 1
     # With native frames, a dump's first Python frame may be far below its header.
     starts.update(piece.rfind("\n", 0, header.start()) + 1 for header in stack_dumps.PROCESS_TRIGGER.finditer(piece))
+    starts.update(piece.rfind("\n", 0, date.start()) + 1 for date in _DATE_TRIGGER.finditer(piece))
     return iter(sorted({*starts, *statistics}))
 
 

@@ -28,12 +28,18 @@ _RANK = re.compile(r"\[(rank|default)(\d{1,6})\[?\]:")
 _TIME = re.compile(r"(?<!\d)(?:(\d\d)-(\d\d) +|\[[IWE](\d\d?)(\d\d) +)(\d\d):(\d\d):(\d\d)")
 _RECORD_START = re.compile(r"\s*(?:$|[(\[{]\w|INFO|WARNING|ERROR|DEBUG|Process |Thread |File \"|\S+ \(\S+:\d+\)$)|    ")
 _PREFIX_REACH = 400
+_STAMP = re.compile(r"[ T](\d\d):(\d\d):(\d\d)")
+_LONG_GAP = re.compile(r"\s{33,}")
+_MONTH_DAYS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 
 class Line(NamedTuple):
     text: str
     who: Who
     seconds: float | None
+    """By vLLM's own clock, into a leap year."""
+    stamp: float | None = None
+    """The seconds of the day by a wrapper's clock, which also stamps the lines that vLLM does not."""
 
 
 def rejoined(pieces: Iterable[str]) -> Iterator[str]:
@@ -42,7 +48,10 @@ def rejoined(pieces: Iterable[str]) -> Iterator[str]:
     for position, piece in enumerate(pieces):
         whole = piece
         if begun or "out P " in piece or "err P " in piece or _HAS_DOCKER_PART.search(piece):
-            whole = "".join(f"{_joined(line, begun)}\n" for line in piece.split("\n")[:-1])
+            lines = piece.split("\n")[:-1]
+            # A part may end in a space of its own, but not every line does.
+            padding = min(len(line) - len(line.rstrip(" \t")) for line in lines) * (len(lines) > 8)
+            whole = "".join(f"{_joined(line[: len(line) - padding], begun)}\n" for line in lines)
         yield _without_hard_wraps(whole) if position == 0 and len(whole) < _MAX_PASTE else whole
     yield "".join(f"{rest}\n" for rest in begun.values())
 
@@ -68,19 +77,23 @@ def _without_hard_wraps(paste: str) -> str:
     lines = [re.sub(r"^│ ?| ?│\s*$", "", line) for line in paste.split("\n")]
     lengths = [len(line.rstrip()) for line in lines]
     width = max(lengths)
-    full = [i for i, length in enumerate(lengths[:-1]) if length == width and not _RECORD_START.match(lines[i + 1])]
+    full = [i for i, length in enumerate(lengths[:-1]) if length == width and not _begins_anew(lines[i], lines[i + 1])]
     if not 40 <= width <= 400 or not full or sum(length == width for length in lengths) < 2:
         return paste
     whole, parts = [], []
     for line, following, length in zip(lines, [*lines[1:], ""], lengths, strict=True):
         parts.append(line[:width].ljust(width))
-        is_cut = length >= width - 1 and (
-            not _RECORD_START.match(following) or (length == width and following[:1] == "[")
-        )
+        is_in_a_list = length == width and following[:1] == "[" and following[:8] != parts[0][:8]
+        is_cut = length >= width - 1 and (is_in_a_list or not _begins_anew(parts[0], following))
         if not is_cut:
             whole += ["".join(parts).rstrip(), *[JOINED] * (len(parts) - 1)]
             parts = []
     return "\n".join(whole)
+
+
+def _begins_anew(line: str, following: str) -> bool:
+    """Lines that a wrapper has prefixed begin alike, and two of them may be of one length by chance."""
+    return bool(_RECORD_START.match(following)) or following[:2] == line[:2] == "> " or following[:8] == line[:8]
 
 
 def unwrap(raw: str) -> Line:
@@ -91,6 +104,7 @@ def unwrap(raw: str) -> Line:
             text = next((each for key in ("log", "message", "MESSAGE") if type(each := record.get(key)) is str), raw)
             text = text.encode(errors="replace").decode()  # JSON can spell half a character
     text = _COLOUR.sub("", text[:MAX_KEPT]).replace("\xa0", " ").replace("\0", "")
+    text = _LONG_GAP.sub(" " * 32, text)  # or a pattern might try each of its spaces as a start
     head = text[:_PREFIX_REACH]
     # Prefixes nest, and the innermost is the process.
     processes = _PROCESS.findall(head) if "pid=" in head else []
@@ -99,7 +113,13 @@ def unwrap(raw: str) -> Line:
     rank = ranks.get("rank") or ranks.get("default")
     host = next((each[2] for each in processes if each[2]), "")
     who = Who(title, int(pid) if pid else None, host, int(rank) if rank else None)
-    return Line(text.strip().strip("│`").strip(), who, _seconds(head))
+    return Line(text.strip().strip("│`").strip(), who, _seconds(head), _stamp(head))
+
+
+def _stamp(head: str) -> float | None:
+    own = _TIME.search(head)
+    stamps = _STAMP.findall(head[: own.start()] if own and re.search(r"[A-Z] +$", head[: own.start()]) else head)
+    return (int(stamps[-1][0]) * 60 + int(stamps[-1][1])) * 60 + int(stamps[-1][2]) if stamps else None
 
 
 def _seconds(head: str) -> float | None:
@@ -107,4 +127,4 @@ def _seconds(head: str) -> float | None:
     if (found := _TIME.search(head)) is None:
         return None
     month, day, hours, minutes, seconds = (int(each) for each in found.groups() if each)
-    return (((month * 31 + day) * 24 + hours) * 60 + minutes) * 60 + seconds
+    return (((sum(_MONTH_DAYS[: max(0, month - 1)]) + day - 1) * 24 + hours) * 60 + minutes) * 60 + seconds
