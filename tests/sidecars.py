@@ -17,13 +17,18 @@ from tests.processes import until
 
 
 class SteppedSidecar(Sidecar):
-    def __init__(self, *jobs, state=None, token=None, folder=None, terminates=False, **limits):
+    def __init__(
+        self, *jobs, state=None, token=None, folder=None, terminates=False, on_event=None, more=None, **limits
+    ):
+        """`more` gives the sidecar's further arguments, for its store of incidents."""
         folder = folder or jobs[0].folder
         self.jobs, self.state = list(jobs), state or folder.with_name("state")
+        store = IncidentStore(self.state)
         super().__init__(
             SnapshotReader(JournalFolder(folder), Limits(**limits)),
-            IncidentTracker(IncidentStore(self.state)),
+            IncidentTracker(store, on_event=on_event),
             terminates=terminates,
+            **(more(store) if more else {}),
         )
         self.http = TestClient(create_app(self, token))
 

@@ -188,7 +188,7 @@ def act_at_random(schedule, nodes):
         mock.patch("stallscope.rules.verdicts.deadlock._LEAST_WAIT_SECONDS", 0),
         mock.patch("stallscope.rules.verdicts.left_out.HISTORY_SECONDS", 0),
         mock.patch("stallscope.watch.loop.is_troubled", lambda _: chance.random() < alarm_rate),
-        mock.patch.multiple(mesh, CALM_SECONDS=60, _GRACE_SECONDS=60, _FRESH_SECONDS=60),
+        mock.patch.multiple(mesh, calm_seconds=lambda peers: 60, _GRACE_SECONDS=60, _FRESH_SECONDS=60),
     ):
         while schedule.advance(chance.choice((0, 1, 3, 20))):
             action, node = chance.choice(actions)

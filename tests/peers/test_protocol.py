@@ -26,7 +26,7 @@ def with_unknown_fields(value):
         return list(map(with_unknown_fields, value))
     if not isinstance(value, dict):
         return value
-    is_keyed = {"config", "versions", "blind_spot_codes", "hand_overs"}  # by names that are data
+    is_keyed = {"config", "versions", "blind_spot_codes", "hand_overs", "bug_facts"}  # by names that are data
     fields = {key: each if key in is_keyed else with_unknown_fields(each) for key, each in value.items()}
     return {**fields, "added_later": {"a": [1]}}
 
@@ -96,10 +96,24 @@ def test_a_released_sidecar_and_todays_prove_a_skew_together(tmp_path, released)
         )
         assert ["format" in each.get("/peer/snapshot?version=2").json() for each in (old, new)] == [True, False]
         for rank, sidecar in enumerate((old, new)):
-            miniature.start_rank(stack, sidecar, rank, healthy_steps=60, store=tmp_path / "store")
+            probe = {"PYTHONPATH": released["PYTHONPATH"]}
+            miniature.start_rank(stack, sidecar, rank, healthy_steps=60, store=tmp_path / "store", **probe)
 
         for sidecar in (old, new):
             diagnosis = sidecar.diagnosis_when(lambda each: has_evidence(each) and each["status"] == "hung", 90)
             finding = diagnosis["findings"][0]
             assert (finding["verdict"], finding["culprits"]) == ("collective_mismatch", ["rank1"])
             assert [each["stack_source"] for each in ranks(diagnosis)] == ["py-spy"] * 2
+
+
+@pytest.mark.slow
+def test_a_released_probe_and_todays_are_not_compared(tmp_path, released):
+    """They give one GPU operation different forms, so a comparison would prove a mismatch that is none."""
+    with contextlib.ExitStack() as stack:
+        sidecar = stack.enter_context(Sidecar(tmp_path))
+        for rank, path in enumerate((released["PYTHONPATH"], "")):
+            miniature.start_rank(stack, sidecar, rank, healthy_steps=miniature.FOR_EVER, PYTHONPATH=path)
+
+        diagnosis = sidecar.diagnosis_when(lambda each: sum(r["steps"]["real"] > 20 for r in ranks(each)) == 2, 90)
+
+        assert (diagnosis["status"], diagnosis["findings"]) == ("unknown", [])

@@ -1,6 +1,5 @@
 """`terminate` ends a hung deployment, and nothing else. The locks and the signals are real."""
 
-import contextlib
 import errno
 import os
 import threading
@@ -12,23 +11,8 @@ from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
 from stallscope.watch.snapshot_reader import SnapshotReader
-from tests.lock_holders import LockHolders
 from tests.processes import until
 from tests.sidecars import SteppedSidecar, later
-
-
-@pytest.fixture
-def start(a_job, monkeypatch):
-    monkeypatch.setattr("stallscope.watch.recovery._FRONT_END_SECONDS", 0)
-    monkeypatch.setattr("stallscope.evidence.scheduler_output._PATIENCE_SECONDS", 0)
-    with contextlib.ExitStack() as stack:
-
-        def start(**layout):
-            job = a_job(tp=2, **layout).warm()
-            job.holders = stack.enter_context(contextlib.closing(LockHolders(job)))
-            return job
-
-        yield start
 
 
 def hung(job):
@@ -59,6 +43,7 @@ def test_our_own_kill_is_no_crash_to_any_reader(start):
     alone = once.diagnose(SnapshotReader(JournalFolder(job.folder), Limits()))
     for diagnosis in (watch(sidecar).diagnosis(), watch(terminating(job)).diagnosis(), alone):
         assert (diagnosis.status, [each.verdict for each in diagnosis.findings]) == ("hung", ["collective_mismatch"])
+    assert sidecar.tally().terminations == {("tiny", "ended"): 1}
     [incident] = sidecar.incidents.summaries()
     assert [each.event for each in incident.events] == ["incident_opened", "terminating", *["process_ended"] * 4]
 
@@ -103,6 +88,7 @@ def test_it_acts_once_the_state_folder_has_room_again(start):
     with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         sidecar = watch(terminating(job))
     assert job.holders.living() == job.processes
+    assert 'total{deployment="tiny",result="refused_unstored"} 1' in sidecar.http.get("/metrics").text
 
     watch(sidecar)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from stallscope import settings
 from stallscope.client import Client
+from stallscope.model.canary import Canary
 from stallscope.model.diagnosis import (
     DIAGNOSIS,
     BlindSpot,
@@ -22,7 +23,17 @@ from stallscope.model.diagnosis import (
     StepReport,
 )
 from stallscope.model.errors import InputError, SidecarError, StallscopeError
-from stallscope.model.finding import Confidence, Departure, Divergence, Finding, KnownBug, Side, Status, Verdict
+from stallscope.model.finding import (
+    BugExposure,
+    Confidence,
+    Departure,
+    Divergence,
+    Finding,
+    KnownBug,
+    Side,
+    Status,
+    Verdict,
+)
 from stallscope.model.snapshot import Frame, StalledRequest
 from stallscope.probeless import explain as probeless
 from stallscope.sources.folder import JournalFolder
@@ -32,6 +43,8 @@ from stallscope_probe.hooks.vllm import process
 
 __all__ = [
     "BlindSpot",
+    "BugExposure",
+    "Canary",
     "Client",
     "Confidence",
     "Departure",

@@ -19,6 +19,7 @@ from stallscope.model.diagnosis import (
 from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
 from stallscope.rules import coverage, messages, occupied, whereabouts
+from stallscope.vllm import exposure, known_bugs
 from stallscope_probe.journal.codes import Coded, PatchReason, code_of
 
 # A patch that is missing on one rank matters more than that it is on the others.
@@ -41,17 +42,28 @@ class Assessment:
     phase: str | None = None
     """As the rules judged it. If it is left out, they are asked."""
     replicas: Mapping[int, Status] = field(default_factory=dict)
+    is_ready: bool | None = None
+    """If it is left out, the status decides."""
+    unready_replicas: tuple[int, ...] = ()
+    confirmed: tuple[Process, ...] = ()
 
 
 def assessment(context: rules.RuleContext, judged: rules.Judgement, evidence: Evidence) -> Assessment:
-    findings = whereabouts.added_to(judged.findings, context.now, evidence.processes, judged.replicas)
-    return Assessment(
-        context, findings, judged.status, evidence, held=judged.held, phase=judged.phase, replicas=judged.replicas
+    taken = {name: (*(each.stack or ()), *(each.native_stack or ())) for name, each in evidence.processes.items()}
+    findings = whereabouts.added_to(
+        known_bugs.name(context.now, judged.findings, taken), context.now, evidence.processes, judged.replicas
     )
+    same = ("held", "phase", "replicas", "is_ready", "unready_replicas", "confirmed")
+    return Assessment(context, findings, judged.status, evidence, **{name: getattr(judged, name) for name in same})
 
 
 def diagnosis(
-    assessments: Sequence[Assessment], problems: Sequence[str], taken: float, wall_offset: float
+    assessments: Sequence[Assessment],
+    problems: Sequence[str],
+    taken: float,
+    wall_offset: float,
+    *,
+    with_peers: bool = True,
 ) -> Diagnosis:
     """The worst deployment comes first, so that the first finding is the cause that matters most.
 
@@ -62,7 +74,7 @@ def diagnosis(
     at_best = Status.UNKNOWN if problems else Status.HEALTHY
     ranked = sorted((_no_better_than(at_best, each) for each in assessments), key=_urgency)
     counted = [each for each in ranked if not each.context.now.succeeded] or ranked
-    processes = tuple(report for each in ranked for report in _processes(each, wall_offset))
+    processes = tuple(report for each in ranked for report in _processes(each, wall_offset, with_peers))
     own = [(each, _blind_spots(each)) for each in ranked]
     spots = list(problems)
     for each, texts in own:
@@ -119,10 +131,19 @@ def _deployment(assessment: Assessment, spots: tuple[str, ...]) -> DeploymentRep
         succeeded=deployment.succeeded,
         replaced_by=deployment.replaced_by,
         replicas=assessment.replicas,
+        ready=_is_ready(assessment),
+        unready_replicas=assessment.unready_replicas,
+        canary=assessment.context.canary,
+        known_bugs=exposure.of_deployment(deployment),
     )
 
 
-def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessReport]:
+def _is_ready(assessment: Assessment) -> bool:
+    by_status = assessment.status not in (Status.HUNG, Status.CRASHED, Status.STARTING)
+    return by_status if assessment.is_ready is None else assessment.is_ready
+
+
+def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> Iterator[ProcessReport]:
     deployment = assessment.context.now
     leaders: dict[tuple[str | None, str | None], int] = {}
 
@@ -130,10 +151,13 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
         """While all moves, readings from two nodes are too far apart for their difference to mean anything."""
         return side.id, None if assessment.findings else process.origin
 
-    for process, side in (member for members in deployment.groups.values() for member in members):
+    shown = deployment.processes if with_peers else deployment.local
+    for process, side in (
+        (p, side) for p in (deployment.processes if assessment.findings else shown) for side in p.groups if side.id
+    ):
         leaders[peers(process, side)] = max(side.issued, leaders.get(peers(process, side), 0))
-    edges = assessment.context.graph.edges
-    for process in deployment.processes:
+    edges = assessment.context.graph.edges if with_peers else {}
+    for process in shown:
         collectives: dict[str, int] = {}
         lag: dict[str, int] = {}
         for side in process.groups:
@@ -162,12 +186,13 @@ def _processes(assessment: Assessment, wall_offset: float) -> Iterator[ProcessRe
             activity=messages.activity(process),
             waits_for=in_order(edge.target for edge in edges.get(process.name, ()))[:_MAX_WAITS],
             recent_steps=tuple(
-                StepReport(step.serial, step.kind, step.opened + wall_offset, step.tokens)
+                StepReport(step.serial, step.kind, step.opened + wall_offset, step.tokens, step.requests)
                 for step in process.steps[-_RECENT_STEPS:]
             ),
             requests=process.backlog.requests if process.is_engine else None,
             oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
             rpc=process.rpc,
+            hot_path=None if process.observed else process.identity.hot_path,
             hand_overs={name: deployment.taken - since if since else 0.0 for name, since in process.hand_overs.items()},
             **vars(assessment.evidence.processes.get(process.name, _NO_EVIDENCE)),
         )

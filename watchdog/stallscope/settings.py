@@ -2,17 +2,22 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from stallscope.incidents import destinations
 from stallscope.model.errors import InputError
 from stallscope.peers import discovery
 from stallscope.rules import Limits
 from stallscope_probe.journal import folder, layout
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Secret = Annotated[str | None, Field(repr=False)]
+
+SECRETS = ("token", "canary_token", "webhook_url")
 
 
 class Settings(BaseSettings):
@@ -23,9 +28,43 @@ class Settings(BaseSettings):
     stall_seconds: Seconds = Limits.stall_seconds
     hang_seconds: Seconds = Limits.hang_seconds
     token: str | None = None
-    on_hang: Literal["report", "terminate"] = "report"
+    on_hang: Literal["report", "terminate", "terminate-confirmed"] = "report"
     kills_per_hour: Annotated[int, Field(ge=1, le=100)] = 3
     peers: str = ""
+    canary_url: str | None = None
+    canary_token: Secret = None
+    webhook_url: Secret = None
+    page_url: str | None = None
+    bundle_url: str | None = None
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = discovery.DEFAULT_PORT
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _is_no_service_link(cls, port: object) -> object:
+        """Kubernetes gives every pod STALLSCOPE_PORT=tcp://… if its namespace has a Service called stallscope."""
+        return discovery.DEFAULT_PORT if str(port).startswith("tcp://") else port
+
+    @field_validator("canary_url", "webhook_url", "page_url")
+    @classmethod
+    def _is_a_web_address(cls, url: str | None, field: ValidationInfo) -> str | None:
+        url = (url or "").strip()
+        try:
+            parts = urlsplit(url)
+            is_one = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+        except ValueError:  # its message would quote a part of the address
+            is_one = False
+        if url and (not is_one or " " in url):
+            raise ValueError("give an address that starts with http:// or https://")
+        # People paste the address that their OpenAI client has.
+        return (url.rstrip("/").removesuffix("/v1") if field.field_name == "canary_url" else url) or None
+
+    @field_validator("bundle_url")
+    @classmethod
+    def _is_a_destination(cls, url: str | None) -> str | None:
+        if url := (url or "").strip():
+            destinations.check(url)
+        return url or None
 
     @field_validator("peers")
     @classmethod
@@ -33,7 +72,7 @@ class Settings(BaseSettings):
         discovery.parse(peers)
         return peers
 
-    @field_validator("token")
+    @field_validator("token", "canary_token")
     @classmethod
     def _fits_a_header(cls, token: str | None) -> str | None:
         """A secret made with `echo` ends in a newline."""
@@ -51,12 +90,17 @@ class Settings(BaseSettings):
         return Limits(self.stall_seconds, self.hang_seconds)
 
 
+def check_for_a_sidecar(settings: Settings) -> None:
+    if settings.on_hang == "terminate-confirmed" and not settings.canary_url:
+        raise InputError("terminate-confirmed needs a canary. Set STALLSCOPE_CANARY_URL to vLLM's address.")
+
+
 def load(**flags: Any) -> Settings:
     try:
         return Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
-        where = f"STALLSCOPE_{name.upper()} (or --{name.replace('_', '-')})"
-        given = "not usable" if name == "token" else repr(first["input"])
+        where = f"STALLSCOPE_{name.upper()}" + f" (or --{name.replace('_', '-')})" * (name in flags)
+        given = "not usable" if name in SECRETS else repr(first["input"])
         raise InputError(f"{where} is {given}. {first['msg'].removeprefix('Value error, ')}.") from None

@@ -13,6 +13,9 @@ from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import ProcessEvidence
 from stallscope.model.finding import Finding, in_order
 from stallscope.model.snapshot import Deployment, Frame, Process
+from stallscope_probe.journal.codes import code_of
+
+RAS = "nccl-ras"
 
 _DEADLINE_SECONDS = 2.5
 _NATIVE_DEADLINE_SECONDS = 12.0
@@ -46,7 +49,10 @@ class Evidence:
             if old.stack_source == "py-spy" and new.stack_source != "py-spy":
                 fields.update(stack=old.stack, stack_source=old.stack_source)
             merged[name] = replace(old, **fields)
-        problems = tuple(dict.fromkeys((*earlier.problems, *self.problems)))
+        standing = (
+            each for each in earlier.problems if RAS not in self.sources_up or code_of(each) != Unseen.RAS_FAILED
+        )
+        problems = tuple(dict.fromkeys((*standing, *self.problems)))
         return Evidence(merged, problems, {**earlier.sources_up, **self.sources_up}, self.nccl_ras or earlier.nccl_ras)
 
 
@@ -60,8 +66,8 @@ def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes
     for process in processes:
         tasks += _tasks(process, notes[process.name], (steps or {}).get(process.name), patient=steps is not None)
     tasks += _gpu_tasks(processes)
-    if steps is not None and (asked := next((each for each in processes if each.identity.gpu and each.alive), None)):
-        tasks.append(("nccl-ras", asked, lambda: {"nccl_ras": nccl_ras.status()}))
+    if steps is not None:
+        tasks += _ras_tasks(processes, nccl_ras.DEADLINE_SECONDS)
     found = _run(tasks, _DEADLINE_SECONDS)
     noted = {process.name: _noted_stack(process, notes[process.name]) for process in processes}
     return found.over(Evidence(noted))
@@ -91,6 +97,17 @@ def native_stacks(deployment: Deployment) -> Evidence:
 
 def gpus(processes: Sequence[Process]) -> Evidence:
     return _run(_gpu_tasks(processes), _DEADLINE_SECONDS)
+
+
+def ras(processes: Sequence[Process]) -> Evidence:
+    """For as long as NCCL may take, which the rest of the evidence must not wait for."""
+    return _run(_ras_tasks(processes, nccl_ras.PATIENT_SECONDS), nccl_ras.PATIENT_SECONDS + 1)
+
+
+def _ras_tasks(processes: Sequence[Process], seconds: float) -> list[Task]:
+    ranks = [process for process in processes if process.identity.gpu and process.alive]
+    pids = [process.pid for process in ranks if process.pid]
+    return [(RAS, process, lambda: {"nccl_ras": nccl_ras.status(pids, seconds)}) for process in ranks[:1]]
 
 
 def _gpu_tasks(processes: Sequence[Process]) -> list[Task]:
@@ -162,17 +179,16 @@ def _run(tasks: Sequence[Task], seconds: float) -> Evidence:
         thread.join(max(0.0, deadline - time.monotonic()))
 
     fields: dict[str, dict[str, Any]] = {}
-    failures: dict[str, list[str]] = {}
+    failures: dict[tuple[Unseen, str], list[str]] = {}
     up: dict[str, bool] = {}
     for index, (source, process, _) in enumerate(tasks):
         result = results.get(index, SourceFailed(f"{source} did not answer within {seconds:g} s"))
         up[source] = up.get(source, True) and not isinstance(result, SourceFailed)
         if isinstance(result, SourceFailed):
-            failures.setdefault(str(result), []).append(process.name)
+            code = Unseen.RAS_FAILED if source == RAS else Unseen.EVIDENCE_FAILED
+            failures.setdefault((code, str(result)), []).append(process.name)
         else:
             fields.setdefault(process.name, {}).update(result)
-    problems = tuple(
-        Unseen.EVIDENCE_FAILED.says(f"{', '.join(in_order(who))}: {why}.") for why, who in failures.items()
-    )
-    ras = next(filter(None, [each.pop("nccl_ras", None) for each in fields.values()]), None)
-    return Evidence({name: ProcessEvidence(**each) for name, each in fields.items()}, problems, up, ras)
+    problems = tuple(code.says(f"{', '.join(in_order(who))}: {why}.") for (code, why), who in failures.items())
+    answer = next(filter(None, [each.pop("nccl_ras", None) for each in fields.values()]), None)
+    return Evidence({name: ProcessEvidence(**each) for name, each in fields.items()}, problems, up, answer)

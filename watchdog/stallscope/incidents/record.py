@@ -27,6 +27,7 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
         *latest.values(),
     )
     ras = next((each.nccl_ras for each in now.deployments), None)
+    canary = next((each.canary for each in now.deployments), None)
     details = dict.fromkeys((*stored.blind_spot_details, *now.blind_spot_details))
     return replace(
         stored,
@@ -37,7 +38,8 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
         blind_spots=tuple(dict.fromkeys((*stored.blind_spots, *now.blind_spots)))[:_MAX_BLIND_SPOTS],
         blind_spot_details=tuple(details)[:_MAX_BLIND_SPOTS],
         deployments=tuple(
-            replace(each, status=now.status, nccl_ras=each.nccl_ras or ras) for each in stored.deployments
+            replace(each, status=now.status, nccl_ras=each.nccl_ras or ras, canary=canary or each.canary)
+            for each in stored.deployments
         ),
     )
 

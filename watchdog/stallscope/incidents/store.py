@@ -58,6 +58,16 @@ class IncidentStore:
         """In any version, if not the latest."""
         return os.path.exists(self._folder / incident_id / _FILE)
 
+    def note(self, incident_id: str, name: str) -> str | None:
+        """A small file beside the incident, which goes when that does."""
+        with contextlib.suppress(OSError, ValueError):
+            return (self._folder / incident_id / name).read_text()
+        return None
+
+    def set_note(self, incident_id: str, name: str, text: str) -> None:
+        with contextlib.suppress(OSError):
+            (self._folder / incident_id / name).write_text(text)
+
     def put(self, incident: Incident) -> None:
         with self._lock:
             self._index[incident.id] = _summary(incident)

@@ -28,9 +28,17 @@ class _Open:
 
 
 class IncidentTracker:
-    def __init__(self, store: IncidentStore, journals: str | None = None) -> None:
-        """`journals` is the folder that is watched. Open incidents of other folders are left to their sidecars."""
-        self.store, self._journals = store, journals
+    def __init__(
+        self,
+        store: IncidentStore,
+        journals: str | None = None,
+        on_event: Callable[[Incident, Event], None] | None = None,
+    ) -> None:
+        """`journals` is the folder that is watched. Open incidents of other folders are left to their sidecars.
+
+        `on_event` must not block.
+        """
+        self.store, self._journals, self._on_event = store, journals, on_event
         self.opened: Counter[tuple[str, Verdict]] = Counter()
         self.hangs: Counter[str] = Counter()
         self._open: dict[str, _Open] = {}
@@ -94,9 +102,9 @@ class IncidentTracker:
             self.hangs[deployment.name] += 1
             _announce(logging.ERROR, "status_changed", case.incident, status=diagnosis.status, previous=before)
 
-    def mark_terminated(self, run: str) -> None:
+    def mark_terminated(self, run: str, reason: str = "") -> None:
         case = self._open[run]
-        incident = record.with_event(case.incident, "terminating")
+        incident = record.with_event(case.incident, "terminating", detail=reason)
         self._put(case, replace(incident, terminated=incident.events[-1].time))
 
     def close(self, run: str, reason: str) -> None:
@@ -130,6 +138,7 @@ class IncidentTracker:
             events=(Event(now, "incident_opened", diagnosis.status),),
             diagnosis=diagnosis,
             journals=self._journals,
+            shared_run=deployment.shared_run,
         )
         proofs = [seen for seen in _as_stored(diagnosis) if is_proof(seen.finding)]
         case = self._open[deployment.run] = _Open(incident, proofs, has_evidence=False)
@@ -138,11 +147,18 @@ class IncidentTracker:
         self.hangs[deployment.name] += diagnosis.status is Status.HUNG
         level = logging.ERROR if is_proof(head) else logging.WARNING
         _announce(level, "incident_opened", incident, status=diagnosis.status)
+        self._tell(incident, incident.events)
         return case
 
     def _put(self, case: _Open, incident: Incident) -> None:
-        case.incident = incident
+        known, case.incident = len(case.incident.events), incident
         self.store.put(incident)
+        self._tell(incident, incident.events[known:])
+
+    def _tell(self, incident: Incident, events: Sequence[Event]) -> None:
+        if self._on_event:
+            for event in events:
+                self._on_event(incident, event)
 
 
 def _as_stored(diagnosis: Diagnosis) -> list[Seen]:

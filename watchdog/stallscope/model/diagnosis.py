@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.finding import Finding, Status, Verdict, worst
+from stallscope.model.canary import Canary
+from stallscope.model.finding import BugExposure, Finding, Status, Verdict, worst
 from stallscope.model.snapshot import Frame
 from stallscope_probe.journal.codes import code_of
 
@@ -43,6 +44,7 @@ class StepReport:
     kind: str
     opened: float
     tokens: int
+    requests: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,8 @@ class ProcessReport:
     rpc: str | None = None
     hand_overs: Mapping[str, float] = field(default_factory=dict)
     """Those on a request's way that are watched, each with the seconds for which it has been held."""
+    hot_path: str | None = None
+    """The probe's: `compiled` or `python`."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,11 @@ class DeploymentReport:
     blind_spot_details: tuple[BlindSpot, ...] = ()
     replicas: Mapping[int, Status] = field(default_factory=dict)
     """By DP rank. Replicas that run in lockstep all have the deployment's status."""
+    ready: bool | None = None
+    """Whether it should be given new requests. None in what an older release stored."""
+    unready_replicas: tuple[int, ...] = ()
+    canary: Canary | None = None
+    known_bugs: tuple[BugExposure, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -203,6 +212,14 @@ class IncidentSummary:
     closed: float | None = None
     terminated: float | None = None
     events: tuple[Event, ...] = ()
+    shared_run: str = ""
+    """As `deployments[].run`."""
+
+    @property
+    def stopped_serving(self) -> float | None:
+        """When it first turned hung or crashed."""
+        times = (each.time for each in self.events if each.status in (Status.HUNG, Status.CRASHED))
+        return next(times, self.terminated)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,6 +244,10 @@ class Tally:
     """By deployment and process."""
     hangs: Mapping[str, int] = field(default_factory=dict)
     """By deployment: how often an incident has turned `hung`."""
+    terminations: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """By deployment and result: `ended`, or the reason for a refusal."""
+    outages: tuple[IncidentSummary, ...] = ()
+    """The stored incidents that turned hung or crashed in the last hour, also under an earlier sidecar."""
 
 
 DIAGNOSIS = TypeAdapter(Diagnosis)

@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from stallscope.model.snapshot import Frame, StalledRequest
 
@@ -161,6 +162,24 @@ class KnownBug:
     fix: str
     workaround: str
     patch_state: str | None
+    link: str = ""
+    basis: str = ""
+    """What of this was run, read or inferred."""
+
+
+@dataclass(frozen=True)
+class BugExposure:
+    """A known bug that a release and config have, or may have."""
+
+    id: str
+    exposure: Literal["exposed", "possible", "patched"]
+    reason: str
+    workaround: str
+    fixed_in: str | None
+    title: str
+    signs: str
+    link: str
+    basis: str
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the rules are told of a vLLM that has no probe, in place of counters and times."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Doing = Literal[
     "collective", "transfer", "device", "rendezvous", "awaits_rpc", "awaits_reply", "idle", "busy", "moving", "unknown"
@@ -29,6 +29,8 @@ class Observed:
     waits_for_device: bool = False
     may_follow_empty_step: bool = False
     """It asks whether any DP rank is unfinished, and is not known to have run a token before that."""
+    stack: tuple[Any, ...] = ()
+    """The frames of its last dump, or of its traceback."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,3 +50,11 @@ class ObservedPeriod:
     has_served: bool = False
     is_starved: bool = False
     """Its last statistics show requests and no token, though it is neither asleep nor stopping."""
+    unanswered_seconds: float = 0.0
+    """For how long an engine that has served says that it waited for its workers."""
+    starting_seconds: float = 0.0
+    """The least time from NCCL's announcement in the log to the dumps."""
+    has_exited: bool = False
+    fails_requests: bool = False
+    """Its last answer to a request was an error of the server's."""
+    is_other_engine: bool = False

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Final, Literal, NamedTuple
 
 from stallscope.model.observed import Observed
+from stallscope_probe.journal.layout import SPLIT_SHIFT
 
 Config = Mapping[str, bool | int | str]
 Phase = Literal["loading", "compiling", "capturing", "serving", "sleeping"]
 ENGINE_GROUP = "dp_engines"
+ACROSS_REPLICAS = frozenset({"dp", "ep"})
 COORDINATOR = "coordinator0"
 
 UNNUMBERED = 0
@@ -51,7 +53,7 @@ class Operation(NamedTuple):
     number: int
     call: Call
     size: int
-    """Elements; 0 for the kinds whose sizes may differ."""
+    """What ranks must agree on: `elements` and `split` in one number, or 0 for the kinds whose sizes may differ."""
     digest: int | None
     """Of the forms and sizes of the group's operations up to this one. Only the probe gives it, and the next."""
     openings: int | None
@@ -65,6 +67,15 @@ class Operation(NamedTuple):
     sent: int = 0
     """On an engine: the RPCs that it had sent."""
     replayed: bool = False
+
+    @property
+    def elements(self) -> int:
+        return self.size - (self.split << SPLIT_SHIFT)
+
+    @property
+    def split(self) -> int:
+        """Of an uneven collective: a checksum of the ranks' shares."""
+        return self.size >> SPLIT_SHIFT if self.digest is not None else 0
 
 
 class Step(NamedTuple):
@@ -243,6 +254,14 @@ class Identity:
     coordinator_pid: int | None = None
     """Of the DP coordinator that it started, while that lives. It is in its own namespace, and only for people."""
     is_ray_actor: bool = False
+    hot_path: str = "python"
+    hot_path_reason: str = ""
+    """Why it is not `compiled`."""
+    port: int | None = None
+    """Of a front end that is to serve HTTP."""
+    has_listened: bool = False
+    bug_facts: Config = field(default_factory=dict)
+    """More of its config, on which only known bugs depend."""
 
     @property
     def order(self) -> tuple[float, str]:
@@ -320,7 +339,7 @@ class Process(NamedTuple):
     def device_is_behind(self) -> bool:
         if self.observed:
             return self.observed.waits_for_device
-        return self.device_finished < self.device_issued and "device" not in self.blind
+        return self.device_finished < self.device_issued
 
     @property
     def is_worker(self) -> bool:

@@ -14,6 +14,11 @@ CALM_SECONDS = 5.0
 _RESOLVE_SECONDS = 5.0
 
 
+def calm_seconds(peers: int) -> float:
+    """How often a peer that is no neighbour is read while nothing is amiss: three of them a second at the most."""
+    return max(CALM_SECONDS, peers / 3)
+
+
 def parse(peers: str) -> list[Address]:
     addresses = []
     for entry in filter(None, (each.strip() for each in peers.split(","))):

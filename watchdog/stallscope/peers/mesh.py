@@ -14,13 +14,16 @@ from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Backlog, Deployment, Membership, Process, Step
 from stallscope.peers.client import PeerClient, PeerFailed, RemoteRun, shared_groups
 from stallscope.peers.comparison import CrossReader, RemoteRing
-from stallscope.peers.discovery import CALM_SECONDS, PeerDiscovery
+from stallscope.peers.discovery import PeerDiscovery, calm_seconds
 from stallscope.sources import deployments
 from stallscope.sources.reading import Rings
 from stallscope.sources.windows import Ring, Window, merged
 
 COMPARE_SECONDS = 0.15
 _NEIGHBOUR_SECONDS = 0.25
+# With more peers than this, a look at the whole deployment is costly, and is taken less often while nothing is amiss.
+MANY_PEERS = 8
+SLOW_PACE_SECONDS = 1.0
 _ALARMED_SECONDS = 0.4
 _SEARCHING_SECONDS = 1.0
 _FRESH_SECONDS = 1.5
@@ -55,9 +58,17 @@ class Mesh:
 
     @property
     def problems(self) -> tuple[str, ...]:
-        lost = (client for client in self.clients.values() if not _is_in_touch(client, time.monotonic()))
+        lost = (client for client in self.clients.values() if not self._is_in_touch(client, time.monotonic()))
         failures = (f"The peer {client.name} {client.failure or 'has not given a current reading'}." for client in lost)
         return (*self.discovery.problems, *map(Unseen.PEER_UNAVAILABLE.says, failures))
+
+    @property
+    def keeps_slow_pace(self) -> bool:
+        """It has many peers, none of which is alarmed or differs from this node."""
+        pollers = self.discovery.pollers.values()
+        if len(pollers) <= MANY_PEERS or any(each.parted for each in self._remote.values()):
+            return False
+        return not any(each.client.view and each.client.view.alarmed for each in pollers)
 
     def compare(self, local: Sequence[Deployment], rings: Rings, alarmed_runs: Iterable[str]) -> None:
         self.adopt(self.comparison(local, rings, alarmed_runs))
@@ -69,10 +80,13 @@ class Mesh:
     def comparison(self, local: Sequence[Deployment], rings: Rings, alarmed_runs: Iterable[str]) -> Comparison:
         """It may wait for the network. Only one thread may call it."""
         now, clients, alarmed_runs = time.monotonic(), self.clients, set(alarmed_runs)
-        views = {name: client.view for name, client in clients.items() if client.view and _is_in_touch(client, now)}
+        views = {
+            name: client.view for name, client in clients.items() if client.view and self._is_in_touch(client, now)
+        }
         known = {process.identity.key for deployment in local for process in deployment.processes}
         runs = [run for view in views.values() for run in view.runs if _claim(run, known)]
-        periods = dict.fromkeys(clients, CALM_SECONDS)
+        calm = calm_seconds(len(self.discovery.pollers))
+        periods = dict.fromkeys(clients, calm)
         added, readers = {}, {}
         for deployment in local:
             remote = _joined_to(deployment, runs)
@@ -81,7 +95,7 @@ class Mesh:
             for names, seconds in (
                 (clients.keys() - origins if _lacks_members(deployment, remote) else (), _SEARCHING_SECONDS),
                 (origins if alarmed else (), _ALARMED_SECONDS),
-                (_neighbours(deployment, remote), _NEIGHBOUR_SECONDS),
+                (_neighbours(deployment, remote), neighbour_seconds(len(self.discovery.pollers))),
             ):
                 periods.update({name: min(periods[name], seconds) for name in names})
             if remote:
@@ -95,7 +109,7 @@ class Mesh:
                 added[deployment.run] = _compared(deployment, remote, rings, by_group, clients, alarmed)
         self._readers = readers
         for poller in self.discovery.pollers.values():
-            poller.follow_every(periods.get(poller.client.name, CALM_SECONDS))
+            poller.follow_every(periods.get(poller.client.name, calm))
         return added
 
     def extend(self, deployment: Deployment) -> Deployment:
@@ -132,10 +146,13 @@ class Mesh:
             processes.append(_without_waits(whole) if _is_stale(whole, deployment.taken) else whole)
         return replace(deployment, processes=deployments.with_names(processes))
 
+    def _is_in_touch(self, client: PeerClient, now: float) -> bool:
+        patience = _GRACE_SECONDS if client.failure else 2 * calm_seconds(len(self.discovery.pollers))
+        return client.view is not None and now - client.view.seen < patience
 
-def _is_in_touch(client: PeerClient, now: float) -> bool:
-    patience = _GRACE_SECONDS if client.failure else 2 * CALM_SECONDS
-    return client.view is not None and now - client.view.seen < patience
+
+def neighbour_seconds(peers: int) -> float:
+    return _NEIGHBOUR_SECONDS if peers <= MANY_PEERS else SLOW_PACE_SECONDS
 
 
 def _with_earlier_steps(process: Process, fetched: Iterable[Step]) -> Process:

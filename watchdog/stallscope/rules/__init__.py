@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Process
-from stallscope.rules import earlier, probeless, replicas
+from stallscope.rules import earlier, probeless, replicas, serving
 from stallscope.rules.context import Limits, RuleContext
 from stallscope.rules.status import held_by_proof, phase_of, status_of
 from stallscope.rules.verdicts import findings_of
@@ -28,6 +28,10 @@ class Judgement:
     doubt: Unseen | None = None
     """Without the probe: why the status is `unknown`."""
     replicas: Mapping[int, Status] = field(default_factory=dict)
+    is_ready: bool = True
+    unready_replicas: tuple[int, ...] = ()
+    confirmed: tuple[Process, ...] = ()
+    """The processes of a suspected hang whose canary went unanswered."""
 
 
 def assess(context: RuleContext) -> Judgement:
@@ -46,5 +50,17 @@ def judge(context: RuleContext, found: Sequence[Finding]) -> Judgement:
     held = () if context.period else tuple(held_by_proof(context, found))
     doubt = probeless.doubt(context) if context.period and not findings else None
     status = status_of(context, findings)
-    by_replica = replicas.statuses(context, findings, status)
-    return Judgement(findings, status, phase_of(context), carried, held, doubt, by_replica)
+    whole = replicas.State(status, serving.is_ready(context, findings, status))
+    by_replica = replicas.states(context, findings, whole)
+    return Judgement(
+        findings,
+        status,
+        phase_of(context),
+        carried,
+        held,
+        doubt,
+        replicas={number: each.status for number, each in by_replica.items()},
+        is_ready=whole.is_ready,
+        unready_replicas=tuple(number for number, each in by_replica.items() if not each.is_ready),
+        confirmed=tuple(serving.held_by_confirmed_suspicion(context, findings, status)),
+    )

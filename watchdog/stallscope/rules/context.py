@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from stallscope.model.canary import Canary
 from stallscope.model.finding import Finding
 from stallscope.model.observed import ObservedPeriod
 from stallscope.model.snapshot import Deployment, Process
@@ -44,6 +45,8 @@ class RuleContext:
     """Only for a deployment without the probe."""
     is_glance: bool = False
     """Nobody has been watching, so a process's vitals say only when this look at it began."""
+    canary: Canary | None = None
+    """The last of the stall that is suspected now."""
 
     @cached_property
     def graph(self) -> waits.Graph:

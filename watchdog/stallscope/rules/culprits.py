@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from stallscope.model.finding import Departure, in_order
-from stallscope.model.snapshot import Call, Member, Operation, Step, WaitKind
+from stallscope.model.snapshot import ACROSS_REPLICAS, Call, Member, Operation, Step, WaitKind
 from stallscope.rules.waits import is_idle
 
 _SAMPLED_MEMBERS, _MAX_CHOICES = 3, 8
@@ -74,14 +74,21 @@ def _departures(members: Sequence[Member], number: int) -> dict[str, Departure]:
     for run in earlier:
         known.setdefault(run.kind, set()).add(run.trace)
 
+    # Across replicas a size follows the peers' batches too, so it is odd only if no batch has changed.
+    judges_sizes = members[0].side.name not in ACROSS_REPLICAS or all(map(_has_its_last_batch, runs.values()))
     found = {}
     for member in members:
         own = [run for run in runs[member.process.name] if run.operations[-1].number >= cut]
         departures = (_leaves_path(run, known, _has_ended(member, run, own, number)) for run in own)
-        departure = next(filter(None, departures), None) or _odd_size(own, earlier, number)
+        departure = next(filter(None, departures), None) or (_odd_size(own, earlier, number) if judges_sizes else None)
         if departure := departure or _skipped_whole_step(member, known, number):
             found[member.process.name] = departure
     return found
+
+
+def _has_its_last_batch(runs: Sequence[_StepOperations]) -> bool:
+    tokens = [run.step.tokens for run in runs[-2:] if run.step]
+    return len(tokens) == 2 and tokens[0] == tokens[1]
 
 
 def _skipped_whole_step(member: Member, known: Mapping[str | None, set[Trace]], number: int) -> Departure | None:
@@ -149,15 +156,23 @@ def _odd_size(own: Sequence[_StepOperations], earlier: Sequence[_StepOperations]
     if not own or (step := own[-1].step) is None or (last := own[-1].operations[-1]).number != number:
         return None
     samples = [
-        (operation.size, run.step)
+        (position, operation.size, run.step)
         for run in (*earlier, *own)
-        for operation in run.operations
+        for position, operation in enumerate(run.operations, 1)
         if run.step and operation.number < number and operation.call == last.call
     ]
+    # One call may send several tensors, as a MoE's dispatch does. Then only its place in the step tells them apart.
+    in_place = [each for each in samples if each[0] == len(own[-1].operations)]
+    fits = _fits(last, step, samples) or (_fits(last, step, in_place) if len(in_place) > 2 else [])
+    return Departure("changed", last.call.kind, number, last.call.site, last.step) if fits and not any(fits) else None
+
+
+def _fits(last: Operation, step: Step, samples: Sequence[tuple[int, int, Step]]) -> list[bool]:
+    """For each scale that all the samples follow, whether this operation follows it too."""
     fits = []
     for scale in _SCALES:
-        if scale(step) and all(scale(sample) for _, sample in samples):
-            ratios = {Fraction(*pair) for pair in {(size, scale(sample)) for size, sample in samples}}
+        if scale(step) and all(scale(sample) for *_, sample in samples):
+            ratios = {Fraction(*pair) for pair in {(size, scale(sample)) for _, size, sample in samples}}
             if len(ratios) == 1:
                 fits.append(Fraction(last.size, scale(step)) in ratios)
-    return Departure("changed", last.call.kind, number, last.call.site, last.step) if fits and not any(fits) else None
+    return fits

@@ -78,6 +78,8 @@ def _joined(
         # A divergence or a deadlock explains the stall that was suspected. A death or a timeout only ends it.
         is_explained = found[0].finding.verdict is not Verdict.RANK_FAILED
         return found if is_explained else [Seen(cause, steps), *found]
+    if cause and not is_proof(cause) and deployment.was_terminated:  # our kill did not clear it
+        return [Seen(cause, steps), *(seen for seen in found if subject(seen.finding) != subject(cause))]
     return found
 
 

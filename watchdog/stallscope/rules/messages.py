@@ -30,7 +30,8 @@ def kind(name: str) -> str:
 def operation(issued: Operation) -> str:
     call = issued.call
     details = (
-        f"{issued.size} x {call.dtype or 'elements'}" if issued.size else call.dtype,
+        f"{issued.elements} x {call.dtype or 'elements'}" if issued.size else call.dtype,
+        f"split #{issued.split:06x}" if issued.split else None,
         call.reduce_op,
         call.root is not None and f"root {call.root}",
         call.transport and f"over {call.transport}",

@@ -26,6 +26,8 @@ def status_of(context: RuleContext, findings: Sequence[Finding]) -> Status:
         return Status.HUNG if seconds >= context.limits.hang_seconds else Status.DEGRADED
     if deployment.was_terminated or held_by_proof(context, findings):
         return Status.HUNG
+    if context.canary and context.canary.result == "answered":
+        return Status.DEGRADED
     present = [finding for finding in findings if not finding.outlived]
     is_suspicion = bool(present) and present[0].confidence is Confidence.SUSPECTED
     suspicions = (finding for finding in present if is_suspicion and finding.confidence is Confidence.SUSPECTED)
@@ -42,7 +44,7 @@ def held_by_proof(context: RuleContext, findings: Sequence[Finding]) -> list[Pro
     # After a death vLLM shuts down by itself, and is given the time to.
     is_crash = all(proof.verdict is Verdict.RANK_FAILED for proof in proofs) and _has_crashed(context, proofs)
     patience = context.limits.stall_seconds if is_crash else _PROOF_HANG_SECONDS
-    return involved if _longest_wait(context, involved) >= patience else []
+    return involved if longest_wait(context, involved) >= patience else []
 
 
 def _without_finding(context: RuleContext) -> Status:
@@ -52,6 +54,8 @@ def _without_finding(context: RuleContext) -> Status:
             return Status.UNKNOWN
         is_starting = context.period.sampled_seconds and any(each.phase == "loading" for each in deployment.core)
         return Status.STARTING if is_starting else Status.HEALTHY
+    if deployment.was_terminated:
+        return Status.HUNG
     if context.stopped_at < math.inf:
         # vLLM also shuts down after a crash, which a journal that is gone would have shown.
         was_asked = any(process.identity.root and process.mark("signal") for process in deployment.processes)
@@ -71,7 +75,8 @@ def _observed_still(period: ObservedPeriod, limits: Limits) -> float:
 
 def _has_crashed(context: RuleContext, findings: Sequence[Finding]) -> bool:
     if context.period:
-        return any(p.observed and p.observed.ending in ("died", "sizes_differ") for p in context.now.core)
+        has_died = any(p.observed and p.observed.ending in ("died", "sizes_differ") for p in context.now.core)
+        return has_died or (context.period.has_exited and findings[0].verdict is Verdict.RANK_FAILED)
     failures = [finding for finding in findings if finding.verdict is Verdict.RANK_FAILED]
     dead = [process for process in context.now.processes if not process.alive] if failures else []
     if context.now.was_terminated:  # what our own kill ended did not crash
@@ -80,7 +85,7 @@ def _has_crashed(context: RuleContext, findings: Sequence[Finding]) -> bool:
     return bool(dead)
 
 
-def _longest_wait(context: RuleContext, processes: Sequence[Process]) -> float:
+def longest_wait(context: RuleContext, processes: Sequence[Process]) -> float:
     """For a peer. An idle worker waits for none, and a busy one may be waiting where no hook sees it."""
     since = [
         process.wait.since if process.wait else process.progress

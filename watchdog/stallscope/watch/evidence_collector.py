@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from stallscope.evidence.gather import Evidence, Notes, gather, native_stacks, steps_at_fault
+from stallscope.evidence.gather import RAS, Evidence, Notes, gather, native_stacks, ras, steps_at_fault
 from stallscope.model.diagnosis import Incident, ProcessEvidence
 from stallscope.model.finding import Confidence, Finding, Status
 from stallscope.model.snapshot import Deployment
@@ -32,6 +32,7 @@ class EvidenceCollector:
         self._subject = _subject(resumed.diagnosis.findings[0]) if resumed and has_stacks else None
         self._earlier = _Collected(evidence, self._subject)
         self._pending: Future[_Collected] | None = None
+        self._late_ras: Future[Evidence] | None = None
         self._has_native_stacks = self._has_hang_stacks = False
         self._peers_asked: set[str] = set()
         stored = (each.steps for each in (resumed.diagnosis.processes if resumed else ()) if not each.peer)
@@ -43,7 +44,8 @@ class EvidenceCollector:
 
     @property
     def evidence(self) -> Evidence:
-        return self._collected.evidence
+        evidence, late = self._collected.evidence, self._late_ras
+        return late.result().over(evidence) if late and late.done() and not evidence.nccl_ras else evidence
 
     @property
     def _collected(self) -> _Collected:
@@ -65,6 +67,9 @@ class EvidenceCollector:
         self._has_hang_stacks &= status is Status.HUNG
         if self.is_running:
             return
+        if self._late_ras is None and self.evidence.sources_up.get(RAS) is False:
+            self._late_ras = late = Future[Evidence]()  # not `_start`, since a kill waits for that
+            threading.Thread(target=lambda: late.set_result(ras(deployment.local)), name="ras", daemon=True).start()
         origins = {process.origin for process in deployment.processes} - self._peers_asked
         unasked = {name: client for name, client in clients.items() if name in origins}
         if self._subject != _subject(head):

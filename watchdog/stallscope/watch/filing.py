@@ -49,6 +49,8 @@ class IncidentFiler:
 
     def file(self, context: rules.RuleContext, snapshot: Snapshot) -> Assessment:
         deployment, run = context.now, context.now.run
+        if self._terminator:
+            self._terminator.warn_of_restart(deployment)
         self._record_unseen_stall(context, snapshot)
         context = self._with_incident(context)
         judged = self._with_incident_id(context, rules.assess(context))
@@ -99,6 +101,8 @@ class IncidentFiler:
 
     def forget(self, assessments: Sequence[Assessment]) -> None:
         runs = {each.context.now.run for each in assessments}
+        if self._terminator:
+            self._terminator.forget_closed(self._tracker.store.in_use)
         self._collectors = {run: collector for run, collector in self._collectors.items() if run in runs}
         self._recorded = {run: gist for run, gist in self._recorded.items() if run in runs}
         self._watched_since = {run: since for run, since in self._watched_since.items() if run in runs}
@@ -140,6 +144,7 @@ class IncidentFiler:
         gist = (
             assessment.status,
             assessment.evidence,
+            assessment.context.canary and assessment.context.canary.result,
             has_evidence,
             [(each.incident, subject(each), each.culprits, each.known_bug) for each in findings],
             [process.name for process in deployment.processes if not process.alive],

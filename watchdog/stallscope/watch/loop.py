@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.reports import Assessment
+from stallscope.rules import RuleContext
 from stallscope.rules.earlier import is_proof
 from stallscope.sources.reading import Reading
 from stallscope.watch import retention
+from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.filing import IncidentFiler
 from stallscope.watch.inbox import Inbox
@@ -31,16 +33,23 @@ class View:
     incidents_opened: Mapping[tuple[str, Verdict], int] = field(default_factory=dict)
     sources_up: Mapping[str, bool] = field(default_factory=lambda: {"py-spy": True, "psutil": True})
     hangs: Mapping[str, int] = field(default_factory=dict)
+    terminations: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
 
 class Loop:
     """Other threads read `view` and write to `inbox`. All else is for the thread whose turn it is."""
 
     def __init__(
-        self, reader: SnapshotReader, tracker: IncidentTracker, terminator: Terminator | None, *, attaches: bool = False
+        self,
+        reader: SnapshotReader,
+        tracker: IncidentTracker,
+        terminator: Terminator | None,
+        *,
+        attaches: bool = False,
+        canaries: Canaries | None = None,
     ) -> None:
         self.view, self.inbox = View(), Inbox()
-        self._reader, self._tracker = reader, tracker
+        self._reader, self._tracker, self._terminator, self._canaries = reader, tracker, terminator, canaries
         self._filer = IncidentFiler(reader, tracker, terminator, self.inbox.wake)
         self._sources_up = self.view.sources_up
         self._attached: Sequence[Assessment] | None = None if attaches else ()
@@ -51,6 +60,11 @@ class Loop:
     def is_gathering(self) -> bool:
         return self._filer.is_gathering
 
+    def turn_if_due(self) -> None:
+        self.inbox.deliver()
+        if not self._reader.finds_nothing_new():
+            self.turn()
+
     def turn(self) -> None:
         self.inbox.deliver()
         contexts = self._reader.next()
@@ -60,15 +74,18 @@ class Loop:
         probed, problems = [], snapshot.problems
         for context in contexts:
             try:
-                probed.append(self._filer.file(context, snapshot))
+                probed.append(self._filer.file(self._with_canary(context), snapshot))
                 self.adopt_sources(probed[-1].evidence.sources_up)
             except Exception as error:  # what one deployment's journals or peers say must not hide the others
                 problems += (Unseen.RULES_FAILED.says(f"{context.now.name} cannot be judged. See the sidecar's log."),)
                 self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
         assessments = (*probed, *(self._filer.file_unprobed(each, snapshot) for each in attached))
+        if self._canaries:
+            self._canaries.follow(probed)
         self._reader.alarmed = frozenset(each.context.now.run for each in probed if self._is_alarming(each))
         opened, hangs = dict(self._tracker.opened), dict(self._tracker.hangs)
-        self.view = View(self._reader.latest, assessments, problems, opened, self._sources_up, hangs)
+        terminations = dict(self._terminator.results) if self._terminator else {}
+        self.view = View(self._reader.latest, assessments, problems, opened, self._sources_up, hangs, terminations)
         self._filer.forget(assessments)
         self._remove_expired(probed, snapshot)
 
@@ -81,6 +98,10 @@ class Loop:
     def remove_stopped(self) -> None:
         for deployment in (*self._reader.snapshot.replaced, *self.without_incident()):
             self._remove(deployment)
+
+    def _with_canary(self, context: RuleContext) -> RuleContext:
+        canary = self._canaries and self._canaries.latest(context.now.run)
+        return replace(context, canary=canary) if canary else context
 
     def _remove_expired(self, assessments: list[Assessment], snapshot: Snapshot) -> None:
         ended = [each for each in assessments if retention.has_ended(each.context.now)]

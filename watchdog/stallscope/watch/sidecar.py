@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stallscope import reports
 from stallscope.evidence.gather import Evidence, gather
+from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis, Tally
@@ -16,18 +17,23 @@ from stallscope.peers.evidence import remote_evidence
 from stallscope.peers.mesh import COMPARE_SECONDS
 from stallscope.probeless.sampling import ATTACH_PAUSE_SECONDS, Attacher
 from stallscope.reports import Assessment
+from stallscope.sources.reading import Reading
 from stallscope.watch import gpus, retention
+from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.evidence_cache import EvidenceCache
 from stallscope.watch.loop import Loop, View
 from stallscope.watch.recovery import MAX_PER_HOUR, Terminator
 from stallscope.watch.snapshot_reader import SnapshotReader
+from stallscope.watch.webhook import Webhook
 
 POLL_SECONDS = 0.2
 _VITALS_SECONDS = 0.5
 _FLUSH_SECONDS = 0.5
 _STALE_SECONDS = 5.0
 _LAST_LOOK_SECONDS = 3.0
+_LAST_WORD_SECONDS = 5.0
+_OUTAGE_SECONDS = 3600
 
 
 class Sidecar:
@@ -39,20 +45,30 @@ class Sidecar:
         terminates: bool = False,
         attacher: Attacher | None = None,
         kills_per_hour: int = MAX_PER_HOUR,
+        ends_confirmed: bool = False,
+        canaries: Canaries | None = None,
+        webhook: Webhook | None = None,
+        archive: BundleArchive | None = None,
     ) -> None:
         self.incidents = tracker.store
-        self.terminator = Terminator(reader.folder, tracker, kills_per_hour) if terminates else None
-        self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None)
+        self.terminator = (
+            Terminator(reader.folder, tracker, kills_per_hour, ends_confirmed=ends_confirmed, archive=archive)
+            if terminates
+            else None
+        )
+        self._webhook, self._archive = webhook, archive
+        self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries)
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
         self.peers = PeerAnswers(reader, self._local_evidence, lambda: self._loop.view.reading)
         self._reader, self._attacher, self._gpus = reader, attacher, gpus.GpuSampler()
         self._local_cache, self._remote_cache = EvidenceCache(), EvidenceCache()
+        self._compared: Reading | None = None
         self._stopping = threading.Event()
 
     def start(self) -> None:
         self.poll()
-        self._repeat("loop", self.poll, POLL_SECONDS, self._loop.inbox.wait)
+        self._repeat("loop", self._poll_if_due, POLL_SECONDS, self._loop.inbox.wait)
         self._repeat("vitals", self._sample_vitals, _VITALS_SECONDS)
         if self._reader.mesh.discovery.is_configured:
             self._repeat("discovery", self._reader.mesh.discovery.update, POLL_SECONDS)
@@ -61,6 +77,12 @@ class Sidecar:
             self._repeat("attach", self._attach, ATTACH_PAUSE_SECONDS)
         self._repeat("gpus", lambda: self._gpus.sample(_gpu_uuids(self._loop.view).values()), gpus.SAMPLE_SECONDS)
         self._repeat("store", self.incidents.flush, _FLUSH_SECONDS)
+        if self._archive:
+            self._repeat("archive", self._archive.copy, _FLUSH_SECONDS)
+
+    @property
+    def sees_a_living_process(self) -> bool:
+        return any(each.is_alive for each in self._loop.view.reading.local.deployments)
 
     def poll(self) -> None:
         with self._turn:
@@ -77,6 +99,10 @@ class Sidecar:
             self._loop.turn()
         self.incidents.flush()
         self._reader.mesh.discovery.close()
+        deadline = time.monotonic() + _LAST_WORD_SECONDS
+        for outlet in (self._archive, self._webhook):  # each works on a thread of its own meanwhile
+            if outlet:
+                outlet.flush(max(0.0, deadline - time.monotonic()))
 
     def remove_stopped(self) -> None:
         """After `stop`, for a sidecar that ends with its vLLM. A run with an open incident keeps its journals."""
@@ -93,6 +119,13 @@ class Sidecar:
         return _is_current(self._loop.view)
 
     def diagnosis(self, *, stacks: bool = False) -> Diagnosis:
+        return self._diagnosis(stacks=stacks, with_peers=True)
+
+    def brief_diagnosis(self) -> Diagnosis:
+        """For metrics and health checks: without other nodes' processes, and without who waits for whom."""
+        return self._diagnosis(stacks=False, with_peers=False)
+
+    def _diagnosis(self, *, stacks: bool, with_peers: bool) -> Diagnosis:
         view = self._loop.view
         assessments, snapshot = view.assessments, view.reading.snapshot
         if stacks:
@@ -104,7 +137,7 @@ class Sidecar:
         if not self.works:
             text = "The sidecar's last reading is out of date. See its log, and restart it."
             problems = (*problems, Unseen.SIDECAR_STUCK.says(text))
-        return reports.diagnosis(assessments, problems, snapshot.taken, snapshot.wall_offset)
+        return reports.diagnosis(assessments, problems, snapshot.taken, snapshot.wall_offset, with_peers=with_peers)
 
     def tally(self) -> Tally:
         view, latest = self._loop.view, self._gpus.latest
@@ -112,13 +145,24 @@ class Sidecar:
         if self._reader.mesh.discovery.is_configured:
             up["peers"] = not self._reader.mesh.problems
         by_process = {key: latest[uuid] for key, uuid in _gpu_uuids(view).items() if uuid in latest}
-        return Tally(view.incidents_opened, {**up, **view.sources_up, **self._gpus.sources_up}, by_process, view.hangs)
+        up |= {name: each.works for name, each in (("webhook", self._webhook), ("bundles", self._archive)) if each}
+        up |= {**view.sources_up, **self._gpus.sources_up}
+        since = time.time() - _OUTAGE_SECONDS
+        outages = tuple(each for each in self.incidents.summaries() if (each.stopped_serving or 0) > since)
+        return Tally(view.incidents_opened, up, by_process, view.hangs, view.terminations, outages)
+
+    def _poll_if_due(self) -> None:
+        with self._turn:
+            self._loop.turn_if_due()
 
     def _sample_vitals(self) -> None:
         self._loop.inbox.put(self._reader.adopt_vitals, self._reader.vitals_of(self._loop.view.reading))
 
     def _compare_with_peers(self) -> None:
         reading, mesh = self._loop.view.reading, self._reader.mesh
+        if reading is self._compared and not reading.alarmed and mesh.keeps_slow_pace:
+            return
+        self._compared = reading
         self._loop.inbox.put(mesh.adopt, mesh.comparison(reading.local.deployments, reading.rings, reading.alarmed))
 
     def _attach(self) -> None:

@@ -1,6 +1,7 @@
 """Successive readings of the journals, with the little history that the rules need."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ from stallscope.evidence.gather import Notes
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Deployment, Frame, Process, Snapshot, Vitals
 from stallscope.peers.discovery import PeerDiscovery
-from stallscope.peers.mesh import Mesh
+from stallscope.peers.mesh import SLOW_PACE_SECONDS, Mesh
 from stallscope.rules import Limits, RuleContext
 from stallscope.rules.context import Arrival
 from stallscope.rules.verdicts import straggler
@@ -34,9 +35,10 @@ class SnapshotReader:
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._vitals: Mapping[str, Vitals] = {}
         self._peer_has_asked = threading.Event()
-        # These three belong to whichever thread samples the vitals.
+        # These four belong to whichever thread samples the vitals.
         self._sampling = threading.Lock()
         self._sampler = VitalsSampler(self._noted_stack, limits.stall_seconds)
+        self._quiet: list[Process] = []
         self._sampled_journals: Mapping[str, JournalFile] = {}
 
     @property
@@ -81,6 +83,18 @@ class SnapshotReader:
             for each in self.snapshot.deployments
         ]
 
+    def finds_nothing_new(self) -> bool:
+        """Between the readings of a deployment with many peers: reads this node's journals alone, as a quick check."""
+        is_due = time.monotonic() - self.snapshot.taken >= SLOW_PACE_SECONDS
+        if is_due or self.alarmed or not self.mesh.keeps_slow_pace:
+            return False
+        local = self.folder.read().deployments
+        if {each.run for each in local} != self._arrivals.keys():
+            return False
+        for each in local:
+            self._add_arrivals(each)
+        return not any(is_troubled(each) or RuleContext(each).differences for each in local)
+
     def replaced(self) -> list[RuleContext]:
         """The deployments that the last reading found started again."""
         return [RuleContext(each, limits=self._limits) for each in self.snapshot.replaced]
@@ -94,17 +108,15 @@ class SnapshotReader:
     def vitals_of(self, reading: Reading) -> Mapping[str, Vitals]:
         """Of the deployments in which something has stood still. A busy or idle one costs nothing."""
         deployments = reading.snapshot.deployments
-        quiet = [
-            process
-            for each in deployments
-            if _stands_still(each)
-            for process in each.local
-            if process.alive and _serves(process)
-        ]
-        probed = {process.pid for each in deployments for process in each.processes if process.pid}
+        probed = {process.pid for each in deployments for process in each.local if process.pid}
         with self._sampling:
+            if reading.journals is not self._sampled_journals:  # otherwise it is the same reading as last time
+                still = (each for each in deployments if _stands_still(each))
+                self._quiet = [
+                    process for each in still for process in each.local if process.alive and _serves(process)
+                ]
             self._sampled_journals = reading.journals
-            return self._sampler.sample(quiet, probed)
+            return self._sampler.sample(self._quiet, probed)
 
     def adopt_vitals(self, vitals: Mapping[str, Vitals]) -> None:
         self._vitals = vitals

@@ -1,0 +1,126 @@
+"""The canary, and what `terminate-confirmed` makes of it. vLLM's answers are stood in for."""
+
+import threading
+
+import pytest
+
+from stallscope import settings
+from stallscope.evidence import canary
+from stallscope.model.errors import InputError
+from stallscope.watch.canaries import Canaries
+from stallscope_probe.journal.layout import Phase
+from tests.exporters.test_ready import stalled
+from tests.processes import free_port, until
+from tests.receivers import Receiver
+from tests.rules.test_request_path import beats
+from tests.sidecars import SteppedSidecar, later
+from tests.watch.test_termination import hung, watch
+
+TIMED_OUT = 503, {"reason": "probe_timeout"}
+
+
+@pytest.fixture
+def vllm():
+    with Receiver() as receiver:
+        yield receiver
+
+
+def asking(vllm, job, ends_confirmed=True):
+    more = {"canaries": Canaries(vllm.url, "key", 30), "ends_confirmed": ends_confirmed}
+    return SteppedSidecar(folder=job.folder, terminates=True, more=lambda store: more)
+
+
+def settled(sidecar, job, seconds):
+    """Once any canary is back, and any kill made."""
+    beats(job, seconds)
+    with later(seconds):
+        sidecar.step()
+        sidecar._sample_vitals()
+    watch(sidecar, seconds)
+    until(lambda: not any(thread.name == "canary" for thread in threading.enumerate()))
+    watch(sidecar, seconds)
+    with later(seconds):
+        [deployment] = sidecar.step()["deployments"]
+    return deployment
+
+
+@pytest.mark.parametrize(
+    ("answer", "result", "status", "is_ended"),
+    [
+        (TIMED_OUT, "unanswered", "hung", True),
+        ((200, {}), "answered", "degraded", False),
+        *(((code, {}), "refused", "hung", False) for code in (401, 404, 429, 503)),
+    ],
+)
+def test_only_a_hang_whose_canary_went_unanswered_is_ended(start, vllm, answer, result, status, is_ended):
+    job, vllm.answer = stalled(start()), lambda path: answer
+    sidecar = asking(vllm, job)
+    early = settled(sidecar, job, 6)
+    assert (early["canary"]["result"], early["status"], early["ready"]) == (result, "degraded", result == "answered")
+    assert job.holders.living() == job.processes
+
+    assert settled(sidecar, job, 70)["status"] == status
+
+    until(lambda: job.holders.living() == ([] if is_ended else job.processes))
+    after = settled(sidecar, job, 70)
+    assert (after["status"], after["ready"]) == (status, result == "answered")
+    [incident] = sidecar.incidents.summaries()
+    assert (incident.closed, bool(incident.terminated)) == (None, is_ended)
+    assert sidecar.incidents.get(incident.id).diagnosis.deployments[0].canary.result == result
+    assert {each.headers["Authorization"] for each in vllm.asked} == {"Bearer key"}
+
+
+def test_terminate_alone_ends_no_suspicion(start, vllm):
+    job, vllm.answer = stalled(start()), lambda path: TIMED_OUT
+    sidecar = asking(vllm, job, ends_confirmed=False)
+
+    assert [settled(sidecar, job, seconds)["status"] for seconds in (6, 70)] == ["degraded", "hung"]
+    assert job.holders.living() == job.processes
+
+
+def test_one_canary_is_out_at_a_time_and_its_silence_so_far_ends_nothing(start, vllm):
+    job, vllm.answer = stalled(start()), vllm.never
+    sidecar = asking(vllm, job)
+
+    for seconds in (6, 40, 70):
+        beats(job, seconds)
+        watch(sidecar, seconds)
+        until(lambda: vllm.asked)
+
+    assert (len(vllm.asked), job.holders.living()) == (1, job.processes)
+
+
+@pytest.mark.parametrize("state", ["healthy", "proved", Phase.LOADING, Phase.SLEEPING])
+def test_none_is_sent_without_a_suspicion_or_to_a_server_that_does_not_serve(start, vllm, state):
+    job = start()
+    if state == "proved":
+        hung(job)
+    elif state != "healthy":
+        for rank in stalled(job).ranks:
+            rank.recorder.enter_phase(state)
+
+    assert (settled(asking(vllm, job), job, 70)["canary"], vllm.asked) == (None, [])
+
+
+def test_a_release_without_health_generate_is_asked_for_one_token(vllm):
+    answers = {"/health_generate": (404, {}), "/v1/models": (200, {"data": [{"id": "tiny"}]})}
+    vllm.answer = lambda path: answers.get(path, (200, {}))
+
+    sent = canary.send(vllm.url, None, 1, replica=1)
+
+    assert (sent.result, sent.route) == ("answered", "/v1/completions")
+    assert vllm.asked[-1].body == {"model": "tiny", "prompt": [1], "max_tokens": 1}
+    assert vllm.asked[-1].headers["X-data-parallel-rank"] == "1"
+
+
+def test_silence_confirms_and_a_wrong_address_does_not(vllm):
+    vllm.answer = vllm.never
+
+    assert canary.send(vllm.url, None, 0).result == "unanswered"
+    assert canary.send(f"http://127.0.0.1:{free_port()}", None, 0).result == "refused"
+
+
+def test_terminate_confirmed_needs_a_canary():
+    with pytest.raises(InputError, match="Set STALLSCOPE_CANARY_URL"):
+        settings.check_for_a_sidecar(settings.load(on_hang="terminate-confirmed"))
+    assert settings.load(canary_url=" http://127.0.0.1:8000/v1/\n").canary_url == "http://127.0.0.1:8000"

@@ -1,0 +1,15 @@
+"""A small request to vLLM, sent while a stall is suspected."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Canary:
+    result: Literal["answered", "unanswered", "refused"]
+    """`refused` confirms nothing: vLLM turned it away, or could not be reached."""
+    route: str
+    sent: float
+    """Seconds since the epoch."""
+    seconds: float
+    detail: str = ""
