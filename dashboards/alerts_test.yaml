@@ -108,3 +108,62 @@ tests:
           - {labels: '{alertname="StallscopeKnownBugUnpatched",severity="warning"}', value: 1}
           - {labels: '{alertname="StallscopeSidecarDown",severity="warning",instance="c:9828"}', value: 1}
           - {labels: '{alertname="StallscopeSidecarDown",severity="warning",instance="d:9828"}', value: 1}
+
+  - name: a hang over two pods pages once, and names the culprit's
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{namespace="ml",pod="p0",instance="a:9828",deployment="m",run="r",incident="1",verdict="step_skew",confidence="proved",culprits="rank9"}
+        values: 1x3 stale
+      - series: stallscope_incident_info{namespace="ml",pod="p1",instance="b:9828",deployment="m",run="r",incident="2",verdict="step_skew",confidence="proved",culprits="rank9"}
+        values: 1x3 stale
+      - {series: 'stallscope_local_culprits{namespace="ml",pod="p0",instance="a:9828",deployment="m"}', values: 0x3}
+      - {series: 'stallscope_local_culprits{namespace="ml",pod="p1",instance="b:9828",deployment="m"}', values: 1x3}
+      - {series: 'stallscope_outage_timestamp_seconds{pod="p1",instance="b:9828",deployment="m",run="r",incident="2"}', values: 1x8}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: StallscopeSkew
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m, run: r, namespace: ml, pod: p1}
+            exp_annotations:
+              summary: "m: step_skew (proved), culprit rank9"
+              description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+              incident_url: http://b:9828/?incident=2
+              runbook_url: docs/runbook.md#stallscopeskew
+      - {eval_time: 6m, alertname: StallscopeHangEnded}
+
+  - name: a hang that no scrape saw warns, and the third within an hour pages
+    interval: 1m
+    input_series:
+      - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="r",incident="1",verdict="deadlock"}', values: _ 30x30}
+      - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="s",incident="2",verdict="deadlock"}', values: _x20 1190x10}
+      - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="t",incident="3",verdict="deadlock"}', values: _x25 1490x5}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: StallscopeHangEnded
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: m, run: r, pod: p, instance: "a:9828", incident: "1", verdict: deadlock}
+            exp_annotations:
+              summary: m stopped serving (deadlock), and that is over
+              description: It was ended or has recovered. Read the incident, since its cause may come again.
+              incident_url: http://a:9828/?incident=1
+              runbook_url: docs/runbook.md#stallscopehangended
+      - {eval_time: 15m, alertname: StallscopeHangEnded}
+      - {eval_time: 22m, alertname: StallscopeRestartLoop}
+      - eval_time: 26m
+        alertname: StallscopeRestartLoop
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m, pod: p, instance: "a:9828"}
+            exp_annotations:
+              summary: m has hung or crashed in 3 starts within an hour
+              description: Restarts do not cure it, and stallscope will soon stop ending it.
+              runbook_url: docs/runbook.md#stallscoperestartloop
+
+  - name: a wait for a trainer warns
+    interval: 1m
+    input_series:
+      - series: stallscope_incident_info{pod="p",instance="a:9828",deployment="m",run="r",incident="1",verdict="outside_wait",confidence="suspected"}
+        values: 1x3
+    promql_expr_test:
+      - expr: count by (alertname, pod) (ALERTS{alertstate="firing"})
+        eval_time: 2m
+        exp_samples: [{labels: '{alertname="StallscopeOutsideWait",pod="p"}', value: 1}]

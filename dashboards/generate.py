@@ -3,26 +3,40 @@
 from pathlib import Path
 from typing import Any
 
-from grafana_foundation_sdk.builders import dashboard, prometheus, statetimeline, table, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, statetimeline, table, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import dashboard as model
-from grafana_foundation_sdk.models.common import DataSourceRef
+from grafana_foundation_sdk.models.common import DataSourceRef, LegendDisplayMode, LegendPlacement
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
-ONE = '{deployment="$deployment"}'
+ONE = 'deployment="$deployment", instance=~"$instance"'
 # From the best to the worst.
 COLOURS = {"healthy": "green", "starting": "blue", "unknown": "gray", "degraded": "orange", "hung": "red"}
 COLOURS["crashed"] = "dark-red"
 
+TO_DEPLOYMENT = (
+    "/d/stallscope-deployment?var-deployment={}&var-instance={}&${{datasource:queryparam}}&${{__url_time_range}}"
+)
+FROM_SERIES = TO_DEPLOYMENT.format("${__field.labels.deployment}", "${__field.labels.instance}")
+FROM_ROW = TO_DEPLOYMENT.format("${__data.fields.deployment}", "${__data.fields.instance}")
+TO_INCIDENT = "${__data.fields.page:raw}/?incident=${__data.fields.incident}"
 
-def _panel(panel: Any, title: str, query: prometheus.Dataquery, span: int) -> Any:
-    return panel.title(title).datasource(SOURCE).with_target(query.ref_id("A")).span(span).height(7)
+
+def _panel(panel: Any, title: str, span: int, query: prometheus.Dataquery) -> Any:
+    return panel.title(title).datasource(SOURCE).with_target(query.ref_id("A")).span(span).height(8)
 
 
 def _graph(title: str, expr: str, legend: str, unit: str = "short", span: int = 12) -> Any:
-    query = prometheus.Dataquery().expr(expr).legend_format(legend)
-    return _panel(timeseries.Panel(), title, query, span).unit(unit).min(0)
+    """Replicas share a deployment's name, so every legend ends in the instance."""
+    query = prometheus.Dataquery().expr(expr).legend_format(f"{legend} {{{{instance}}}}".strip())
+    below = (
+        common.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(LegendDisplayMode.LIST)
+        .placement(LegendPlacement.BOTTOM)
+    )
+    return _panel(timeseries.Panel(), title, span, query).unit(unit).min(0).legend(below)
 
 
 def _table(title: str, metric: str, labels: str, empty: str, span: int = 12) -> Any:
@@ -30,21 +44,34 @@ def _table(title: str, metric: str, labels: str, empty: str, span: int = 12) -> 
     only_labels = model.DataTransformerConfig(
         id_val="organize", options={"excludeByName": {"Time": True, "Value": True}}
     )
-    return _panel(table.Panel(), title, query, span).with_transformation(only_labels).no_value(empty)
+    panel = _panel(table.Panel(), title, span, query).with_transformation(only_labels).no_value(empty)
+    return _link_column(panel, "deployment", FROM_ROW)
+
+
+def _link_column(panel: Any, column: str, url: str) -> Any:
+    return panel.override_by_name(
+        column, [model.DynamicConfigValue("links", [{"title": f"Open the {column}", "url": url}])]
+    )
+
+
+def _link_series(panel: Any) -> Any:
+    return panel.data_links([dashboard.DashboardLink("Open the deployment").url(FROM_SERIES)])
 
 
 def _status(selector: str) -> Any:
-    """The worst that any node of the deployment reports."""
     ranked = (f'(stallscope_status{{status="{name}"{selector}}} == 1) * {n}' for n, name in enumerate(COLOURS))
-    expr = f"max by (deployment) ({' or '.join(ranked)})"
+    expr = f"sum by (deployment, instance) ({' or '.join(ranked)})"
     names = {str(n): model.ValueMappingResult(text=name, color=COLOURS[name]) for n, name in enumerate(COLOURS)}
-    query = prometheus.Dataquery().expr(expr).legend_format("{{deployment}}")
-    return _panel(statetimeline.Panel(), "Status", query, 24).mappings([model.ValueMap(options=names)])
+    query = prometheus.Dataquery().expr(expr).legend_format("{{deployment}} {{instance}}")
+    return _link_series(_panel(statetimeline.Panel(), "Status", 24, query).mappings([model.ValueMap(options=names)]))
 
 
 def _incidents(selector: str) -> Any:
-    labels = "deployment, verdict, confidence, culprits, known_bug, incident, instance"
-    return _table("Open incidents", f"stallscope_incident_info{selector}", labels, "None", 24)
+    """A target's label `page` says where a browser reaches it. Without one, its address does."""
+    labels = "deployment, instance, pod, verdict, confidence, culprits, known_bug, incident, page"
+    own, other = (f'stallscope_incident_info{{page{test}""{selector}}}' for test in ("!=", "="))
+    with_page = f'{own} or label_replace({other}, "page", "http://$1", "instance", "(.*)")'
+    return _link_column(_table("Open incidents", with_page, labels, "None", 24), "incident", TO_INCIDENT)
 
 
 def _dashboard(title: str, uid: str, panels: list[Any]) -> dashboard.Dashboard:
@@ -57,42 +84,58 @@ def _dashboard(title: str, uid: str, panels: list[Any]) -> dashboard.Dashboard:
 
 
 def fleet() -> dashboard.Dashboard:
-    steps = 'max by (deployment) (rate(stallscope_steps_total{kind="real"}[$__rate_interval]))'
+    steps = 'min by (deployment, instance) (rate(stallscope_steps_total{kind="real"}[$__rate_interval]))'
+    opened = "sum by (deployment, instance) (increase(stallscope_incidents_total[1h]))"
+    ended = "sum by (deployment, instance, result) (increase(stallscope_terminations_total[1h])) > 0"
+    works = "avg by (instance) (stallscope_source_up)"
     panels = [
         _status(""),
         _incidents(""),
-        _graph("Real steps", steps, "{{deployment}}", "ops"),
-        _graph(
-            "Incidents in the last hour", "sum by (verdict) (increase(stallscope_incidents_total[1h]))", "{{verdict}}"
+        _link_series(_graph("Real steps of the slowest rank", steps, "{{deployment}}", "ops")),
+        _link_series(_graph("Incidents in the last hour", f"{opened} or {ended}", "{{deployment}} {{result}}")),
+        _table(
+            "Deployments", "stallscope_deployment_info", "deployment, instance, vllm_version, phase", "None in sight", 8
         ),
-        _table("Deployments", "stallscope_deployment_info", "deployment, vllm_version, phase", "None in sight", 8),
-        _table("Patches", "stallscope_patch", "deployment, id, state", "None", 8),
-        _graph("Sources that work", "avg by (source) (stallscope_source_up)", "{{source}}", "percentunit", 8),
+        _table("Patches", "stallscope_patch", "deployment, instance, id, state", "None", 8),
+        _graph("Sources that work", works, "", "percentunit", 8),
     ]
     return _dashboard("stallscope: fleet", "stallscope-fleet", panels)
 
 
 def deployment() -> dashboard.Dashboard:
-    rank, in_group = "{{process}}", "{{process}} {{group}}"
-    quiet = f"time() - stallscope_last_progress_timestamp_seconds{ONE}"
+    rank, in_group, one = "{{process}}", "{{process}} {{group}}", f"{{{ONE}}}"
+    in_step = f'label_replace(stallscope_step_requests{one}, "in", "in its step", "", "")'
+    requests = f"stallscope_unfinished_requests{one} or {in_step}"
     panels = [
-        _status(', deployment="$deployment"'),
-        _incidents(ONE),
-        _graph("Steps", f"rate(stallscope_steps_total{ONE}[$__rate_interval])", "{{process}} {{kind}}", "ops"),
-        _graph("Collectives", f"rate(stallscope_collectives_total{ONE}[$__rate_interval])", in_group, "ops"),
-        _graph("Collectives behind the foremost rank", f"stallscope_sequence_lag{ONE}", in_group, span=8),
-        _graph("Time since the last progress", quiet, rank, "s", 8),
-        _graph("Unfinished requests", f"stallscope_unfinished_requests{ONE}", rank, span=8),
-        _graph("GPU utilisation", f"stallscope_gpu_utilization_ratio{ONE}", rank, "percentunit", 8),
-        _graph("GPU memory activity", f"stallscope_gpu_memory_activity_ratio{ONE}", rank, "percentunit", 8),
-        _graph("GPU power", f"stallscope_gpu_power_watts{ONE}", rank, "watt", 8),
-        _graph("GPU marks behind the host", f"stallscope_device_lag{ONE}", rank, span=8),
-        _graph("GPU throttling", f"stallscope_gpu_throttled{ONE}", "{{process}} {{reason}}", span=8),
-        _graph("GPU Xid errors", f"stallscope_gpu_xid_errors_total{ONE}", "{{process}} Xid {{xid}}", span=8),
+        _status(f", {ONE}"),
+        _incidents(f", {ONE}"),
+        _graph("Steps", f"rate(stallscope_steps_total{one}[$__rate_interval])", "{{process}} {{kind}}", "ops"),
+        _graph("Collectives", f"rate(stallscope_collectives_total{one}[$__rate_interval])", in_group, "ops"),
+        _graph("Collectives behind the foremost rank", f"stallscope_sequence_lag{one}", in_group, span=8),
+        _graph(
+            "Time since the last progress", f"time() - stallscope_last_progress_timestamp_seconds{one}", rank, "s", 8
+        ),
+        _graph("Requests", requests, "{{process}} {{in}}", span=8),
     ]
-    names = dashboard.QueryVariable("deployment").label("Deployment").datasource(SOURCE)
-    names.query("label_values(stallscope_status, deployment)").refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
-    return _dashboard("stallscope: deployment", "stallscope-deployment", panels).with_variable(names)
+    gpus = dashboard.Row("GPUs, where the sidecar sees any")
+    for title, metric, legend, unit in (
+        ("GPU utilisation", "gpu_utilization_ratio", rank, "percentunit"),
+        ("GPU memory activity", "gpu_memory_activity_ratio", rank, "percentunit"),
+        ("GPU power", "gpu_power_watts", rank, "watt"),
+        ("GPU marks behind the host", "device_lag", rank, "short"),
+        ("GPU throttling", "gpu_throttled", "{{process}} {{reason}}", "short"),
+        ("GPU Xid errors", "gpu_xid_errors_total", "{{process}} Xid {{xid}}", "short"),
+    ):
+        gpus.with_panel(_graph(title, f"stallscope_{metric}{one}", legend, unit, 8))
+    built = _dashboard("stallscope: deployment", "stallscope-deployment", panels).with_row(gpus.collapsed(True))
+    built.with_variable(_variable("deployment", "stallscope_status"))
+    instances = _variable("instance", 'stallscope_status{deployment="$deployment"}')
+    return built.with_variable(instances.multi(True).include_all(True).all_value(".*"))
+
+
+def _variable(label: str, series: str) -> dashboard.QueryVariable:
+    variable = dashboard.QueryVariable(label).label(label.capitalize()).datasource(SOURCE)
+    return variable.query(f"label_values({series}, {label})").refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
 
 
 def files() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from stallscope import __version__
-from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident
+from stallscope.model.diagnosis import DIAGNOSIS, DeploymentReport, Diagnosis, Incident
 from stallscope.model.finding import Status, worst
 from stallscope_exporters import page, prometheus, report
 from stallscope_exporters.backend import Backend
@@ -60,8 +60,19 @@ def _if_unknown(deployment: str | None, names: list[str]) -> dict[str, object]:
     return {"detail": f"No deployment is called {deployment!r}.", "deployments": sorted(set(names))}
 
 
+def _counted(diagnosis: Diagnosis) -> Sequence[DeploymentReport]:
+    return [each for each in diagnosis.deployments if not each.succeeded] or diagnosis.deployments
+
+
+def _is_ready(deployment: DeploymentReport, replica: int | None) -> bool:
+    if replica in deployment.replicas:
+        return replica not in deployment.unready_replicas
+    # A replica that is not in sight yet starts with its deployment.
+    return deployment.ready is not False or (replica is not None and deployment.status is not Status.STARTING)
+
+
 def _of_replica(diagnosis: Diagnosis, replica: int) -> dict[str, object]:
-    counted = [each for each in diagnosis.deployments if not each.succeeded] or diagnosis.deployments
+    counted = _counted(diagnosis)
     if statuses := [each.replicas[replica] for each in counted if replica in each.replicas]:
         return {"status": worst(statuses)}
     known = sorted({number for each in counted for number in each.replicas})
@@ -71,26 +82,41 @@ def _of_replica(diagnosis: Diagnosis, replica: int) -> dict[str, object]:
 def _open_routes(backend: Backend) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
+    brief: Callable[[], Diagnosis] = getattr(backend, "brief_diagnosis", backend.diagnosis)
 
     @routes.get("/health")
     async def health() -> Response:
         return JSONResponse({"status": "ok" if backend.works else "stuck"}, 200 if backend.works else 503)
 
-    @routes.get("/health/vllm")
-    async def vllm_health(deployment: str | None = None, replica: int | None = None) -> Response:
-        whole = backend.diagnosis()
+    def narrowed(deployment: str | None, replica: int | None) -> tuple[Diagnosis, dict[str, object]]:
+        whole = brief()
         asked = whole if deployment is None else whole.only(whole.serving_as(deployment))
         body = {"status": asked.status, **_if_unknown(deployment, [each.name for each in whole.deployments])}
         if replica is not None:
             body = {**_of_replica(asked, replica), **{key: value for key, value in body.items() if key != "status"}}
+        return asked, body
+
+    @routes.api_route("/health/vllm", methods=["GET", "HEAD"])
+    async def vllm_health(deployment: str | None = None, replica: int | None = None) -> Response:
+        _, body = narrowed(deployment, replica)
         return JSONResponse(body, 503 if body["status"] in (Status.HUNG, Status.CRASHED) else 200)
+
+    @routes.api_route("/ready", methods=["GET", "HEAD", "OPTIONS"])  # HAProxy asks with OPTIONS by default
+    async def ready(deployment: str | None = None, replica: int | None = None) -> Response:
+        asked, body = narrowed(deployment, replica)
+        is_ready = not backend.works or all(_is_ready(each, replica) for each in _counted(asked))
+        return JSONResponse({"ready": is_ready, **body}, 200 if is_ready else 503)
 
     @routes.get("/metrics")
     async def metrics(deployment: str | None = None) -> Response:
         tally = backend.tally()
         tally = replace(tally, incidents={key: n for key, n in tally.incidents.items() if deployment in (None, key[0])})
         tally = replace(tally, hangs={name: n for name, n in tally.hangs.items() if deployment in (None, name)})
-        return Response(prometheus.scrape(_diagnosis(backend, deployment), tally), media_type=CONTENT_TYPE_LATEST)
+        ended = {key: n for key, n in tally.terminations.items() if deployment in (None, key[0])}
+        outages = tuple(each for each in tally.outages if deployment in (None, each.deployment))
+        tally = replace(tally, terminations=ended, outages=outages)
+        diagnosis = brief() if deployment is None else brief().only(deployment)
+        return Response(prometheus.scrape(diagnosis, tally), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 
@@ -129,7 +155,7 @@ def _guarded_routes(backend: Backend) -> APIRouter:
     @routes.get("/incidents/{incident_id}/bundle")
     def bundle(incident_id: str, deployment: str | None = None) -> Response:
         found = find(incident_id, deployment)
-        reports = {"report.txt": report.text(found.with_events), "report.md": report.markdown(found.with_events)}
+        reports = report.for_a_bundle(found)
         headers = {"Content-Disposition": f'attachment; filename="stallscope-{found.id}.tar.gz"'}
         return Response(backend.incidents.bundle(found.id, reports), media_type="application/gzip", headers=headers)
 

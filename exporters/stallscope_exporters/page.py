@@ -12,7 +12,7 @@ def _part(name: str) -> str:
 
 
 def _script() -> str:
-    return "\n".join(map(_part, ("dom.js", "timeline.js", "sections.js", "app.js")))
+    return "\n".join(map(_part, ("dom.js", "ranks.js", "timeline.js", "sections.js", "evidence.js", "app.js")))
 
 
 def html() -> str:

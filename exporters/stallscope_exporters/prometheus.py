@@ -12,6 +12,7 @@ from stallscope.model.finding import Finding, Status, Verdict
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
 
+_TERMINATION_RESULTS = ("ended", "refused_limit", "refused_unstored")
 _GPU_FIGURES = (
     ("gpu_utilization_ratio", "The share of time with a kernel running. A hung collective gives 1.", "utilization"),
     (
@@ -50,6 +51,7 @@ class _Families(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_deployments()
+        yield from self._of_recovery()
         yield from self._of_processes()
         yield from self._of_gpus()
         up = (((source,), float(works)) for source, works in self._tally.sources_up.items())
@@ -125,6 +127,32 @@ class _Families(Collector):
             (((patch.deployment, patch.id, patch.state), 1) for patch in diagnosis.patches),
         )
 
+    def _of_recovery(self) -> Iterator[Metric]:
+        diagnosis, tally = self._diagnosis, self._tally
+        ready = (((each.name,), each.ready) for each in diagnosis.deployments if each.ready is not None)
+        yield _family("ready", "1 while the deployment should be given new requests.", "deployment", ready)
+        results = {(each.name, result): 0 for each in diagnosis.deployments for result in _TERMINATION_RESULTS}
+        yield _family(
+            "terminations_total",
+            "Hangs that this sidecar has ended, and those that it refused to end.",
+            "deployment result",
+            {**results, **tally.terminations}.items(),
+        )
+        yield _family(
+            "outage_timestamp_seconds",
+            "When each incident of the last hour turned hung or crashed. It outlasts the incident, and the sidecar.",
+            "deployment run incident verdict",
+            (((o.deployment, o.shared_run, o.id, str(o.verdict)), o.stopped_serving or 0) for o in tally.outages),
+        )
+        local = {(each.deployment, each.name) for each in diagnosis.processes if not each.peer}
+        causes = {finding.deployment: finding for finding in reversed(diagnosis.findings)}
+        yield _family(
+            "local_culprits",
+            "How many of the first finding's culprits run on this node.",
+            "deployment",
+            (((name,), sum((name, each) in local for each in cause.culprits)) for name, cause in causes.items()),
+        )
+
     def _of_gpus(self) -> Iterator[Metric]:
         watched = {(each.deployment, each.name): each for each in self._diagnosis.processes}
         gpus = [((*key, gpu.uuid), gpu) for key, gpu in self._tally.gpus.items() if key in watched]
@@ -176,6 +204,12 @@ class _Families(Collector):
             "When a process last issued a collective, passed a message, or began or ended a step.",
             "deployment process",
             ((key, each.last_progress) for key, each in processes if each.last_progress is not None),
+        )
+        yield _family(
+            "step_requests",
+            "Requests in a worker's last step.",
+            "deployment process",
+            ((key, each.recent_steps[-1].requests) for key, each in processes if each.recent_steps),
         )
         yield _family(
             "unfinished_requests",

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stallscope.model.diagnosis import Diagnosis, Event, Gpu, ProcessReport, StackGroup
-from stallscope.model.finding import Finding
+from stallscope.model.diagnosis import Diagnosis, Event, Gpu, Incident, ProcessReport, StackGroup
+from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Frame
 
 _WIDTH = 110
@@ -51,6 +51,10 @@ def markdown(diagnosis: Diagnosis) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def for_a_bundle(incident: Incident) -> dict[str, str]:
+    return {"report.txt": text(incident.with_events), "report.md": markdown(incident.with_events)}
+
+
 def plain(line: str) -> str:
     """Names and paths come from vLLM and its clients; none of them may steer a terminal."""
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
@@ -88,12 +92,23 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         if gpus := [f"{process.name}: {_gpu(process.gpu)}" for process in processes if process.gpu]:
             yield _Section(f"GPUs{suffix}", listing=gpus)
     for each in diagnosis.deployments:
+        if canary := each.canary:
+            words = f"{canary.route} was {canary.result} after {canary.seconds:.1f} s"
+            yield _Section("Canary", [f"{words}{f': {canary.detail}' * bool(canary.detail)}."])
         if each.nccl_ras:
             yield _Section("NCCL RAS, which does not count graph replays", listing=each.nccl_ras.strip().splitlines())
+    yield from _caveats(diagnosis)
+
+
+def _caveats(diagnosis: Diagnosis) -> Iterator[_Section]:
     if patches := [
         f"{patch.id}: {patch.state} ({patch.reason})" for patch in diagnosis.patches if patch.state != "not_needed"
     ]:
         yield _Section("Patches", patches)
+    for each in diagnosis.deployments:
+        found = [f"{bug.id} ({bug.exposure}): {bug.signs}" for bug in each.known_bugs if bug.exposure != "patched"]
+        if found and each.status not in (Status.HEALTHY, Status.STARTING):
+            yield _Section(f"Known bugs that {each.name} may have, with their signs", found)
     if diagnosis.blind_spots:
         yield _Section("Blind spots", diagnosis.blind_spots)
     if diagnosis.next_steps:

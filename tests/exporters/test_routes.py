@@ -67,6 +67,10 @@ def test_the_scrape(sidecar):
         ("status", "degraded"): 1,
         ("finding", "proved", "", "collective_mismatch"): 1,
         ("culprit", "rank1"): 1,
+        ("local_culprits",): 1,
+        ("ready",): 1,
+        ("step_requests", "rank0"): 1,
+        ("step_requests", "rank1"): 1,
         ("incident_info", "proved", "rank1", incident["id"], "", run, "collective_mismatch"): 1,
         ("deployment_info", "serving", ""): 1,
         ("incidents_total", "collective_mismatch"): 1,
@@ -119,7 +123,7 @@ def test_the_token_guards_all_but_metrics_and_health(a_job):
     def status(path, header=None):
         return sidecar.http.get(path, headers={"Authorization": header} if header else {}).status_code
 
-    assert [status(path) for path in ("/health", "/health/vllm", "/metrics")] == [200] * 3
+    assert [status(path) for path in ("/health", "/health/vllm", "/ready", "/metrics")] == [200] * 4
     assert [status(path) for path in ("/diagnose", "/incidents", "/incidents/x", "/incidents/x/bundle")] == [401] * 4
     assert [status("/diagnose", header) for header in ("Bearer sesame", "Bearer x", b"Bearer \xff")] == [200, 401, 401]
 

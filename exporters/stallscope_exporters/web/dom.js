@@ -1,6 +1,6 @@
 "use strict";
 // Text from vLLM only ever becomes text nodes and attribute values.
-const SVG_TAGS = new Set(["svg", "g", "rect", "line", "text", "title"]);
+const SVG_TAGS = new Set(["svg", "rect", "line", "title"]);
 const byId = (id) => document.getElementById(id);
 
 function make(tag, attributes, ...children) {
@@ -11,20 +11,41 @@ function make(tag, attributes, ...children) {
 }
 
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
-const shown = new Map();
 
-// What has not changed stays in place, so that a selection or an open fold outlives a refresh.
+// Nodes stay in place and only what differs is changed, so scrolling, selections and open folds outlive a refresh.
 function show(id, ...children) {
-  const fresh = make("div", {}, children);
-  if (shown.get(id) === fresh.innerHTML) return;
-  shown.set(id, fresh.innerHTML);
-  byId(id).replaceChildren(...fresh.childNodes);
+  update(byId(id), make("div", {}, children));
 }
 
-function table(headings, rows) {
-  const row = (tag) => (cells) => make("tr", {}, cells.map((cell) => make(tag, {}, cell)));
-  return make("table", {}, make("thead", {}, row("th")(headings)), make("tbody", {}, rows.map(row("td"))));
+function update(old, fresh) {
+  const wanted = [...fresh.childNodes];
+  wanted.forEach((node, index) => {
+    const kept = old.childNodes[index];
+    if (!kept) return old.append(node);
+    if (kept.nodeName !== node.nodeName) return kept.replaceWith(node);
+    if (node.nodeType === Node.TEXT_NODE) return kept.data !== node.data && (kept.data = node.data);
+    for (const name of new Set([...kept.getAttributeNames(), ...node.getAttributeNames()])) {
+      const value = node.getAttribute(name);
+      if (name === "open" || value === kept.getAttribute(name)) continue;
+      value === null ? kept.removeAttribute(name) : kept.setAttribute(name, value);
+    }
+    update(kept, node);
+  });
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
 }
+
+// On a phone each row becomes a card, whose cells show their headings.
+function table(headings, rows) {
+  const cells = (row) => row.map((cell, index) => make("td", { "data-heading": headings[index] }, cell));
+  return make("table", {},
+    make("thead", {}, make("tr", {}, headings.map((heading) => make("th", {}, heading)))),
+    make("tbody", {}, rows.map((row) => make("tr", {}, cells(row)))));
+}
+
+const fold = (summary, ...children) => make("details", {}, make("summary", {}, summary), children);
+const clock = (time) => new Date(time * 1000).toLocaleString();
+const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const badge = (status) => make("span", { class: `badge ${status}` }, status);
 
 function duration(seconds) {
   if (seconds < 1) return `${Math.max(0, Math.round(seconds * 1000))} ms`;

@@ -7,9 +7,9 @@ import torch.distributed as dist
 
 
 class GroupCoordinator:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, backend: str = "gloo") -> None:
         self.unique_name = name
-        self.device_group = dist.new_group(backend="gloo")
+        self.device_group = dist.new_group(backend=backend)
         self.cpu_group = dist.new_group(backend="gloo")
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
 

@@ -1,0 +1,69 @@
+// Stacks, the scheduler's output and the GPUs.
+const INNERMOST_FRAMES = 8, SHOWN_REQUESTS = 10;
+const SOURCES = { "py-spy": "py-spy", probe: "the probe's own thread", exception: "its exception", "last collective": "its last collective's call site" };
+
+const frame = (each, parts) => make("li", { class: parts && "parts", title: each.file }, each.function,
+  make("span", { class: "dim" }, ` ${each.file.split("/").pop()}:${each.line}`), parts && "  ← the ranks part here");
+
+function stackColumns(diagnosis, cause) {
+  const byName = new Map(diagnosis.processes.map((each) => [each.name, each]));
+  const matters = (name) => isCulprit(name, cause) || byName.get(name)?.roles.join() !== "frontend";
+  const groups = culpritsFirst(diagnosis.stack_groups.filter((group) => group.processes.some(matters)), cause, (group) => group.processes);
+  const columns = groups.map((group) => {
+    const frames = group.stack.map((each, index) => frame(each, index === group.parts_at));
+    const cut = Math.max(INNERMOST_FRAMES, (group.parts_at ?? 0) + 2);
+    const sources = new Set(group.processes.map((name) => byName.get(name)?.stack_source).filter(Boolean));
+    return make("div", {},
+      make("h3", {}, names(group.processes, cause), sources.size > 0 && make("span", { class: "dim" }, ` from ${[...sources].map((each) => SOURCES[each] ?? each).join(" and ")}`)),
+      make("ol", {}, frames.slice(0, cut)),
+      frames.length > cut && fold(`${frames.length - cut} outer frames`, make("ol", {}, frames.slice(cut))));
+  });
+  return columns.length > 0 && make("div", { class: "columns" }, columns);
+}
+
+function stacks(diagnosis, cause, title) {
+  const columns = stackColumns(diagnosis, cause);
+  return columns ? [make("h2", {}, `${title}, innermost frame first`), columns] : [];
+}
+
+function schedulerOutputs(diagnosis, cause) {
+  const byContent = new Map();
+  for (const each of diagnosis.processes.filter((process) => process.scheduler_output)) {
+    const key = JSON.stringify(each.scheduler_output);
+    byContent.set(key, [...(byContent.get(key) ?? []), each]);
+  }
+  const columns = culpritsFirst(byContent.values(), cause, namesOf).map((group) => {
+    const output = group[0].scheduler_output, fresh = new Map((output.scheduled_new_reqs ?? []).map((each) => [each.req_id, each]));
+    const rows = Object.entries(output.num_scheduled_tokens ?? {}).map(([id, tokens]) => [
+      id, tokens, fresh.get(id)?.num_computed_tokens ?? output.num_computed_tokens?.[id] ?? "-", output.num_spec_decode_tokens?.[id] ?? "-",
+      fresh.has(id) ? `new, prompt of ${fresh.get(id).prompt_token_ids_len ?? "?"}` : "running",
+    ]);
+    const headings = ["request", "tokens", "computed", "drafts", "state"], finished = output.finished_req_ids?.length;
+    const totals = [output.step && `step ${output.step}`, counted(output.total_num_scheduled_tokens ?? 0, "token"), counted(output.num_requests ?? rows.length, "request"), finished && `${finished} just finished`];
+    return make("div", {}, make("h3", {}, names(namesOf(group), cause), make("span", { class: "dim" }, ` ${totals.filter(Boolean).join(", ")}`)),
+      rows.length > 0 && table(headings, rows.slice(0, SHOWN_REQUESTS)),
+      rows.length > SHOWN_REQUESTS && fold(`${rows.length - SHOWN_REQUESTS} more requests`, table(headings, rows.slice(SHOWN_REQUESTS))));
+  });
+  return columns.length ? [make("h2", {}, "Scheduler output"), make("div", { class: "columns" }, columns)] : [];
+}
+
+function gpus(diagnosis, cause) {
+  const percent = (share) => share === null ? "-" : `${Math.round(100 * share)} %`;
+  const trouble = (gpu) => [
+    gpu.throttled_by.length && `throttled by ${gpu.throttled_by.join(" and ")}`, gpu.uncorrected_ecc_errors && `${gpu.uncorrected_ecc_errors} ECC errors`,
+    gpu.nvlink_errors && `${gpu.nvlink_errors} NVLink errors`, ...Object.keys(gpu.xids).map((xid) => `Xid ${xid}`),
+  ].filter(Boolean).join(", ") || "none";
+  const behind = (each) => each.device_marks ? Math.max(0, each.device_marks.issued - each.device_marks.finished) : "-";
+  const likeness = (each) => [trouble(each.gpu), Math.round(4 * each.gpu.utilization), Math.round(4 * each.gpu.memory_activity), behind(each)];
+  const rows = alike(diagnosis.processes.filter((each) => each.gpu), cause, likeness).map((group) => {
+    const [{ gpu }] = group;
+    return [names(namesOf(group), cause), percent(gpu.utilization), percent(gpu.memory_activity), gpu.power_watts === null ? "-" : `${Math.round(gpu.power_watts)} W`,
+      behind(group[0]), trouble(gpu), group.length > 1 ? `${group.length} alike` : gpu.uuid];
+  });
+  const ras = diagnosis.deployments[0]?.nccl_ras;
+  return [
+    (rows.length > 0 || ras) && make("h2", {}, "GPUs"),
+    rows.length > 0 && table(["process", "busy", "memory active", "power", "marks behind", "trouble", "GPU"], rows),
+    ras && fold("NCCL RAS, which does not count graph replays", make("pre", {}, ras)),
+  ];
+}
