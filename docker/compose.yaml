@@ -5,11 +5,9 @@ name: stallscope
 include: [sidecar.yaml]
 
 x-watched: &watched
-  pid: service:stallscope-pids
   restart: unless-stopped
   depends_on:
-    stallscope-pids: {condition: service_started}
-    stallscope-probe: {condition: service_completed_successfully}
+    stallscope-probe: {condition: service_completed_successfully, required: false}
 
 services:
   vllm:
@@ -45,6 +43,8 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
+    environment:
+      STALLSCOPE_RUNBOOK_URL: ${STALLSCOPE_RUNBOOK_URL:-}
     volumes:
       - ./prometheus/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ../dashboards/alerts.yaml:/etc/prometheus/alerts.yaml:ro

@@ -5,11 +5,9 @@ include:
 
 services:
   vllm:
-    pid: service:stallscope-pids
     environment:
       PYTHONPATH: /opt/stallscope-probe  # if your service sets one, add this folder to it here
       STALLSCOPE_DIR: /run/stallscope
     volumes: ["stallscope-probe:/opt/stallscope-probe:ro", "stallscope-journals:/run/stallscope"]
     depends_on:
-      stallscope-pids: {condition: service_started}
-      stallscope-probe: {condition: service_completed_successfully}
+      stallscope-probe: {condition: service_completed_successfully, required: false}

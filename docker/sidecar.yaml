@@ -1,20 +1,14 @@
-# stallscope's own services, which compose.yaml and overlay.yaml include.
+# stallscope's own services, which compose.yaml and overlay.yaml include. vLLM shares only volumes with them, so it
+# starts and runs whatever becomes of them.
 x-image: &image
   build: {context: .., dockerfile: docker/Dockerfile, target: sidecar}
+  # Any UID works on new volumes. Those of 0.1.0 belong to root, which has no capability here.
+  user: ${STALLSCOPE_USER:-0}
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
 services:
-  # The kernel ends a PID namespace with its first process. Were that vLLM, the sidecar would die just when it matters.
-  stallscope-pids:
-    <<: *image
-    init: true
-    entrypoint: [sleep, infinity]
-    healthcheck: {disable: true}
-    network_mode: none
-    restart: unless-stopped
-
   stallscope-probe:
     <<: *image
     command: [install-probe, /opt/stallscope-probe]
@@ -24,13 +18,15 @@ services:
 
   stallscope:
     <<: *image
-    pid: service:stallscope-pids
-    cap_add: [SYS_PTRACE]
-    depends_on: [stallscope-pids]
     environment:
       STALLSCOPE_TOKEN: ${STALLSCOPE_TOKEN:-}
       STALLSCOPE_ON_HANG: ${STALLSCOPE_ON_HANG:-report}
       STALLSCOPE_PEERS: ${STALLSCOPE_PEERS:-}
+      STALLSCOPE_CANARY_URL: ${STALLSCOPE_CANARY_URL:-}
+      STALLSCOPE_CANARY_TOKEN: ${STALLSCOPE_CANARY_TOKEN:-}
+      STALLSCOPE_WEBHOOK_URL: ${STALLSCOPE_WEBHOOK_URL:-}
+      STALLSCOPE_BUNDLE_URL: ${STALLSCOPE_BUNDLE_URL:-}
+      STALLSCOPE_PAGE_URL: ${STALLSCOPE_PAGE_URL:-http://localhost:9828}
     ports: ["${STALLSCOPE_BIND:-127.0.0.1}:9828:9828"]
     volumes: ["stallscope-journals:/run/stallscope", "stallscope-incidents:/var/lib/stallscope"]
     restart: unless-stopped

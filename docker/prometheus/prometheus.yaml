@@ -1,6 +1,7 @@
 global:
   scrape_interval: 3s
   evaluation_interval: 3s
+  external_labels: {stallscope_runbook: "${STALLSCOPE_RUNBOOK_URL}"}
 
 rule_files: [alerts.yaml]
 

@@ -123,7 +123,7 @@ def test_install_probe_writes_a_folder_that_others_can_read_and_replaces_an_olde
         (["serve", "--hang-seconds", "-1"], {}, 2, "greater than 0"),
         (["install-probe", "/dev/null/probe"], {}, 2, "Choose a writable folder"),
         (["serve", "--peers", "http://node2"], {}, 2, "is not HOST:PORT"),
-        (["serve"], {"STALLSCOPE_ON_HANG": "kill"}, 2, "'report' or 'terminate'"),
+        (["serve"], {"STALLSCOPE_ON_HANG": "kill"}, 2, "'report', 'terminate' or 'terminate-confirmed'"),
         (["serve"], {"STALLSCOPE_TOKEN": "\n"}, 2, "STALLSCOPE_TOKEN (or --token) is not usable"),
         (["diagnose", "--pid", "4194304"], {}, 2, "there is no process"),
         (["demo", "nonsense"], {}, 2, "Choose one of: skipped-all-reduce, medusa"),
@@ -157,7 +157,14 @@ def test_patches_lists_each_with_its_releases_and_config(env):
         "medusa-tp",
         "eagle-dp-dummy-run",
         "drafter-skipped-near-max-len",
+        "dp-dynamic-draft-count",
         "external-launcher-empty-step",
+        "dp-duplicate-resume",
+        "shm-lost-wakeup",
+        "worker-error-unreported",
+        "kv-null-block",
+        "kv-load-draft-blocks",
+        "flashinfer-autotune-cache",
     ]
     assert all(each["releases"] and each["config"] for each in listed)
 

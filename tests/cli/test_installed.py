@@ -1,11 +1,15 @@
 """Installed outside the checkout, as a user would install it."""
 
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from tests.processes import Sidecar
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +41,22 @@ def from_git(folder):
     return f"git+{(folder / 'repository').as_uri()}"
 
 
-@pytest.mark.parametrize("source", [from_a_wheel, from_git])
-def test_the_demo_runs(tmp_path, source):
+def hot_path_in(venv):
+    program = "from stallscope_probe.recording import compiled; print(compiled.hot_path())"
+    return check(venv / "bin" / "python", "-c", program, cwd=venv)
+
+
+def test_without_a_compiler_it_installs_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    url, venv = from_a_wheel(tmp_path), tmp_path / "venv"
+    check(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
+    check(UV, "pip", "install", "--no-deps", "--python", venv, f"stallscope @ {url}", cwd=tmp_path)
+
+    assert (url.endswith("-py3-none-any.whl"), "there is no compiled part" in hot_path_in(venv)) == (True, True)
+
+
+@pytest.mark.parametrize("source", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.thorough)])
+def test_the_demo_runs_and_run_catches_a_hang(tmp_path, source):
     url, venv = source(tmp_path), tmp_path / "venv"
     check(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
     check(UV, "pip", "install", "--python", venv, f"stallscope @ {url}", cwd=tmp_path)
@@ -52,4 +70,14 @@ def test_the_demo_runs(tmp_path, source):
     assert "rank1 skipped the all-reduce" in report
     assert "the ranks part here" in report
     assert str(ROOT / "watchdog") not in report
+    assert hot_path_in(venv).startswith("HotPath(twins=<module")
+
+    ranks = (
+        'for rank in 0 1; do python -m stallscope.demo.rank skipped-all-reduce $rank "$PWD/store" 0 <&0 & done; wait'
+    )
+    env = {**os.environ, "PATH": f"{venv / 'bin'}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
+    with mock.patch("tests.processes.STALLSCOPE", venv / "bin" / "stallscope"):
+        sidecar = Sidecar(tmp_path / "run", ["bash", "-c", f"sleep 600 | {{ {ranks}; }}"], env)
+    with sidecar:
+        assert sidecar.status_becomes("hung", 90)["findings"][0]["culprits"] == ["rank1"]
     shutil.rmtree(venv)

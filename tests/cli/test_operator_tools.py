@@ -67,7 +67,16 @@ def checks(sidecar, **variables):
 def test_doctor_passes_a_good_set_up(hung):
     results = {topic: result for result, topic, _ in checks(hung, STALLSCOPE_PEERS=f"localhost:{hung.port}")}
 
-    assert results == {"tmpfs": "ok", "incidents": "ok", "probe": "ok", "ptrace": "ok", "NVML": "skip", "peers": "ok"}
+    assert results == {
+        "tmpfs": "ok",
+        "incidents": "ok",
+        "probe": "ok",
+        "hot-path": "ok",
+        "ptrace": "ok",
+        "terminate": "ok",
+        "NVML": "skip",
+        "peers": "ok",
+    }
 
 
 def test_doctor_says_what_to_change(hung):

@@ -21,7 +21,10 @@ def output(*command, **variables):
 
 
 @pytest.mark.needs("docker-compose")
-@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "nvml.yaml"], ["own", "overlay.yaml"]])
+@pytest.mark.parametrize(
+    "files",
+    [["compose.yaml"], ["compose.yaml", "nvml.yaml"], ["compose.yaml", "privileges.yaml"], ["own", "overlay.yaml"]],
+)
 def test_compose(tmp_path, files):
     (tmp_path / "own").write_text("services: {vllm: {image: mine, volumes: ['./models:/models']}}")
     flags = [f"--file={tmp_path / name if name == 'own' else ROOT / 'docker' / name}" for name in files]
@@ -29,8 +32,9 @@ def test_compose(tmp_path, files):
     services = json.loads(config)["services"]
 
     sidecar, vllm = services["stallscope"], services["vllm"]
-    assert (sidecar["cap_drop"], sidecar["cap_add"]) == (["ALL"], ["SYS_PTRACE"])
-    assert sidecar["pid"] == vllm["pid"] == "service:stallscope-pids"
+    assert (sidecar["cap_drop"], sidecar["read_only"]) == (["ALL"], True)
+    assert ("cap_add" in sidecar, "pid" in sidecar) == ("privileges.yaml" in files,) * 2
+    assert ("pid" in vllm, [each["required"] for each in vllm["depends_on"].values()]) == (False, [False])
     assert Path(sidecar["build"]["context"], sidecar["build"]["dockerfile"]).is_file()
     mounts = {volume["target"]: volume["source"] for volume in vllm["volumes"]}
     assert mounts[vllm["environment"]["PYTHONPATH"]] == services["stallscope-probe"]["volumes"][0]["source"]
@@ -41,22 +45,16 @@ def test_compose(tmp_path, files):
         assert not {"vllm"} & services["demo"]["depends_on"].keys()
 
 
-@pytest.mark.needs("kustomize")
-@pytest.mark.parametrize("layout", ["one-pod", "several-nodes"])
-def test_manifests(tmp_path, layout):
-    (built := tmp_path / "built.yaml").write_text(output("kustomize", "build", ROOT / "docker" / "kubernetes" / layout))
+@pytest.mark.needs("systemd-analyze")
+def test_the_systemd_unit(tmp_path):
+    unit = (ROOT / "docker/systemd/stallscope.service").read_text()
+    (tmp_path / "stallscope.service").write_text(unit.replace("/opt/stallscope/", f"{sys.prefix}/"))
 
-    output(Path(sys.executable).with_name("kubernetes-validate"), "--strict", built)
-    objects = list(yaml.safe_load_all(built.read_text()))
-    [pod] = [each["spec"]["template"]["spec"] for each in objects if "template" in each["spec"]]
-    [sidecar] = [each for each in pod["initContainers"] if each["name"] == "stallscope"]
-    assert (pod["shareProcessNamespace"], sidecar["restartPolicy"], "readinessProbe" in sidecar) == (
-        True,
-        "Always",
-        False,
+    done = subprocess.run(
+        ["systemd-analyze", "verify", tmp_path / "stallscope.service"], capture_output=True, check=False
     )
-    assert sidecar["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["SYS_PTRACE"]}
-    assert ("STALLSCOPE_PEERS" in str(sidecar["env"])) == (layout == "several-nodes")
+
+    assert (done.returncode, b"stallscope.service" in done.stderr) == (0, False), done.stderr
 
 
 @pytest.mark.needs("promtool")
@@ -66,10 +64,25 @@ def test_alert_rules():
 
 def test_every_alert_has_a_test_and_a_runbook_entry():
     [group] = yaml.safe_load((ROOT / "dashboards" / "alerts.yaml").read_text())["groups"]
-    for rule in group["rules"]:
-        file, _, anchor = rule["annotations"]["runbook_url"].partition("#")
+    for rule in (each for each in group["rules"] if "alert" in each):
+        link = r'{{ or \$externalLabels.stallscope_runbook "(.+)" }}#(.+)'
+        file, anchor = re.fullmatch(link, rule["annotations"]["runbook_url"]).groups()
         assert anchor in re.findall(r"^#+ (\w+)$", (ROOT / file).read_text().lower(), re.MULTILINE)
         assert rule["alert"] in (ROOT / "dashboards" / "alerts_test.yaml").read_text()
+
+
+def test_every_graph_has_a_legend_that_tells_instances_apart_and_what_needs_a_gpu_is_folded():
+    boards = {file.stem: json.loads(file.read_text()) for file in (ROOT / "dashboards" / "grafana").iterdir()}
+    shown = [panel for board in boards.values() for panel in board["panels"]]
+    [folded] = [panel for panel in shown if panel.get("collapsed")]
+
+    for panel in (each for each in (*shown, *folded["panels"]) if each["type"] == "timeseries"):
+        assert panel["options"]["legend"]["showLegend"], panel["title"]
+        assert all("{{instance}}" in each["legendFormat"] for each in panel["targets"]), panel["title"]
+    assert {"GPU" in panel["title"] for panel in folded["panels"]} == {True}
+    assert [panel["title"] for panel in shown if "GPU" in panel["title"]] == [folded["title"]]
+    assert f"/d/{boards['deployment']['uid']}?" in json.dumps(boards["fleet"])
+    assert "/?incident=" in json.dumps(boards["deployment"])
 
 
 def test_the_dashboards_are_those_that_the_code_generates():

@@ -10,6 +10,7 @@ from stallscope_probe.hooks.vllm import (
     communicators,
     groups,
     hand_overs,
+    own_kernels,
     process,
     queues,
     ray_actors,
@@ -19,13 +20,15 @@ from stallscope_probe.hooks.vllm import (
     stops,
 )
 from stallscope_probe.imports import when_imported
-from stallscope_probe.patches import medusa_tp, rollout
+from stallscope_probe.patches import engine_rollout, medusa_tp, rollout
 from stallscope_probe.recording import call_sites
-from stallscope_probe.recording.state import OPERATIONS, QUEUES, REQUESTS, SCHEDULER, STEPS, STOPS, Switch
+from stallscope_probe.recording.state import NOTES, OPERATIONS, QUEUES, REQUESTS, SCHEDULER, STEPS, STOPS, Switch
 
 
 @functools.cache
 def install() -> None:
+    if process.stays_out_of_snapshot():
+        return
     with STOPS.guard():
         ray_actors.accept()
     process.claim_launch()
@@ -38,6 +41,7 @@ def install() -> None:
     _watch(OPERATIONS, "torch.cuda.graphs", graphs.watch)
     _watch(OPERATIONS, releases.FUSED_MODULE, communicators.watch_fused_all_reduce)
     _watch(OPERATIONS, releases.MOE_MODULE, communicators.watch_experts)
+    _watch(NOTES, releases.SYMMETRIC_MEMORY_MODULE, own_kernels.watch_symmetric_memory)
     for module, classes in releases.COMMUNICATORS.items():
         for name in classes:
             _watch(OPERATIONS, module, functools.partial(communicators.watch, name=name))
@@ -54,7 +58,7 @@ def install() -> None:
     for module in releases.WORKER_WRAPPERS:
         _watch(STEPS, module, functools.partial(roles.watch_worker_wrapper, adopt=_adopt_worker))
     for module, name in releases.ENGINES.items():
-        _watch(SCHEDULER, module, functools.partial(roles.watch_engine, name=name))
+        _watch(SCHEDULER, module, functools.partial(roles.watch_engine, name=name, then=engine_rollout.adopt))
     for module, (name, method) in releases.LATE_LOOPS.items():
         _watch(STOPS, module, functools.partial(stops.watch_late_loop, name=name, method=method))
     for module, paths in releases.TEARDOWNS.items():

@@ -1,7 +1,7 @@
-# A component: it adds stallscope to every Deployment and StatefulSet with the label stallscope/watch=true,
-# whose vLLM container must be called `vllm`. Native sidecars need Kubernetes 1.29.
+# A component: it adds stallscope to every Deployment, StatefulSet and LeaderWorkerSet with the label
+# stallscope/watch=true. vLLM's container must have `vllm` in its name. A LeaderWorkerSet that has a leaderTemplate
+# also needs stallscope/watch-leader=true.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-patches:
-  - path: sidecar.yaml
-    target: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
+resources: [parts.yaml]
+replacements: [{path: replacements.yaml}]

@@ -10,6 +10,7 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
+      enableServiceLinks: false
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.35.0
@@ -20,9 +21,10 @@ spec:
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
       volumes: [{name: shm, emptyDir: {medium: Memory}}]
 ---
+# One called `vllm` would set VLLM_PORT in every pod, and vLLM would not start.
 apiVersion: v1
 kind: Service
-metadata: {name: vllm}
+metadata: {name: llm}
 spec:
   selector: {app: vllm}
   ports: [{name: http, port: 8000}, {name: stallscope, port: 9828}]

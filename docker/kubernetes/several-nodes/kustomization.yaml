@@ -5,14 +5,3 @@ resources: [vllm.yaml]
 components: [../base]
 images:
   - {name: stallscope, newName: registry.example/stallscope, newTag: 0.2.0}  # where you pushed docker/Dockerfile's image
-patches:
-  - patch: |
-      apiVersion: apps/v1
-      kind: StatefulSet
-      metadata: {name: vllm}
-      spec:
-        template:
-          spec:
-            initContainers:
-              - name: stallscope
-                env: [{name: STALLSCOPE_PEERS, value: "vllm-nodes:9828"}]

@@ -13,6 +13,7 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
+      enableServiceLinks: false
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.35.0
@@ -24,6 +25,7 @@ spec:
               --nnodes 2 --node-rank "$NODE" --master-addr vllm-0.vllm-nodes `[ "$NODE" = 0 ] || echo --headless`
           env:
             - {name: STALLSCOPE_DEPLOYMENT, value: vllm}  # one name on every node, so that one cause pages once
+            - {name: STALLSCOPE_PEERS, value: vllm-nodes}
             - name: NODE
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
           resources: {limits: {nvidia.com/gpu: "8"}}
@@ -40,9 +42,10 @@ spec:
   selector: {app: vllm}
   ports: [{name: stallscope, port: 9828}]
 ---
+# One called `vllm` would set VLLM_PORT in every pod, and vLLM would not start.
 apiVersion: v1
 kind: Service
-metadata: {name: vllm}
+metadata: {name: llm}
 spec:
   selector: {app: vllm, apps.kubernetes.io/pod-index: "0"}
   ports: [{name: http, port: 8000}]

@@ -1,5 +1,6 @@
 """`stallscope doctor`: run it where the sidecar runs, with the sidecar's settings."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -81,6 +82,7 @@ def _probes(
         yield Check("ok", "probe", f"{deployment.name}: {', '.join(process.name for process in deployment.processes)}.")
         gaps = (gap for gap in coverage.gaps(deployment) if not (settings.peers and gap.code in _MAY_BE_ON_A_PEER))
         yield from (Check("FAIL", "probe", f"{deployment.name}: {gap}") for gap in gaps)
+        yield from _hot_paths(deployment)
         for patch in reports.patches(deployment):
             if patch.state in ("off", "refused"):
                 yield Check("FAIL", "patches", f"{deployment.name}: {patch.id} is {patch.state}: {patch.reason}.")
@@ -92,6 +94,16 @@ def _probes(
         )
     if not living and not unprobed:
         yield Check("FAIL", "probe", reader.no_probe())
+
+
+def _hot_paths(deployment: Deployment) -> Iterator[Check]:
+    """The Python path is only slower, so it fails no check."""
+    by_path: dict[tuple[str, str], list[str]] = {}
+    for process in deployment.processes:
+        by_path.setdefault((process.identity.hot_path, process.identity.hot_path_reason), []).append(process.name)
+    for (path, reason), names in by_path.items():
+        why = f", since {reason}" if reason else ""
+        yield Check("ok", "hot-path", f"{deployment.name}: {path} in {', '.join(names)}{why}.")
 
 
 def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
@@ -109,25 +121,37 @@ def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
 
 
 def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]:
-    pids = [process.pid for process in processes if process.pid]
+    """Both privileges are optional, so the lack of one fails only where a setting needs it."""
     if not processes:
         yield Check("skip", "ptrace", "There is no process to try it on.")
-    elif not pids:
-        yield Check("FAIL", "ptrace", "vLLM is in another PID namespace. Have the sidecar share it, for stacks.")
+        return
+    pid = next((process.pid for process in processes if process.pid), None)
+    apart = "" if pid else " vLLM is in another PID namespace, which the sidecar would have to see."
+    try:
+        if pid is None:
+            raise SourceFailed("py-spy cannot reach vLLM")
+        py_spy.main_stack(pid)
+        yield Check("ok", "ptrace", "py-spy reads vLLM's stacks.")
+    except SourceFailed as error:
+        adds = "SYS_PTRACE would add native frames, and the stack of a rank that is stopped or holds the GIL."
+        yield Check("skip", "ptrace", f"{error}, so stacks come from the probe. {adds}{apart}")
+    if _may_signal(pid):
+        yield Check("ok", "terminate", "The sidecar may end vLLM.")
     else:
-        try:
-            py_spy.main_stack(pids[0])
-            yield Check("ok", "ptrace", "py-spy reads vLLM's stacks.")
-        except SourceFailed as error:
-            yield Check("FAIL", "ptrace", f"{error}.")
-        try:
-            if settings.on_hang == "terminate":
-                os.kill(pids[0], 0)
-                yield Check("ok", "terminate", "The sidecar may end vLLM.")
-        except OSError:
-            yield Check(
-                "FAIL", "terminate", "The sidecar may not end vLLM. Give it vLLM's UID, or the capability KILL."
-            )
+        adds = "vLLM's UID, or the capability KILL, would let STALLSCOPE_ON_HANG end a hang."
+        yield Check(
+            "skip" if settings.on_hang == "report" else "FAIL",
+            "terminate",
+            f"The sidecar may not end vLLM. {adds}{apart}",
+        )
+
+
+def _may_signal(pid: int | None) -> bool:
+    with contextlib.suppress(OSError):
+        if pid:
+            os.kill(pid, 0)
+            return True
+    return False
 
 
 def _nvml(processes: Sequence[Process]) -> Iterator[Check]:

@@ -11,7 +11,7 @@ import typer
 
 from stallscope import __version__
 from stallscope.cli import settings
-from stallscope.cli.errors import UsageError
+from stallscope.cli.errors import UsageError, as_usage_error
 from stallscope.cli.options import (
     Dir,
     Json,
@@ -63,35 +63,33 @@ def run(
 def serve(
     options: SidecarOptions,
     attach: Annotated[bool, typer.Option("--attach", help="Also sample vLLMs that have no probe.")] = False,
+    autostarted: Annotated[bool, typer.Option("--autostarted", hidden=True)] = False,
 ) -> None:
     """Run the sidecar alone."""
     from stallscope.cli import serving
 
-    host, port, chosen = options
-    try:
-        listener = serving.listen(host, port)
-    except OSError as error:
-        raise UsageError(
-            f"cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
-        ) from None
-    # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    sidecar = serving.start_sidecar(chosen, attach=attach)
-    try:
-        serving.serve(sidecar, chosen, listener)
-    finally:
-        sidecar.stop()
+    serving.run_alone(*options, attach=attach, is_autostarted=autostarted)
 
 
 @app.command()
-def install_probe(folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")]) -> None:
+def install_probe(
+    folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")],
+    with_sidecar: Annotated[bool, typer.Option("--with-sidecar", help="Add what STALLSCOPE_AUTOSTART needs.")] = False,
+) -> None:
     """Write the folder that goes on vLLM's PYTHONPATH."""
     from stallscope.cli import probe_folder
 
     try:
         probe_folder.write(folder)
+        if with_sidecar:
+            from stallscope.cli import sidecar_folder
+
+            sidecar_folder.write(folder)
     except OSError as error:
-        raise UsageError(f"cannot write the probe to {folder} ({error.strerror}). Choose a writable folder.") from None
+        reason = error.strerror or "a file could not be copied"
+        raise UsageError(
+            f"cannot write the probe to {folder} ({reason}). Choose a writable folder with room."
+        ) from None
     print(f"The probe is in {folder.absolute()}. Start vLLM with that folder on its PYTHONPATH.")
 
 
@@ -137,6 +135,22 @@ def explain(
     _conclude(explain(files), as_json)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def check(
+    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")],
+    vllm: Annotated[
+        str | None, typer.Option(help="Its release. By default, that of the command's environment.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List a launch's known bugs. Exits with 0 (none, or patched), 1 (exposed), 2 (bad usage) or 3 (cannot tell)."""
+    from stallscope.cli import check
+
+    with as_usage_error():
+        status = check.run(command, vllm, as_json=as_json)
+    raise typer.Exit(status)
+
+
 @app.command()
 def doctor(
     folder: Dir = None, state_dir: StateDir = None, token: Token = None, peers: Peers = None, on_hang: OnHang = None
@@ -165,6 +179,16 @@ def demo(
     diagnosis, caught = demo.run_demo(scenario)
     _show(diagnosis, as_json)
     raise typer.Exit(0 if caught else 1)
+
+
+@app.command()
+def selftest(as_json: Json = False) -> None:
+    """In vLLM's environment: try the probe on this machine's GPUs, or on gloo. Exits with 1 if a check fails."""
+    from stallscope.cli import selftest
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    raise typer.Exit(0 if selftest.run(as_json=as_json) else 1)
 
 
 @app.command()

@@ -9,10 +9,13 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from stallscope.cli import settings
-from stallscope.settings import Settings
+from stallscope.cli.errors import as_usage_error
+from stallscope.settings import Settings, check_for_a_sidecar
 
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")]
+Host = Annotated[
+    str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default. [env: STALLSCOPE_HOST]")
+]
+Port = Annotated[int | None, typer.Option(help="The port to listen on; 9828 by default. [env: STALLSCOPE_PORT]")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Dir = Annotated[Path | None, typer.Option("--dir", help="The folder of journals. [env: STALLSCOPE_DIR]")]
 StateDir = Annotated[Path | None, typer.Option(help="Where incidents are kept. [env: STALLSCOPE_STATE_DIR]")]
@@ -30,7 +33,8 @@ Peers = Annotated[
     ),
 ]
 OnHang = Annotated[
-    str | None, typer.Option(help="`report`, or `terminate` to end a proved hang. [env: STALLSCOPE_ON_HANG]")
+    str | None,
+    typer.Option(help="`report`, `terminate` (a proved hang) or `terminate-confirmed`. [env: STALLSCOPE_ON_HANG]"),
 ]
 Kills = Annotated[
     int | None, typer.Option(help="How often `terminate` may end one deployment. [env: STALLSCOPE_KILLS_PER_HOUR]")
@@ -46,8 +50,8 @@ class SidecarOptions(NamedTuple):
 
 
 def _sidecar_options(
-    host: Host = "127.0.0.1",
-    port: Port = 9828,
+    host: Host = None,
+    port: Port = None,
     folder: Dir = None,
     state_dir: StateDir = None,
     stall_seconds: Stall = None,
@@ -59,6 +63,8 @@ def _sidecar_options(
     kills_per_hour: Kills = None,
 ) -> SidecarOptions:
     chosen = settings.load(
+        host=host,
+        port=port,
         dir=folder,
         state_dir=state_dir,
         stall_seconds=stall_seconds,
@@ -68,7 +74,9 @@ def _sidecar_options(
         on_hang=on_hang,
         kills_per_hour=kills_per_hour,
     )
-    return SidecarOptions(host, port, chosen)
+    with as_usage_error():
+        check_for_a_sidecar(chosen)
+    return SidecarOptions(chosen.host, chosen.port, chosen)
 
 
 def with_sidecar_options(command: Callable[..., None]) -> Callable[..., None]:

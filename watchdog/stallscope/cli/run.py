@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stallscope.cli import probe_folder
 from stallscope.cli.child import Child
-from stallscope.settings import Settings
+from stallscope.settings import SECRETS, Settings
 from stallscope.watch.sidecar import Sidecar
 
 log = logging.getLogger("stallscope")
@@ -56,11 +56,13 @@ def _probe(settings: Settings) -> Iterator[str | None]:
 
 def _environment(folder: str | None, settings: Settings, supervisor: str) -> dict[str, str]:
     environment = {**os.environ, "STALLSCOPE_DIR": str(settings.dir), "STALLSCOPE_SUPERVISOR": supervisor}
+    environment.pop("STALLSCOPE_AUTOSTART", None)  # this is its sidecar
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
     if "VLLM_PLUGINS" in environment:  # when set, it leaves out every plugin that it does not name
         allowed = filter(None, (*environment["VLLM_PLUGINS"].split(","), "stallscope"))
         environment["VLLM_PLUGINS"] = ",".join(dict.fromkeys(allowed))
-    environment.pop("STALLSCOPE_TOKEN", None)
+    for name in SECRETS:
+        environment.pop(f"STALLSCOPE_{name.upper()}", None)
     return environment
 
 
@@ -70,7 +72,7 @@ def _start_sidecar(settings: Settings, supervisor: str, host: str, port: int) ->
     try:
         from stallscope.cli import serving
 
-        sidecar = serving.start_sidecar(settings, supervisor)
+        sidecar = serving.start_sidecar(settings, supervisor, address=(host, port))
         listener = serving.listen(host, port)
         threading.Thread(target=serving.serve, args=(sidecar, settings, listener), name="http", daemon=True).start()
     except OSError as error:

@@ -6,20 +6,31 @@ import gc
 import ipaddress
 import logging
 import resource
+import secrets
+import signal
 import socket
+import sys
+import threading
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from stallscope.cli import presence
+from stallscope.cli.errors import UsageError
+from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.peers import discovery
+from stallscope.peers.client import Address
 from stallscope.probeless.sampling import Attacher
 from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
+from stallscope.watch.canaries import Canaries
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
+from stallscope.watch.webhook import Webhook
+from stallscope_exporters import chat, report
 from stallscope_exporters.api import create_app
 
 log = logging.getLogger("stallscope")
@@ -30,7 +41,13 @@ _MAX_CONNECTIONS = 256
 _ACCEPTED_AT_ONCE = 64
 
 
-def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: bool = False) -> Sidecar:
+def start_sidecar(
+    settings: Settings,
+    supervisor: str | None = None,
+    *,
+    attach: bool = False,
+    address: tuple[str, int] = ("127.0.0.1", discovery.DEFAULT_PORT),
+) -> Sidecar:
     handler = logging.StreamHandler()
     handler.setFormatter(LineFormatter())
     log.addHandler(handler)
@@ -40,16 +57,63 @@ def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: 
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
     reader = SnapshotReader(JournalFolder(settings.dir, supervisor), settings.limits, peers)
-    tracker = IncidentTracker(IncidentStore(settings.state_dir / "incidents"), str(settings.dir))
+    store, page = IncidentStore(settings.state_dir / "incidents"), settings.page_url or _page_at(*address)
+    webhook = Webhook(settings.webhook_url, page, chat.text) if settings.webhook_url else None
+    tracker = IncidentTracker(store, str(settings.dir), webhook.tell if webhook else None)
     sidecar = Sidecar(
         reader,
         tracker,
-        terminates=settings.on_hang == "terminate",
+        terminates=settings.on_hang != "report",
+        ends_confirmed=settings.on_hang == "terminate-confirmed",
+        canaries=Canaries(settings.canary_url, settings.canary_token, settings.stall_seconds)
+        if settings.canary_url
+        else None,
+        webhook=webhook,
+        archive=BundleArchive(store, settings.bundle_url, report.for_a_bundle) if settings.bundle_url else None,
         kills_per_hour=settings.kills_per_hour,
         attacher=Attacher(settings.limits) if attach else None,
     )
     sidecar.start()
     return sidecar
+
+
+def run_alone(host: str, port: int, settings: Settings, *, attach: bool, is_autostarted: bool) -> None:
+    """Until a stop signal. Nobody is at hand to mend an autostarted sidecar, so that one makes do."""
+    listener = None
+    if is_autostarted:
+        presence.step_aside()
+    try:
+        listener = listen(host, port)
+    except OSError as error:
+        problem = f"cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port"
+        if not is_autostarted:
+            raise UsageError(f"{problem}.") from None
+        log.error("There is no HTTP, since it %s, with STALLSCOPE_HOST or STALLSCOPE_PORT.", problem)
+    if is_autostarted and listener and not settings.token and not _is_on_loopback(listener):
+        log.warning("There is no STALLSCOPE_TOKEN, so only the metrics and the health routes answer.")
+        settings = settings.model_copy(update={"token": secrets.token_hex()})
+    # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    sidecar = start_sidecar(settings, attach=attach, address=(host, listener.getsockname()[1] if listener else port))
+    try:
+        if is_autostarted:
+            presence.end_after_vllm(sidecar)
+        else:
+            presence.show(settings.dir)
+        if listener:
+            serve(sidecar, settings, listener)
+        else:
+            threading.Event().wait()
+    finally:
+        sidecar.stop()
+
+
+def _is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def _page_at(host: str, port: int) -> str:
+    return f"http://{Address(socket.gethostname() if host in ('0.0.0.0', '::', '') else host, port)}"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -59,7 +123,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None:
     """Until a stop signal if this is the main thread, and otherwise for ever."""
     host, port = listener.getsockname()[:2]
-    if not settings.token and not ipaddress.ip_address(host).is_loopback:
+    if not settings.token and not _is_on_loopback(listener):
         log.warning("Listening beyond loopback with no STALLSCOPE_TOKEN: anyone who reaches the port can read stacks.")
     log.info("Watching %s; see http://%s:%d/diagnose", settings.dir, f"[{host}]" if ":" in host else host, port)
     config = uvicorn.Config(
