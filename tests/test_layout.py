@@ -31,10 +31,16 @@ def homes(has):
 
 
 def test_vllms_names_are_spelt_out_only_where_a_new_release_would_be_added():
-    allowed = ("stallscope/vllm/", "stallscope/demo/", "stallscope_probe/hooks/vllm/", "stallscope_probe/patches/")
+    allowed = (
+        "stallscope/vllm/",
+        "stallscope/demo/",
+        "stallscope/selftest/",
+        "stallscope_probe/hooks/vllm/",
+        "stallscope_probe/patches/",
+        "stallscope_probe/bugs/",
+    )
     others = {
         "stallscope_probe/__init__.py",  # the logger's name
-        "stallscope_probe/bugs.py",
         "stallscope/cli/probe_folder.py",  # the entry point's group
         "stallscope_probe/moved.py",
     }

@@ -5,7 +5,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from tests.benchmarks import of_probe, of_sidecar, of_speed
+from tests.benchmarks import of_probe, of_recovery, of_sidecar, of_speed
 from tests.vllm import environments
 
 BENCHMARKS = {
@@ -21,12 +21,13 @@ BENCHMARKS = {
     "nodes": of_speed.nodes,
     "pid": of_speed.by_pid,
     "explain": of_speed.explain,
+    "recovery": of_recovery.recovery,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)
 if not BENCHMARKS.keys() >= set(names):
     sys.exit(f"Choose among: {' '.join(BENCHMARKS)}")
-if {"tokens", "hang", "pid"} & set(names):
+if {"tokens", "hang", "pid", "recovery"} & set(names):
     environments.build(environments.CURRENT)
 print("| figure | measured | target | met |\n|---|---|---|---|")
 broken = []

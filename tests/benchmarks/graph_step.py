@@ -1,6 +1,6 @@
 """`python graph_step.py COLLECTIVES` prints the seconds of a CUDA graph step without the probe's hooks and with them.
 
-Without a GPU the device does nothing, so only the host's time is left.
+Without a GPU the device and its driver do nothing, so only the host's time is left.
 """
 
 import contextlib
@@ -19,46 +19,38 @@ from stallscope_probe import register
 from stallscope_probe.hooks.torch import membership
 from stallscope_probe.hooks.vllm import process, roles
 from stallscope_probe.journal import layout
-from stallscope_probe.recording.lanes import Group
 from stallscope_probe.recording.state import SWITCHES
-from tests.gpu import devices
+from tests.gpu.ranks import stand_in
 from tests.vllm.plugins import switching
 
 STEPS, TURN = 4000, 50
-
-
-class NoDevice(devices.StandIn):
-    def _launch(self, work):
-        pass
-
-    def event(self):
-        return int
+HAS_GPU = torch.cuda.is_available()
 
 
 def set_forward_context():
     return contextlib.nullcontext()
 
 
-class CudaCommunicator:
-    cpu_group = object()
+class PyNcclCommunicator:
+    group, disabled = object(), False
 
-    def all_reduce(self, input_):
-        input_.add_(1)
+    def all_reduce(self, in_tensor):
+        in_tensor.add_(1)
 
 
 class Runner:
-    def __init__(self, device, collectives):
-        self.device, self.collectives = device, collectives
-        self.graph, self.hidden = torch.cuda.CUDAGraph(), torch.zeros(4096, device=device.name)
+    def __init__(self, collectives):
+        self.collectives, self.synchronize = collectives, torch.cuda.synchronize if HAS_GPU else int
+        self.graph, self.hidden = torch.cuda.CUDAGraph(), torch.zeros(4096, device="cuda" if HAS_GPU else "cpu")
 
     def _forward(self):
-        self.device.kernel(3.5e-3)
+        torch.cuda._sleep(int(3.5e-3 * stand_in.CYCLES_PER_SECOND))
         for _ in range(self.collectives):
-            CudaCommunicator().all_reduce(self.hidden)
+            PyNcclCommunicator().all_reduce(self.hidden)
 
     def _dummy_run(self, tokens):
         self._forward()
-        self.device.event()()
+        self.synchronize()
         self.graph.capture_begin()
         self._forward()
         self.graph.capture_end()
@@ -66,19 +58,21 @@ class Runner:
     def execute_model(self, tokens):
         with set_forward_context():
             self.graph.replay()
-        self.device.event()()
+        self.synchronize()
 
 
 def main(collectives):
-    device = (devices.Cuda if torch.cuda.is_available() else NoDevice)(0, None)
-    module = ModuleType("vllm.distributed.device_communicators.cuda_communicator")
-    module.CudaCommunicator, sys.modules[module.__name__] = CudaCommunicator, module
+    if not HAS_GPU:
+        stand_in.install_in_torch(SimpleNamespace(rank=0, capture=None, launch=id))
+    torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default stream
+    module = ModuleType("vllm.distributed.device_communicators.pynccl")
+    module.PyNcclCommunicator, sys.modules[module.__name__] = PyNcclCommunicator, module
     register()
     worker = Worker(SimpleNamespace(), 0)
     roles.adopt_worker(worker)
-    group = Group(process.current().journal, "tp", 2, 0, required=True)
-    membership.members[id(CudaCommunicator.cpu_group)] = group, "device"
-    worker.model_runner = Runner(device, collectives)
+    group = process.current().new_group("tp", 2, 0, required=True)
+    membership.members[id(PyNcclCommunicator.group)] = group, "device"
+    worker.model_runner = Runner(collectives)
     worker.compile_or_warm_up_model()
 
     seconds, output = ([], []), SchedulerOutput(1, {"request": 1})

@@ -16,14 +16,14 @@ import torch
 from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recording.lanes import Group
 from tests.benchmarks.rows import Row
-from tests.gpu.devices import build_stand_ins
+from tests.gpu import libraries
 from tests.processes import ranks
 from tests.vllm.plugins import switching
 from tests.vllm.servers import SPAWN, TP, Server
 
 STARTS, TURNS = 3, 100
-TOKENS, ROUNDS = 20, 300
-PROBE, FLIGHT_RECORDER, READING, NEITHER = ("on", 0), ("off", 2000), ("reads", 0), ("off", 0)
+TOKENS, ROUNDS = 10, 800
+PROBE, FLIGHT_RECORDER, IN_PYTHON, NEITHER = ("on", 0), ("off", 2000), ("python", 0), ("off", 0)
 
 
 @contextlib.contextmanager
@@ -59,15 +59,19 @@ def collective(folder):
         "communicator+gloo": "the same with a gloo all-reduce beneath it",
         "c10d": "a gloo all-reduce through c10d, with its wait",
     }
-    peer, floor, *figures = _added(
-        (FLIGHT_RECORDER, "c10d"), (READING, "c10d"), *((PROBE, action) for action in titles)
+    peer, *figures = _added(
+        (FLIGHT_RECORDER, "c10d"), *((kind, each) for each in titles for kind in (PROBE, IN_PYTHON))
     )
-    yield Row("time that the Flight Recorder adds to a gloo all-reduce", f"{peer:.1f} µs")
-    yield Row(
-        "the same for a Python hook that reads its arguments and call site, and records nothing", f"{floor:.1f} µs"
-    )
-    for title, added in zip(titles.values(), figures, strict=True):
-        yield Row(f"time that the probe adds to {title}", f"{added:.1f} µs", f"{peer / 2:.1f} µs", added <= peer / 2)
+    yield Row("time that the Flight Recorder adds to a gloo all-reduce", f"{peer:.2f} µs")
+    for (action, title), added, in_python in zip(titles.items(), figures[::2], figures[1::2], strict=True):
+        target = peer / (4 if action == "communicator" else 2)
+        measured = f"{added:.2f} µs ({in_python:.1f} in Python)"
+        yield Row(f"time that the probe adds to {title}", measured, f"{target:.2f} µs", added <= target)
+
+
+def _graph_step(collectives, path, driver):
+    with _program("graph_step.py", str(collectives), STALLSCOPE_PROBE=path, **driver) as program:
+        return [float(each) for each in program.stdout.read().split()[-2:]]
 
 
 def graph(folder):
@@ -79,16 +83,16 @@ def graph(folder):
         many < 1.25 * few,
     )
     has_gpu = torch.cuda.is_available()
-    driver = {} if has_gpu else {"LD_LIBRARY_PATH": str(build_stand_ins(folder))}
+    driver = {} if has_gpu else libraries.build(folder)
     for count in (1, 160) if has_gpu else (160,):
-        with _program("graph_step.py", str(count), **driver) as program:
-            bare, watched = map(float, program.stdout.read().split()[-2:])
+        (bare, watched), (bare_too, in_python) = (_graph_step(count, path, driver) for path in ("on", "python"))
         if has_gpu:
             title, added = f"a {1000 * bare:.1f} ms graph step with {count} collectives", watched / bare - 1
-            yield Row(title, f"{added:+.2%}", "+0.5 %", added <= 0.005)
+            yield Row(title, f"{added:+.2%} ({in_python / bare_too - 1:+.2%} in Python)", "+0.5 %", added <= 0.005)
         else:
             title = f"host time added to a graph step with {count} collectives, on a stand-in driver"
-            yield Row(title, f"{1e6 * (watched - bare):.1f} µs")
+            measured = f"{1e6 * (watched - bare):.1f} µs ({1e6 * (in_python - bare_too):.1f} in Python)"
+            yield Row(title, measured, "5 µs", watched - bare <= 5e-6)
     if not has_gpu:
         yield Row("a 3.5 ms graph step with 160 collectives", "not run: no GPU", "+0.5 %")
 
@@ -136,6 +140,6 @@ def tokens(folder):
     yield Row(
         "token rate under `stallscope run`, of that without",
         f"{ratio:.3f} ± {margin:.3f} of {bare:.0f} tokens/s",
-        "0.97",
-        ratio >= 0.97,
+        "0.99, within 0.01",
+        ratio >= 0.99 and margin < 0.01,
     )

@@ -16,6 +16,9 @@ import psutil
 from stallscope import rules
 from stallscope.peers import protocol, transit
 from stallscope.peers.answers import PeerAnswers
+from stallscope.peers.client import Address, PeerClient
+from stallscope.peers.discovery import PeerPoller, calm_seconds
+from stallscope.peers.mesh import neighbour_seconds
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
@@ -106,6 +109,29 @@ def _peer(stack, job, node, ranks):
     return f"127.0.0.1:{server.server_port}"
 
 
+def _seconds_to_a_proof(job, sidecar, culprit):
+    def has_finding():
+        for process in job.processes:
+            process.words[layout.HEARTBEAT] = time.monotonic_ns()
+        time.sleep(0.1)
+        return sidecar.incidents()
+
+    began = time.time()
+    for rank in job.ranks:
+        rank.opens().issue(site="attention", dtype="float16" if rank is culprit else "bfloat16").waits()
+    [incident] = sidecar.until(has_finding)
+    assert incident["verdict"] == "collective_mismatch"
+    return incident["opened"] - began
+
+
+def _ask_as_peers(stack, sidecar, count):
+    """With the real client, and as often as a sidecar asks: one is its neighbour."""
+    for number in range(count):
+        poller = PeerPoller(PeerClient(Address("127.0.0.1", sidecar.port), None))
+        poller.follow_every(calm_seconds(count) if number else neighbour_seconds(count))
+        stack.callback(setattr, poller, "has_left", True)
+
+
 def peers(folder):
     for count in (4, 32):
         with contextlib.ExitStack() as stack:
@@ -114,10 +140,13 @@ def peers(folder):
             job.turn = threading.Lock()
             addresses = [_peer(stack, job, node, job.ranks[8 * node :][:8]) for node in range(1, count + 1)]
             watching = stack.enter_context(Sidecar(folder / str(count), dir=job.folder, peers=",".join(addresses)))
+            _ask_as_peers(stack, watching, count)
             share, megabytes = _serve(job, watching, 20)
-        yield Row(
-            f"sidecar with {count} peers of 8 ranks, one group over all", f"{share:.1%} of a core, {megabytes:.0f} MB"
-        )
+            seconds = _seconds_to_a_proof(job, watching, job.ranks[8 * (count // 2 + 1)])
+        title = f"sidecar with {count} peers of 8 ranks, one group over all, answering them too"
+        target = ("5 %", share <= 0.05) if count == 32 else ()
+        yield Row(title, f"{share:.1%} of a core, {megabytes:.0f} MB", *target)
+        yield Row("from a mismatch on its farthest peer to its proof", f"{seconds:.1f} s")
 
 
 def _widened(scene, ranks):

@@ -1,5 +1,6 @@
-"""`python probe_cost.py on|off|reads` times one block of calls for each name of an action on its standard input."""
+"""`python probe_cost.py on|python|off` times one block of calls for each name of an action on its standard input."""
 
+import functools
 import os
 import sys
 import time
@@ -12,7 +13,7 @@ from stallscope.demo.worker import ModelRunner, SchedulerOutput, Worker
 from stallscope_probe import register
 from stallscope_probe.hooks.torch import graphs, membership
 from stallscope_probe.hooks.vllm import process, roles
-from stallscope_probe.recording.lanes import Group
+from stallscope_probe.recording import compiled
 from stallscope_probe.recording.state import SWITCHES
 
 DEPTH = 30  # frames above a collective in vLLM's Llama
@@ -59,40 +60,37 @@ class CudaCommunicator:
         self.beneath(input_)
 
 
+class PyNcclCommunicator:
+    group, disabled = None, False
+
+    def all_reduce(self, in_tensor):
+        in_tensor.add_(in_tensor)
+
+
 class CUDAGraph:
     capture_begin = capture_end = replay = lambda self: None
-
-
-def only_read():
-    """The least that any hook in Python must do: look at the tensor, the reduce op and two frames."""
-    allreduce, wait, usual = dist.ProcessGroup.allreduce, dist.Work.wait, dist.ReduceOp.SUM
-
-    def hooked(group, tensors, options):
-        site, caller = sys._getframe(8), sys._getframe(11)
-        _ = tensors[0].dtype, tensors[0].numel(), options.reduceOp == usual
-        _ = site.f_code, site.f_lasti, caller.f_code, caller.f_lasti
-        return allreduce(group, tensors, options)
-
-    dist.ProcessGroup.allreduce, dist.Work.wait = hooked, lambda work: wait(work)  # noqa: PLW0108
 
 
 def actions(probed):
     tensor, worker = torch.ones(1), Worker(SimpleNamespace(), 0)
     if probed:
-        module = ModuleType("vllm.distributed.device_communicators.cuda_communicator")
-        module.CudaCommunicator, sys.modules[module.__name__] = CudaCommunicator, module
+        for name, kind in (("cuda_communicator", CudaCommunicator), ("pynccl", PyNcclCommunicator)):
+            module = sys.modules[name] = ModuleType(name := f"vllm.distributed.device_communicators.{name}")
+            setattr(module, kind.__name__, kind)
+            in_file("/vllm/distributed/communicator.py", kind.all_reduce)
         register()
         graphs.watch(SimpleNamespace(CUDAGraph=CUDAGraph, is_current_stream_capturing=lambda: True))
         roles.adopt_worker(worker)
     # A group of one takes no time to talk, and the probe is made to record it.
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    group = CudaCommunicator.cpu_group = dist.group.WORLD
+    group = CudaCommunicator.cpu_group = PyNcclCommunicator.group = dist.group.WORLD
     if probed:
-        membership.members[id(group)] = Group(process.current().journal, "tp", 2, 0, required=True), "device"
+        membership.members[id(group)] = process.current().new_group("tp", 2, 0, required=True), "device"
     worker.model_runner = ModelRunner(None, None, None)
     worker.compile_or_warm_up_model()
     worker.model_runner.execute_model = lambda tokens: None
 
+    @functools.partial(in_file, "/vllm/distributed/communicator.py")
     def on_gloo(tensor):
         dist.all_reduce(tensor, group=group)
 
@@ -103,7 +101,7 @@ def actions(probed):
         graph = CUDAGraph()
         graph.capture_begin()
         for _ in range(collectives):
-            CudaCommunicator(id).all_reduce(tensor)
+            PyNcclCommunicator().all_reduce(tensor)
         graph.capture_end()
         return graph.replay
 
@@ -112,9 +110,9 @@ def actions(probed):
         return lambda: worker.execute_model(output)
 
     return {
-        "communicator": collective(CudaCommunicator(lambda x: x.add_(x)).all_reduce),
+        "communicator": collective(CudaCommunicator(PyNcclCommunicator().all_reduce).all_reduce),
         "communicator+gloo": collective(CudaCommunicator(on_gloo).all_reduce),
-        "c10d": collective(in_file("/vllm/distributed/communicator.py", on_gloo)),
+        "c10d": collective(on_gloo),
         **{f"replay-{count}": replay(count) for count in (1, 160)},
         **{f"step-{count}": step(count) for count in (1, 1024)},
     }
@@ -122,9 +120,9 @@ def actions(probed):
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # on two cores, gloo's hand-offs swamp the figure
-    if sys.argv[1] == "reads":
-        only_read()
-    known = actions(sys.argv[1] == "on")
+    os.environ["STALLSCOPE_PROBE"] = sys.argv[1]
+    known = actions(sys.argv[1] != "off")
+    assert sys.argv[1] != "on" or compiled.hot_path().twins, compiled.hot_path().reason
     for name in sys.stdin:
         took = microseconds(known[name.strip()])
         assert not any(switch.failure for switch in SWITCHES), "a hook that is off costs nothing"

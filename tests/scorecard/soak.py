@@ -15,6 +15,7 @@ import psutil
 from stallscope.cli import probe_folder
 from tests.monitoring import Monitoring
 from tests.processes import Job, Sidecar, free_port, ranks
+from tests.receivers import Receiver
 from tests.vllm import environments
 from tests.vllm.offline_ray import Cluster
 from tests.vllm.servers import DEV_MODE, DP, PP, RAY_TP, TRAINABLE, BareServer
@@ -27,9 +28,11 @@ LEAST_SECONDS, LEAST_STEPS = 1800, 50_000
 class Watch:
     """Asks the sidecar five times a second, and adds up the time in each status."""
 
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
-        self.sidecar = Sidecar(folder, port=self.port)
+    def __init__(self, folder, webhook):
+        self.folder, self.port, self.vllm_port = folder, free_port(), free_port()
+        self.settings = {"on_hang": "terminate-confirmed", "canary_url": f"http://127.0.0.1:{self.vllm_port}"}
+        self.settings |= {"port": self.port, "webhook_url": webhook.url, "bundle_url": (folder / "kept").as_uri()}
+        self.sidecar = Sidecar(folder, **self.settings)
         self.seconds, self.findings, self.is_over = collections.Counter(), set(), False
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -40,6 +43,8 @@ class Watch:
             with contextlib.suppress(httpx.TransportError):
                 diagnosis = self.sidecar.diagnose()
                 status = diagnosis["status"]
+                if any(each["phase"] == "serving" and not each["ready"] for each in diagnosis["deployments"]):
+                    status += ", not ready"
                 self.findings |= {(f["verdict"], f["confidence"], f["incident"]) for f in diagnosis["findings"]}
             self.seconds[status] += time.monotonic() - last
             last = time.monotonic()
@@ -47,7 +52,7 @@ class Watch:
 
     def restart_sidecar(self):
         self.sidecar.kill()
-        self.sidecar = Sidecar(self.folder, port=self.port)
+        self.sidecar = Sidecar(self.folder, **self.settings)
 
     def steps(self):
         return max(sum(rank["steps"].values()) for rank in ranks(self.sidecar.diagnose()))
@@ -105,7 +110,7 @@ def soak_layout(watch, name, chance, seconds):
 
 
 def serve(watch, name, chance, seconds, more):
-    folder, (model, flags), port, end = watch.folder, LAYOUTS[name], free_port(), time.monotonic() + seconds
+    folder, (model, flags), port, end = watch.folder, LAYOUTS[name], watch.vllm_port, time.monotonic() + seconds
     path = f"{folder / 'probe'}:{more.get('PYTHONPATH', environments.HERE / 'plugins')}"
     variables = {**more, "PYTHONPATH": path, "STALLSCOPE_DIR": folder / "journals", "FAULT_FOLDER": folder}
     variables["STALLSCOPE_DEPLOYMENT"] = "soak"
@@ -142,8 +147,9 @@ def serve(watch, name, chance, seconds, more):
 def run(folder, seed):
     chance, began = random.Random(seed), time.monotonic()
     probe_folder.write(folder / "probe")
-    watch = Watch(folder)
     with contextlib.ExitStack() as stack:
+        webhook = stack.enter_context(Receiver())
+        watch = Watch(folder, webhook)
         stack.callback(lambda: watch.sidecar.kill())  # noqa: PLW0108
         monitoring = Monitoring(stack, folder, watch.port)
         print("| layout | steps | sidecar's MB | rank0's MB, vLLM included |\n|---|---|---|---|", flush=True)
@@ -157,6 +163,7 @@ def run(folder, seed):
     print(f"\n{time.monotonic() - began:.0f} s, {steps} steps, {len(proofs)} proofs, {len(monitoring.pages)} pages.")
     print("Seconds in each status:", {status: round(seconds) for status, seconds in watch.seconds.items()})
     print(*(f"Incident: {each['summary']}" for each in stored), sep="\n")
-    return steps >= LEAST_STEPS and not (
-        proofs or monitoring.pages or watch.seconds["hung"] or watch.seconds["crashed"]
-    )
+    endings = watch.sidecar.log.count('"terminating"')
+    print(f"{endings} endings, {len(webhook.asked)} posts to the webhook.")
+    outages = [status for status in watch.seconds if status.startswith(("hung", "crashed"))]
+    return steps >= LEAST_STEPS and not (proofs or monitoring.pages or outages or endings)

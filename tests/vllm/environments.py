@@ -43,6 +43,7 @@ RECIPES = {
         variables={**_EAGER, "TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"},
     ),
     "0.27.1+cpu": Recipe(("nogpu.cpu_platform:install",), cpu_torch=True),
+    "0.25.1+cpu": Recipe(("nogpu.cpu_platform:install",)),
     "0.19.1+cpu": Recipe(("nogpu.cpu_platform:install",)),  # PyPI lacks the CPU build of its torch
     "0.6.3.post1": Recipe(("nogpu.v0:install",), variables=_EAGER),
     "0.9.2": Recipe(platform="nogpu.v0_late:platform", variables={**_EAGER, "VLLM_USE_V1": "0"}),
@@ -62,6 +63,7 @@ def variables(release):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("STALLSCOPE_", "VLLM_", "PYTHON"))}
     return {
         **inherited,
+        **{name: os.environ[name] for name in os.environ.keys() & {"STALLSCOPE_PROBE"}},  # to test the Python path
         **RECIPES[release].variables,
         "PATH": f"{folder(release) / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(HERE / "plugins"),

@@ -66,8 +66,10 @@ def diagnosis_of_hang(job):
 
 def patch_states(diagnosis):
     """Of the patches that have anything to do with this server."""
+    own = (each for each in diagnosis["patches"] if each["code"] != "other_config")
+    of_any_layout = ("shm-lost-wakeup", "kv-null-block", "dp-duplicate-resume")
     return {
-        each["id"]: each["state"] for each in diagnosis["patches"] if not each["reason"].startswith("the bug needs")
+        each["id"]: each["state"] for each in own if each["id"] not in of_any_layout or each["code"] != "other_release"
     }
 
 

@@ -98,7 +98,7 @@ def test_the_communicators_take_their_tensors_where_the_probe_looks(source):
 
     assert found.keys() >= {"CudaCommunicator.all_reduce", "PyNcclCommunicator.all_reduce"}
     for name, (parameters, call) in found.items():
-        for position, parameter in filter(None, (call.tensor, call.op, call.root)):
+        for position, parameter in filter(None, (call.tensor, call.op, call.root, call.sizes)):
             assert parameters[position] == parameter, name
 
 

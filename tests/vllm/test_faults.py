@@ -124,6 +124,7 @@ def test_a_skipped_all_reduce_is_traced_back_to_the_call(tmp_path, rank, flags):
 
 
 @ON_EACH_RANK
+@pytest.mark.thorough
 def test_a_wrong_size_makes_gloo_abort(tmp_path, rank, flags):
     with Server(tmp_path, flags, faults=True) as server:
         inject(server, "wrong_size", rank, after=7)
@@ -172,6 +173,7 @@ def test_a_worker_that_raises(tmp_path, rank, flags):
         finding = server.first_finding()
         assert gist(finding) == ("rank_failed", "proved", [f"rank{rank}"])
         assert "ArithmeticError in _in_all_reduce" in finding["summary"]
+        assert finding["known_bug"] == (None, "worker-error-unreported")[rank]
         if rank == 0:  # only this rank's error reaches the engine
             assert_crash_is_explained(server, finding)
         else:
@@ -180,7 +182,18 @@ def test_a_worker_that_raises(tmp_path, rank, flags):
             assert len(server.stored_incidents()) == 1
 
 
+def test_an_error_in_a_workers_output_thread_is_that_workers(tmp_path):
+    with Server(tmp_path, TP_ASYNC, faults=True) as server:
+        inject(server, "raise_in_output", 0, after=3)
+
+        finding = server.first_finding()
+        assert gist(finding) == ("rank_failed", "proved", ["rank0"])
+        assert "AcceleratorError in get_output" in finding["summary"]
+        assert_crash_is_explained(server, finding)
+
+
 @ON_EACH_RANK
+@pytest.mark.thorough
 def test_a_worker_that_is_killed(tmp_path, rank, flags):
     with Server(tmp_path, flags, faults=True, variables=SPAWN if rank else None) as server:
         inject(server, "sigkill", rank, after=7)
@@ -190,6 +203,7 @@ def test_a_worker_that_is_killed(tmp_path, rank, flags):
         assert_crash_is_explained(server, finding)
 
 
+@pytest.mark.thorough
 def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
     with Server(tmp_path, TP_ASYNC, faults=True, stall_seconds=2, hang_seconds=4) as server:
         pids = {name: process["pid"] for name, process in by_name(server.diagnose()).items()}

@@ -110,10 +110,11 @@ def test_outputs_are_those_of_a_server_without_the_probe(tmp_path):
 @pytest.mark.parametrize(
     ("model", "layout", "group", "ends_itself"),
     [
-        pytest.param("llama", "tensor_parallel_size", "tp", False, marks=pytest.mark.thorough),
+        ("llama", "tensor_parallel_size", "tp", False),
         ("moe", "data_parallel_size", "dp", True),
     ],
 )
+@pytest.mark.thorough
 def test_the_external_launcher_is_healthy(tmp_path, model, layout, group, ends_itself):
     llm = {
         layout: 2,

@@ -49,6 +49,8 @@ def test_every_hooked_name_and_parameter_is_the_wheels(tmp_path, release):
     if release == CURRENT:
         assert present.keys() >= {*CALLS, *(f"{releases.MOE_KERNEL}.{name}" for name in releases.MOE_CALLS)}
     for name in CALLS.keys() & present.keys():
-        for position, parameter in filter(None, (CALLS[name].tensor, CALLS[name].op, CALLS[name].root)):
+        for position, parameter in filter(
+            None, (CALLS[name].tensor, CALLS[name].op, CALLS[name].root, CALLS[name].sizes)
+        ):
             actual = present[name]["takes"][position]
             assert OLDER_NAMES.get((name, actual), actual) == parameter, name

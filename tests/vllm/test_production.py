@@ -20,9 +20,10 @@ pytestmark = pytest.mark.release(CURRENT)
 
 def dashboard_queries(deployment):
     for file in (ROOT / "dashboards" / "grafana").iterdir():
-        for panel in json.loads(file.read_text())["panels"]:
-            expr = panel["targets"][0]["expr"].replace("$deployment", deployment).replace("$__rate_interval", "1m")
-            yield panel["title"], expr
+        shown = json.loads(file.read_text())["panels"]
+        for panel in (each for top in shown for each in top.get("panels", [top])):
+            for expr in (target["expr"].replace("$deployment", deployment) for target in panel["targets"]):
+                yield panel["title"], expr.replace("$__rate_interval", "1m").replace("$instance", ".*")
 
 
 @NEEDS_ROOT

@@ -108,9 +108,9 @@ def _in_all_reduce(all_reduce, group, tensor):
         case "sigstop":
             os.kill(os.getpid(), signal.SIGSTOP)
         case "break_probe":
-            from stallscope_probe.recording import recorder
+            from stallscope_probe.hooks.torch.membership import members
 
-            recorder.locate = None
+            members.update(dict.fromkeys(members, "broken"))
     return all_reduce(group, tensor)
 
 
@@ -196,8 +196,48 @@ def _in_busy_loop(run, engine):
     return run(engine)
 
 
+def _in_notify(notify, condition):
+    return None if _is_due("lose_wakeup", rank=0) else notify(condition)
+
+
+def _in_handle_request(handle, engine, kind, request):
+    """A resume that reaches this engine only after a request has."""
+
+    def hand_over_later():
+        while not engine.engines_running:
+            time.sleep(0.01)
+        engine.input_queue.put((kind, request))
+
+    if (
+        kind.name == "UTILITY"
+        and request[2] == "resume_scheduler"
+        and _is_due("delay_resume", rank=engine.engine_index)
+    ):
+        return threading.Thread(target=hand_over_later, daemon=True).start()
+    return handle(engine, kind, request)
+
+
 def _in_enqueue_output(enqueue, *args):
     return None if _is_due("lose_reply") else enqueue(*args)
+
+
+def _in_sample_tokens(sample, *args, **kwargs):
+    output = sample(*args, **kwargs)
+    return _failing_output() if _is_due("raise_in_output") else output
+
+
+def _failing_output():
+    """As a GPU's does after an illegal memory access, when the output thread waits for its copy."""
+    from vllm.v1.outputs import AsyncModelRunnerOutput
+
+    class Output(AsyncModelRunnerOutput):
+        def get_output(self):
+            raise torch.AcceleratorError("SECRET-IN-A-MESSAGE")
+
+        def get_kv_connector_output(self):
+            return None
+
+    return Output()
 
 
 def _around(owner, name, fault):
@@ -217,6 +257,7 @@ def _around(owner, name, fault):
 def install():
     if "FAULT_FOLDER" not in os.environ:
         return
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
     from vllm.distributed.parallel_state import GroupCoordinator
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -229,9 +270,12 @@ def install():
     _around(GroupCoordinator, "all_reduce", _in_all_reduce)
     _around(GroupCoordinator, "all_gather", _in_all_gather)
     _around(Worker, "execute_dummy_batch", _in_dummy_batch)
+    _around(Worker, "sample_tokens", _in_sample_tokens)
     _around(CPUWorker, "init_device", _in_init_device)
     _around(KVCacheManager, "allocate_slots", _in_allocate_slots)
     _around(EngineCoreProc, "run_busy_loop", _in_busy_loop)
+    _around(EngineCoreProc, "_handle_client_request", _in_handle_request)
+    _around(SpinCondition, "notify", _in_notify)
     _around(EngineCore, "preprocess_add_request", _in_convert)
     _around(Scheduler, "add_request", _in_add_request)
     _around(MsgpackEncoder, "encode_into", _in_encode_into)

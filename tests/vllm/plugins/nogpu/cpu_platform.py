@@ -1,4 +1,4 @@
-"""What vLLM's CPU platform lacks and its GPU platform has: MoE with DP, async scheduling, and forked workers."""
+"""What vLLM's CPU platform lacks and its GPU platform has: MoE with DP, async scheduling, sleep, and forked workers."""
 
 import os
 
@@ -28,6 +28,7 @@ def install():
     from vllm.platforms.cpu import CpuPlatform
 
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+    CpuPlatform.is_sleep_mode_available = lambda platform: True
     check = CpuPlatform.check_and_update_config.__func__
 
     def keep_choices(platform, config):
