@@ -44,7 +44,8 @@ class Watch:
                 diagnosis = self.sidecar.diagnose()
                 status = diagnosis["status"]
                 if any(each["phase"] == "serving" and not each["ready"] for each in diagnosis["deployments"]):
-                    status += ", not ready"
+                    has_served = any(rank["steps"]["real"] for rank in ranks(diagnosis))
+                    status += ", drained" if has_served else ", yet to listen"
                 self.findings |= {(f["verdict"], f["confidence"], f["incident"]) for f in diagnosis["findings"]}
             self.seconds[status] += time.monotonic() - last
             last = time.monotonic()
@@ -165,5 +166,5 @@ def run(folder, seed):
     print(*(f"Incident: {each['summary']}" for each in stored), sep="\n")
     endings = watch.sidecar.log.count('"terminating"')
     print(f"{endings} endings, {len(webhook.asked)} posts to the webhook.")
-    outages = [status for status in watch.seconds if status.startswith(("hung", "crashed"))]
+    outages = [status for status in watch.seconds if status.startswith(("hung", "crashed")) or "drained" in status]
     return steps >= LEAST_STEPS and not (proofs or monitoring.pages or outages or endings)
