@@ -22,7 +22,7 @@ from tests.vllm.plugins import switching
 from tests.vllm.servers import SPAWN, TP, Server
 
 STARTS, TURNS = 3, 100
-TOKENS, ROUNDS = 10, 800
+TOKENS, ROUNDS = 10, 1600
 PROBE, FLIGHT_RECORDER, IN_PYTHON, NEITHER = ("on", 0), ("off", 2000), ("python", 0), ("off", 0)
 
 
