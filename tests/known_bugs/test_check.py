@@ -255,3 +255,15 @@ def test_a_sidecar_that_terminates_warns_once_of_a_restart_that_may_hang(a_job, 
 
 def test_the_docs_list_the_bugs_of_the_table():
     assert page.FILE.read_text() == page.text(), "run: python -m tests.known_bugs.page"
+
+
+@pytest.mark.parametrize(
+    ("probe", "exposure"),
+    [("on", "patched"), ("python", "patched"), *((off, "exposed") for off in ("off", "false", "No", "0"))],
+)
+def test_a_probe_that_is_turned_off_patches_nothing(probe, exposure):
+    launch = [f"STALLSCOPE_PROBE={probe}", "STALLSCOPE_PATCHES=auto", "vllm", "serve", "dense", "-tp", "2"]
+
+    result = CliRunner().invoke(app, ["check", "--json", "--vllm", "0.25.1", "--", *launch])
+
+    assert {each["id"]: each["exposure"] for each in json.loads(result.stdout)["bugs"]}["shm-lost-wakeup"] == exposure

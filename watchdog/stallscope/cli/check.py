@@ -17,6 +17,7 @@ from stallscope.model.finding import BugExposure
 from stallscope.model.snapshot import Config
 from stallscope.vllm import command_line, exposure, launch_config, processes
 from stallscope_exporters.report import plain
+from stallscope_probe import is_turned_off
 from stallscope_probe.bugs import BUGS, Exposure, choice
 from stallscope_probe.bugs.entry import release_of
 
@@ -66,7 +67,7 @@ def _lines(found: Sequence[BugExposure], version: str | None) -> Iterator[str]:
 def _patched(config: Config, version: str | None, variables: Mapping[str, str]) -> dict[str, str]:
     """The patches that the probe would put on wherever their bug turns out to apply."""
     release, plugins = release_of(version), variables.get("VLLM_PLUGINS", "stallscope").split(",")
-    if not release or variables.get("STALLSCOPE_PROBE", "").strip().lower() == "off" or "stallscope" not in plugins:
+    if not release or is_turned_off(variables.get("STALLSCOPE_PROBE")) or "stallscope" not in plugins:
         return {}
     ranks_may_join = config.get("elastic_ep") or config.get("fault_tolerance")
     return {
