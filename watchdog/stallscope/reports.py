@@ -18,7 +18,7 @@ from stallscope.model.diagnosis import (
 )
 from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
-from stallscope.rules import coverage, messages, occupied, whereabouts
+from stallscope.rules import coverage, messages, occupied, serving, whereabouts
 from stallscope.vllm import exposure, known_bugs
 from stallscope_probe.journal.codes import Coded, PatchReason, code_of
 
@@ -139,7 +139,7 @@ def _deployment(assessment: Assessment, spots: tuple[str, ...]) -> DeploymentRep
 
 
 def _is_ready(assessment: Assessment) -> bool:
-    by_status = assessment.status not in (Status.HUNG, Status.CRASHED, Status.STARTING)
+    by_status = assessment.status not in serving.NEVER_READY
     return by_status if assessment.is_ready is None else assessment.is_ready
 
 
@@ -152,9 +152,8 @@ def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> 
         return side.id, None if assessment.findings else process.origin
 
     shown = deployment.processes if with_peers else deployment.local
-    for process, side in (
-        (p, side) for p in (deployment.processes if assessment.findings else shown) for side in p.groups if side.id
-    ):
+    compared = deployment.processes if assessment.findings else shown
+    for process, side in ((each, side) for each in compared for side in each.groups if side.id):
         leaders[peers(process, side)] = max(side.issued, leaders.get(peers(process, side), 0))
     edges = assessment.context.graph.edges if with_peers else {}
     for process in shown:

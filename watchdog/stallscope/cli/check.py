@@ -18,7 +18,7 @@ from stallscope.model.snapshot import Config
 from stallscope.vllm import command_line, exposure, launch_config, processes
 from stallscope_exporters.report import plain
 from stallscope_probe import is_turned_off
-from stallscope_probe.bugs import BUGS, Exposure, choice
+from stallscope_probe.bugs import BUGS, Exposure, choice, facts
 from stallscope_probe.bugs.entry import release_of
 
 _MAX_FILE_BYTES = 8 << 20
@@ -69,13 +69,12 @@ def _patched(config: Config, version: str | None, variables: Mapping[str, str]) 
     release, plugins = release_of(version), variables.get("VLLM_PLUGINS", "stallscope").split(",")
     if not release or is_turned_off(variables.get("STALLSCOPE_PROBE")) or "stallscope" not in plugins:
         return {}
-    ranks_may_join = config.get("elastic_ep") or config.get("fault_tolerance")
     return {
         bug.id: "stallscope's patch ends it, provided that vLLM runs with the probe."
         for bug in BUGS
         if choice.is_chosen(bug, variables.get("STALLSCOPE_PATCHES", ""))
         if bug.exposure(version, config.get("runner")) is Exposure.AFFECTED
-        if bug.patch_is_local or not ranks_may_join
+        if bug.patch_is_local or not facts.groups_may_change(config)
         if not bug.patch_is_refused(config, release)
     }
 

@@ -7,6 +7,7 @@ from stallscope.model.finding import ADVICE, PROOFS, Confidence, Divergence, Fin
 from stallscope.model.snapshot import Member, Operation, Process, Step
 from stallscope.rules import culprits, messages
 from stallscope.rules.context import Cause, RuleContext
+from stallscope_probe.bugs import facts
 
 
 def cause(
@@ -19,8 +20,7 @@ def cause(
     waiting: Iterable[str] = (),
     divergence: Divergence | None = None,
 ) -> Cause:
-    config = context.now.identity.config
-    groups_may_change = config.get("fault_tolerance") or config.get("elastic_ep")
+    groups_may_change = facts.groups_may_change(context.now.identity.config)
     confidence = Confidence.PROVED if verdict in PROOFS and not groups_may_change else Confidence.SUSPECTED
     named = in_order(blamed)
     finding = Finding(

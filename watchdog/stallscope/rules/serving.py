@@ -10,6 +10,8 @@ from stallscope.rules import status as statuses
 from stallscope.rules.context import RuleContext
 from stallscope.rules.verdicts import frontend_stalled
 
+NEVER_READY = (Status.HUNG, Status.CRASHED, Status.STARTING)
+
 # How long after its engines an API server may take to listen. A server that is no uvicorn is never seen to.
 _LISTENING_SECONDS = 30.0
 # Longer than a profiler pauses a process.
@@ -18,7 +20,7 @@ _STOPPED_SECONDS = 1.5
 
 def is_ready(context: RuleContext, findings: Sequence[Finding], status: Status) -> bool:
     """A mistake here is cheap to undo, so a suspicion is enough."""
-    if status in (Status.HUNG, Status.CRASHED, Status.STARTING) or _has_yet_to_listen(context):
+    if status in NEVER_READY or _has_yet_to_listen(context):
         return False
     if context.canary and context.canary.result == "answered":
         return True

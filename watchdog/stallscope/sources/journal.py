@@ -232,7 +232,7 @@ class JournalFile:
             self._channels_as_of, self._known_channels = as_of, {}
         channels = []
         for lane in self.facts.channels:
-            word = layout.FIRST_LANE_WORD + layout.LANE_WORDS * lane
+            word = layout.lane_word(lane)
             counts, known = words[word : word + 3], self._known_channels.get(lane)
             if known is None or known[0] != counts:
                 known = self._known_channels[lane] = counts, self._channel(lane, counts)

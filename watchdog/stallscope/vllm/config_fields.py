@@ -5,10 +5,12 @@ import re
 from stallscope.vllm import launch_config
 from stallscope_probe.bugs import facts
 
-_SIZES = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
 _GIVEN = r"""["']?\s{0,16}[=: ]\s{0,16}["']?"""
 _NUMBERS = {
-    **{short: re.compile(rf"(?:(?<![a-z]_){name}|\s-{short}){_GIVEN}(\d{{1,4}})") for short, name in _SIZES.items()},
+    **{
+        short: re.compile(rf"(?:(?<![a-z]_){name}|\s-{short}){_GIVEN}(\d{{1,4}})")
+        for short, name in launch_config.SIZES.items()
+    },
     "spec_tokens": re.compile(rf"num_spec(?:ulative)?_tokens{_GIVEN}(\d{{1,4}})"),
     "draft_tp": re.compile(rf"draft_tensor_parallel_size{_GIVEN}(\d{{1,4}})"),
 }

@@ -63,6 +63,11 @@ def is_output_rank(rank: int, config: Config) -> bool:
     return rank % size == size - size // int(config.get("pp", 1))
 
 
+def groups_may_change(config: Config) -> bool:
+    """Ranks may join or leave while it serves."""
+    return bool(config.get("elastic_ep") or config.get("fault_tolerance"))
+
+
 def derived(config: Config, version: str | None) -> Config:
     """The config, with what follows from it on this release."""
     release = release_of(version)

@@ -38,5 +38,5 @@ def count(vote: Vote, store: Callable[[], Any], voters: Callable[[], int], apply
             reason = f"only {ready} of {ranks} ranks would apply it; give all the same vLLM and STALLSCOPE_PATCHES"
             decision = gate.decided("refused", PatchReason.RANKS_DIFFER, reason)
     except Exception as error:
-        decision = gate.decided("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
+        decision = gate.failed_to_apply(error)
     gate.announce(vote.bug, decision)

@@ -45,7 +45,7 @@ def decide(bug: Bug, config: Config, check_shape: Callable[[], object]) -> Decis
     if exposure is Exposure.UNKNOWN and bug.id not in named:
         reason = f"{version!r} is no release that was examined; name the patch in STALLSCOPE_PATCHES to apply it"
         return decided("refused", PatchReason.UNKNOWN_RELEASE, reason)
-    if not bug.patch_is_local and (config.get("elastic_ep") or config.get("fault_tolerance")):
+    if not bug.patch_is_local and facts.groups_may_change(config):
         reason = "with elastic EP or fault tolerance, a rank that lacks the patch could join later"
         return decided("refused", PatchReason.RANKS_MAY_JOIN, reason)
     return decided("applied", PatchReason.AFFECTED, bug.patch[:1].lower() + bug.patch[1:].rstrip("."))
@@ -58,15 +58,16 @@ def is_chosen(bug: Bug) -> bool:
 def put_on(bug: Bug, config: Config, check_shape: Callable[[], object], apply: Callable[[], object]) -> None:
     """For a patch that each process decides on by itself. Never raises."""
     decision = decide(bug, config, check_shape)
-    announce(bug, applied(decision, apply) if decision.state == "applied" else decision)
+    if decision.state == "applied":
+        try:
+            apply()
+        except Exception as error:
+            decision = failed_to_apply(error)
+    announce(bug, decision)
 
 
-def applied(decision: Decision, apply: Callable[[], object]) -> Decision:
-    try:
-        apply()
-    except Exception as error:
-        return decided("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
-    return decision
+def failed_to_apply(error: Exception) -> Decision:
+    return decided("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
 
 
 def announce(bug: Bug, decision: Decision) -> None:

@@ -113,18 +113,16 @@ def unwrap(raw: str) -> Line:
     rank = ranks.get("rank") or ranks.get("default")
     host = next((each[2] for each in processes if each[2]), "")
     who = Who(title, int(pid) if pid else None, host, int(rank) if rank else None)
-    return Line(text.strip().strip("│`").strip(), who, _seconds(head), _stamp(head))
+    own_time = _TIME.search(head)
+    return Line(text.strip().strip("│`").strip(), who, _seconds(own_time) if own_time else None, _stamp(head, own_time))
 
 
-def _stamp(head: str) -> float | None:
-    own = _TIME.search(head)
+def _stamp(head: str, own: re.Match[str] | None) -> float | None:
     stamps = _STAMP.findall(head[: own.start()] if own and re.search(r"[A-Z] +$", head[: own.start()]) else head)
     return (int(stamps[-1][0]) * 60 + int(stamps[-1][1])) * 60 + int(stamps[-1][2]) if stamps else None
 
 
-def _seconds(head: str) -> float | None:
+def _seconds(found: re.Match[str]) -> float:
     """By vLLM's own clock, since a wrapper's may differ from it by hours."""
-    if (found := _TIME.search(head)) is None:
-        return None
     month, day, hours, minutes, seconds = (int(each) for each in found.groups() if each)
     return (((sum(_MONTH_DAYS[: max(0, month - 1)]) + day - 1) * 24 + hours) * 60 + minutes) * 60 + seconds
