@@ -42,7 +42,6 @@ def test_vllms_names_are_spelt_out_only_where_a_new_release_would_be_added():
     others = {
         "stallscope_probe/__init__.py",  # the logger's name
         "stallscope/cli/probe_folder.py",  # the entry point's group
-        "stallscope_probe/moved.py",
     }
 
     found = homes(lambda text: any(OF_VLLM.search(each) for each in strings(ast.parse(text))))

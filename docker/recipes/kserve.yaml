@@ -8,7 +8,7 @@ spec:
     labels: {stallscope/watch: "true"}
     initContainers:
       - name: stallscope-probe
-        image: registry.example/stallscope:0.2.0
+        image: registry.example/stallscope:0.3.0
         command: [sh, -c, "stallscope install-probe --with-sidecar /opt/stallscope-probe || true"]  # vLLM starts in any case
         resources: {requests: {cpu: 500m, memory: 256Mi}, limits: {cpu: 500m, memory: 256Mi}}
         securityContext:

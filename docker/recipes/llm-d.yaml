@@ -10,7 +10,7 @@ decode:
   parallelism: {tensor: 8, data: 2, dataLocal: 1, workers: 2}
   initContainers:
     - name: stallscope-probe
-      image: registry.example/stallscope:0.2.0
+      image: registry.example/stallscope:0.3.0
       command: [sh, -c, "stallscope install-probe --with-sidecar /opt/stallscope-probe || true"]  # vLLM starts in any case
       resources: {requests: {cpu: 500m, memory: 256Mi}, limits: {cpu: 500m, memory: 256Mi}}
       securityContext:

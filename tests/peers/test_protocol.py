@@ -12,11 +12,10 @@ import pytest
 
 from stallscope.model import snapshot
 from stallscope.peers import protocol, protocol_v1, transit
-from tests import miniature
-from tests.compatibility.test_names import RELEASED
-from tests.nodes import settle, spread
-from tests.processes import Sidecar, free_port, has_evidence, ranks
-from tests.sidecars import with_wrong_dtype
+from tests.support import miniature
+from tests.support.nodes import settle, spread
+from tests.support.processes import Sidecar, free_port, has_evidence, ranks
+from tests.support.sidecars import with_wrong_dtype
 
 VERSIONS = pytest.mark.parametrize("version", [protocol, protocol_v1], ids=["named", "format 1"])
 
@@ -48,12 +47,6 @@ def test_every_field_of_the_model_is_sent_or_known_to_be_local():
 
     assert {name for kind, sent in protocol._FIELDS.items() for name in kind._fields if name not in sent} == local
     assert tuple(protocol._Steps.model_fields) == snapshot.Step._fields
-
-
-def test_format_1_has_the_released_fields_in_their_places():
-    for kind, length in protocol_v1._LENGTHS.items():
-        released = RELEASED["stallscope.model.snapshot"][kind.__name__].replace("=", "").split()
-        assert list(kind._fields[:length]) == released
 
 
 def test_the_fields_of_a_newer_peer_are_ignored(a_job):

@@ -1,7 +1,5 @@
 """The sidecar: reads the probes' journals, compares the ranks, and reports."""
 
-from stallscope_probe import __version__, forwarding
-
-forwarding.adapt_on_import()
+from stallscope_probe import __version__
 
 __all__ = ["__version__"]

@@ -2,14 +2,10 @@
 
 import os
 
-from stallscope_probe import forwarding
-
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A child of vLLM's logger, so that the probe's lines have vLLM's format and destination.
 LOGGER = "vllm.stallscope"
-
-forwarding.install()
 
 
 def is_turned_off(setting: str | None) -> bool:

@@ -4,4 +4,4 @@ kind: Kustomization
 resources: [vllm.yaml]
 components: [../base]
 images:
-  - {name: stallscope, newName: registry.example/stallscope, newTag: 0.2.0}  # where you pushed docker/Dockerfile's image
+  - {name: stallscope, newName: registry.example/stallscope, newTag: 0.3.0}  # where you pushed docker/Dockerfile's image
