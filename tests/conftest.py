@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.simulation import Job
+from tests.support.simulation import Job
 from tests.vllm import environments
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it

@@ -17,7 +17,7 @@ from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recording.lanes import Group
 from tests.benchmarks.rows import Row
 from tests.gpu import libraries
-from tests.processes import ranks
+from tests.support.processes import ranks
 from tests.vllm.plugins import switching
 from tests.vllm.servers import SPAWN, TP, Server
 

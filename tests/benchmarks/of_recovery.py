@@ -10,7 +10,7 @@ import httpx
 
 from stallscope.cli import probe_folder
 from tests.benchmarks.rows import Row
-from tests.processes import HTTP, Job, Sidecar, answers, free_port, until
+from tests.support.processes import HTTP, Job, Sidecar, answers, free_port, until
 from tests.vllm import environments
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, START_SECONDS, TP_ASYNC, Client
 

@@ -23,8 +23,8 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
 from tests.benchmarks.rows import Row
-from tests.processes import Sidecar
-from tests.simulation import Job
+from tests.support.processes import Sidecar
+from tests.support.simulation import Job
 
 SECONDS = 20
 

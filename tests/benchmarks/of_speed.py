@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from tests.benchmarks.rows import Row
-from tests.monitoring import Monitoring
 from tests.peers import two_nodes
 from tests.probeless.explaining import SAMPLES
-from tests.processes import STALLSCOPE, Job, has_evidence, ranks, stallscope
+from tests.support.monitoring import Monitoring
+from tests.support.processes import STALLSCOPE, Job, has_evidence, ranks, stallscope
 from tests.vllm import environments, known_bugs
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, TP, Server
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from stallscope import api
-from tests import miniature
-from tests.cli.test_run_as_parent import JOINS
 from tests.probeless.explaining import SAMPLES, files_of
-from tests.processes import Sidecar, free_port, has_evidence
+from tests.support import miniature
+from tests.support.miniature import JOINS
+from tests.support.processes import Sidecar, free_port, has_evidence
 
 pytestmark = pytest.mark.slow
 

@@ -9,21 +9,10 @@ import psutil
 import pytest
 
 from stallscope import settings
-from tests import miniature
-from tests.processes import HTTP, Sidecar, answers, free_port, has_evidence, stallscope, until
+from tests.support import miniature
+from tests.support.processes import HTTP, Sidecar, answers, free_port, has_evidence, sidecars, stallscope, until
 
 pytestmark = pytest.mark.slow
-
-
-def sidecars(folder):
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if "--autostarted" in process.cmdline() and process.environ().get("STALLSCOPE_DIR") == str(
-                folder / "journals"
-            ):
-                found += [process] * (process.name() != "sh")
-    return found
 
 
 @pytest.fixture

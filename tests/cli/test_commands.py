@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
+from tests.support.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from tests.processes import Sidecar
+from tests.support.processes import Sidecar
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +76,7 @@ def test_the_demo_runs_and_run_catches_a_hang(tmp_path, source):
         'for rank in 0 1; do python -m stallscope.demo.rank skipped-all-reduce $rank "$PWD/store" 0 <&0 & done; wait'
     )
     env = {**os.environ, "PATH": f"{venv / 'bin'}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
-    with mock.patch("tests.processes.STALLSCOPE", venv / "bin" / "stallscope"):
+    with mock.patch("tests.support.processes.STALLSCOPE", venv / "bin" / "stallscope"):
         sidecar = Sidecar(tmp_path / "run", ["bash", "-c", f"sleep 600 | {{ {ranks}; }}"], env)
     with sidecar:
         assert sidecar.status_becomes("hung", 90)["findings"][0]["culprits"] == ["rank1"]

@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 
 from stallscope.evidence.gather import Evidence
-from tests import miniature
-from tests.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
-from tests.sidecars import SteppedSidecar
+from tests.support import miniature
+from tests.support.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
+from tests.support.sidecars import SteppedSidecar
 
 pytestmark = pytest.mark.slow
 

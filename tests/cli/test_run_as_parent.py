@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
-from tests.namespaces import NEEDS_ROOT
-from tests.processes import STALLSCOPE, Sidecar
+from tests.support.miniature import JOINS
+from tests.support.namespaces import NEEDS_ROOT
+from tests.support.processes import STALLSCOPE, Sidecar
 
 pytestmark = pytest.mark.slow
 
@@ -23,15 +24,6 @@ if sys.argv[1:]:
 print("up", flush=True)
 while (number := signal.sigwait({signal.SIGINT, signal.SIGWINCH, signal.SIGRTMIN, signal.SIGTERM})) != signal.SIGTERM:
     print("got", int(number), flush=True)
-"""
-
-JOINS = """
-import sys, time
-from types import SimpleNamespace
-from stallscope_probe.hooks.vllm import roles
-roles.adopt_front_end(SimpleNamespace())
-roles.adopt_worker(type("Worker", (), {"compile_or_warm_up_model": id, "execute_model": id})())
-print("joined", flush=True)
 """
 
 

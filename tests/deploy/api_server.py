@@ -7,7 +7,7 @@ import subprocess
 
 import yaml
 
-from tests.processes import Job, free_port, until
+from tests.support.processes import Job, free_port, until
 
 
 class ApiServer:

@@ -14,8 +14,7 @@ import pytest
 import yaml
 
 from tests.deploy.api_server import ApiServer
-from tests.deploy.test_files import ROOT, output
-from tests.processes import until
+from tests.support.processes import ROOT, output, until
 
 pytestmark = [pytest.mark.slow, *(pytest.mark.needs(each) for each in ("kube-apiserver", "helm", "kustomize"))]
 

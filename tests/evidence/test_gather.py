@@ -7,7 +7,7 @@ import pytest
 from stallscope.evidence import gather, process_state, py_spy, stacks
 from stallscope.model.diagnosis import ProcessReport
 from stallscope.model.snapshot import Deployment, Frame, Identity, Process
-from tests.processes import Job, until
+from tests.support.processes import Job, until
 
 NOTED = (Frame("noted", "worker.py", 1),)
 NOTES = {"rank0": SimpleNamespace(stack=lambda: (2.0, NOTED), scheduler_outputs=list)}

@@ -9,8 +9,8 @@ import tarfile
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests import miniature
-from tests.processes import Sidecar, has_evidence
+from tests.support import miniature
+from tests.support.processes import Sidecar, has_evidence
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 HOSTILE = "<img src=x onerror=alert(1)>&\"'"

@@ -9,10 +9,9 @@ from stallscope.model.finding import Confidence, Finding, Status, Verdict
 from stallscope.rules import serving
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver, Phase
-from tests.rules.test_request_path import at_rest, beats, independent, loses, watches
-from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
-from tests.simulation import Process
-from tests.watch.test_termination import hung
+from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
+from tests.support.simulation import Process
+from tests.support.stories import at_rest, beats, hung, independent, loses, stalled, watches
 
 
 def ready(sidecar, after=0, query=""):
@@ -21,12 +20,6 @@ def ready(sidecar, after=0, query=""):
     with later(after):
         status = sidecar.step()["status"]
         return sidecar.http.get(f"/ready{query}").status_code, status
-
-
-def stalled(job):
-    job.warm().ranks[0].opens().issue(site="embedding").waits()
-    job.ranks[1].opens()
-    return job
 
 
 def test_a_stall_drains_until_the_ranks_move(a_job):

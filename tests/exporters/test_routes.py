@@ -3,15 +3,11 @@ import tarfile
 import time
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.support.processes import samples
+from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 
 HOSTILE = 'a"b\n\x1b[31m```<script>'
-
-
-def samples(text):
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
 @pytest.fixture

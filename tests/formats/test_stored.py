@@ -14,7 +14,7 @@ import pytest
 from stallscope.incidents.store import IncidentStore
 from stallscope.model.diagnosis import DIAGNOSIS, Incident
 from stallscope_probe.journal import layout
-from tests.processes import stallscope
+from tests.support.processes import stallscope
 
 FORMATS = sorted(each for each in Path(__file__).parent.iterdir() if each.name.isdecimal())
 EACH_FORMAT = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)

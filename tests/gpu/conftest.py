@@ -8,7 +8,7 @@ import torch
 
 from tests.gpu import libraries as stand_in_libraries
 from tests.gpu.pairs import Pair
-from tests.processes import Sidecar, free_port
+from tests.support.processes import Sidecar, free_port
 from tests.vllm.environments import CURRENT
 
 _CAN_RUN_ON_A_GPU = torch.cuda.is_available() and importlib.util.find_spec("vllm")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stallscope.cli import probe_folder
 from tests.gpu.ranks.steps import Step
-from tests.processes import Job, until
+from tests.support.processes import Job, until
 from tests.vllm import environments
 
 RANKS = Path(__file__).with_name("ranks")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.evidence.ras import RasServer, report_of
 from tests.gpu.ranks.steps import Step
-from tests.processes import by_name, has_evidence
+from tests.support.processes import by_name, has_evidence
 from tests.vllm.environments import CURRENT
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from tests.gpu.ranks.steps import Step
-from tests.processes import by_name, ranks
+from tests.support.processes import by_name, ranks
 from tests.vllm.environments import CURRENT
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from tests.processes import STALLSCOPE, Job, stallscope, until
+from tests.support.processes import STALLSCOPE, Job, stallscope, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 

@@ -14,11 +14,11 @@ from stallscope import settings
 from stallscope.incidents.archive import BundleArchive
 from stallscope.model.errors import InputError
 from stallscope_exporters import report
-from tests import miniature
-from tests.processes import Job, Sidecar, free_port, has_evidence, stallscope, until
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.support import miniature
+from tests.support.processes import Job, Sidecar, free_port, has_evidence, stallscope, until
+from tests.support.sidecars import SteppedSidecar, watch, with_wrong_dtype
+from tests.support.stories import hung
 from tests.watch.conftest import start  # noqa: F401
-from tests.watch.test_termination import hung, watch
 
 
 def copying(target, *jobs, **options):

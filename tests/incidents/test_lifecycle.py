@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from stallscope.incidents.store import IncidentStore
-from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
+from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
 
 
 def events(caplog):

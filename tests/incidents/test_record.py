@@ -17,7 +17,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
-from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
+from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
 
 
 def stalled(job):

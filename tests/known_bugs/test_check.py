@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from stallscope.cli.main import app
 from stallscope_probe.bugs import BUGS
 from tests.known_bugs import page
-from tests.sidecars import SteppedSidecar
+from tests.support.sidecars import SteppedSidecar
 
 MODELS = {
     "dense": {"model_type": "llama"},

@@ -8,7 +8,7 @@ from stallscope.model.snapshot import Frame
 from stallscope.vllm import known_bugs
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import StepKind
-from tests.rules.test_request_path import at_rest, beats
+from tests.support.stories import at_rest, beats
 
 
 def named(job, after=6):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from stallscope.peers import discovery, mesh
 from stallscope.peers.client import Address
 from stallscope_probe.journal.layout import StepKind
-from tests.nodes import Node, settle, spread
-from tests.rules.test_schedules import ROUNDS, layouts, running
-from tests.simulation import STEP
+from tests.support.nodes import Node, settle, spread
+from tests.support.schedules import ROUNDS, layouts, running
+from tests.support.simulation import STEP
 
 
 def gist(diagnosis):

@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from tests.namespaces import NEEDS_ROOT, Namespace, SidecarOnNode
 from tests.peers import two_nodes
-from tests.processes import has_evidence, ranks
+from tests.support.namespaces import NEEDS_ROOT, Namespace, SidecarOnNode
+from tests.support.processes import has_evidence, ranks
 
 pytestmark = pytest.mark.slow
 

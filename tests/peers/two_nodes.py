@@ -1,7 +1,7 @@
 """Two network namespaces, each with a rank and a sidecar. The ranks have one link, and the sidecars another."""
 
-from tests import miniature
-from tests.namespaces import Namespace, SidecarOnNode
+from tests.support import miniature
+from tests.support.namespaces import Namespace, SidecarOnNode
 
 TOKEN = "between-peers"
 

@@ -15,7 +15,7 @@ from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver
 from stallscope_probe.recording import gauges
 from stallscope_probe.recording.state import REQUESTS
-from tests.processes import until
+from tests.support.processes import until
 
 TIMES = itertools.count(10)
 

@@ -12,7 +12,7 @@ from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
 from stallscope.watch.snapshot_reader import SnapshotReader
-from tests.processes import Job, until
+from tests.support.processes import Job, until
 
 pytestmark = pytest.mark.slow
 

@@ -9,11 +9,11 @@ import pytest
 
 from stallscope_probe.journal import layout
 from stallscope_probe.recording.lanes import Channel
-from tests.namespaces import NEEDS_ROOT
+from tests.support.namespaces import NEEDS_ROOT
 
 ON_A_SMALL_DEV_SHM = """
 import json, os, pathlib, shutil, sys
-from tests.simulation import Job
+from tests.support.simulation import Job
 folder = pathlib.Path("/dev/shm/stallscope")
 for _ in range(int(sys.argv[1])):
     if os.fork() == 0:

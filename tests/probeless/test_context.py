@@ -9,7 +9,7 @@ from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Frame
 from stallscope.probeless.conclusion import Assessable, conclude
 from stallscope.probeless.text import inputs
 from stallscope.vllm import frames
-from tests.probeless.test_kinds import IN_ALL_REDUCE, ON_LOCK, dump, timeout
+from tests.probeless.explaining import IN_ALL_REDUCE, ON_LOCK, dump, timeout
 
 
 def observed(text, sampled_seconds=None):

@@ -13,9 +13,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallscope.probeless.text import files, inputs
-from tests.probeless.explaining import CASES, SAMPLES, explain, files_of, gist, run
-from tests.processes import Job, by_name
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.probeless.explaining import (
+    CASES,
+    IN_ALL_REDUCE,
+    IN_STEP,
+    ON_LOCK,
+    SAMPLES,
+    dump,
+    explain,
+    files_of,
+    gist,
+    run,
+    timeout,
+)
+from tests.support.processes import Job, by_name
+from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 
 START = (
     "(EngineCore pid=9) INFO 03-04 10:00:00 [core.py:1] Initializing a V1 LLM engine (v0.20.1) with config: "
@@ -23,26 +35,7 @@ START = (
     "INFO:     Application startup complete.\n"
 )
 DIED = "(EngineCore pid=9) ERROR 03-04 10:21:15 [x.py:1] Worker proc VllmWorker-0 died unexpectedly (exit code: -6)\n"
-WORKER_LOOP = "    worker_busy_loop (vllm/v1/executor/multiproc_executor.py:9)\n"
-IN_STEP = "    execute_model (vllm/v1/worker/gpu_model_runner.py:9)\n" + WORKER_LOOP
 ON_GPU = "    synchronize (torch/cuda/streams.py:9)\n" + IN_STEP
-IN_ALL_REDUCE = "    all_reduce (vllm/distributed/parallel_state.py:9)\n" + IN_STEP
-ON_LOCK = "    acquire (filelock/_api.py:9)\n" + IN_STEP
-
-
-def timeout(rank, op="ALLREDUCE", number=11, size=8, group="3", position=None):
-    head, position = f"[rank{rank}]:[E304 10:21:12.2 ProcessGroupNCCL.cpp:6] ", rank if position is None else position
-    return (
-        f"{head}[Rank {position}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={number}, OpType={op}, "
-        f"NumelIn={size}, NumelOut={size * (rank == 0)}, Timeout(ms)=600000) ran for 600012 milliseconds.\n"
-        f"{head}[PG ID 2 PG GUID {group} Rank {position}]  failure detected by watchdog at work sequence id: {number}\n"
-    )
-
-
-def dump(*stacks):
-    return "".join(
-        f'Process {7 + n}: VLLM::Worker_TP{n}\nThread 1 (idle): "MainThread"\n{s}' for n, s in enumerate(stacks)
-    )
 
 
 def statistics(minute, tokens, running):

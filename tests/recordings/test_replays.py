@@ -10,9 +10,9 @@ import pytest
 
 from stallscope.incidents.store import IncidentStore
 from stallscope.sources.journal import JournalFile
-from tests.nodes import DirectLink, Node, settle
 from tests.recordings.record import HERE, RECORDINGS
-from tests.sidecars import SteppedSidecar
+from tests.support.nodes import DirectLink, Node, settle
+from tests.support.sidecars import SteppedSidecar
 
 MISMATCH = "collective_mismatch"
 EXPECTED = {

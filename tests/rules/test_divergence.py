@@ -2,7 +2,7 @@ import pytest
 
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import StepKind
-from tests.simulation import STEP
+from tests.support.simulation import STEP
 
 REAL, DUMMY = StepKind.REAL, StepKind.DUMMY
 

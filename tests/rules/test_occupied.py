@@ -11,7 +11,7 @@ from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.recording import gauges
 from stallscope_probe.recording.lanes import Group
-from tests.rules.test_request_path import at_rest, beats, gist
+from tests.support.stories import at_rest, beats, gist
 
 HEALTHY = ("healthy", [])
 

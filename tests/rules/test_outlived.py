@@ -4,7 +4,7 @@ import pytest
 
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import StepKind
-from tests.simulation import STEP
+from tests.support.simulation import STEP
 
 
 def with_harmless_mismatch(job, steps_since):

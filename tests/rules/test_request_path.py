@@ -8,44 +8,9 @@ from stallscope import rules
 from stallscope.peers import protocol, transit
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver, StepKind
-from stallscope_probe.recording import gauges
-from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
-from tests.simulation import Process
-
-
-def watches(process, *hand_overs, held=False):
-    for hand_over in hand_overs:
-        process.words[layout.FIRST_HAND_OVER + hand_over] = time.monotonic_ns() if held else layout.HAND_OVER_MOVES
-    return process.is_seen()
-
-
-def at_rest(job):
-    watches(job.frontend, HandOver.ACCEPT, HandOver.DELIVER)
-    for engine in job.engines:
-        watches(engine, HandOver.RECEIVE, HandOver.ADMIT, HandOver.SEND)
-    for rank in job.warm().ranks:
-        rank.awaits("rpc")
-    return job
-
-
-def beats(job, after, but=()):
-    for process in job.processes:
-        if process not in but:
-            process.words[layout.HEARTBEAT] = time.monotonic_ns() + int(after * 1e9)
-
-
-def gist(job, after, silent=()):
-    beats(job, after, silent)
-    status, findings = job.diagnose(after)
-    return status, [(str(each.verdict), *each.culprits) for each in findings]
-
-
-def independent(a_job):
-    job = a_job(dp=2, has_groups=False)
-    for rank in job.ranks:
-        rank.opens().awaits("rpc")
-    watches(job.frontend, HandOver.ACCEPT)
-    return job
+from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
+from tests.support.simulation import Process
+from tests.support.stories import at_rest, beats, gist, independent, loses, watches
 
 
 @pytest.mark.parametrize(
@@ -140,14 +105,6 @@ def test_a_coordinator_that_was_seen_down_just_after_ranks_began_to_wait_is_the_
     job.ranks[0].words[layout.PROGRESS] -= 10**9
 
     assert gist(job, 4.2) == ("degraded", [("frontend_stalled", "coordinator0")])
-
-
-def loses(engine, *, requests, lost, seconds=70, last_token=0, last_alone=None):
-    request = {"state": "WAITING_FOR_REMOTE_KVS", "age_seconds": seconds, "still_seconds": seconds}
-    gauges.set_backlog(engine.recorder, requests, time.monotonic_ns() + last_token * 10**9, seconds, lost)
-    gauges.set_stalled_requests(engine.recorder, [{"id": f"r{n}", **request} for n in range(lost)], False, 0)
-    if (last_alone := seconds if requests == lost else last_alone) is not None:
-        engine.words[layout.NOTHING_TO_RUN_AT] = time.monotonic_ns() + last_alone * 10**9
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import httpx
 
 from stallscope.cli import probe_folder
-from tests.processes import HTTP, by_name, free_port, has_evidence, stallscope, until
+from tests.support.processes import HTTP, by_name, free_port, has_evidence, stallscope, until
 from tests.vllm import environments
 from tests.vllm.environments import COMPILING
 from tests.vllm.offline_ray import Cluster

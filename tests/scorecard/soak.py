@@ -13,9 +13,9 @@ import httpx
 import psutil
 
 from stallscope.cli import probe_folder
-from tests.monitoring import Monitoring
-from tests.processes import Job, Sidecar, free_port, ranks
-from tests.receivers import Receiver
+from tests.support.monitoring import Monitoring
+from tests.support.processes import Job, Sidecar, free_port, ranks
+from tests.support.receivers import Receiver
 from tests.vllm import environments
 from tests.vllm.offline_ray import Cluster
 from tests.vllm.servers import DEV_MODE, DP, PP, RAY_TP, TRAINABLE, BareServer

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stallscope import reports, rules
 from stallscope.sources.folder import JournalFolder
 from stallscope_probe.journal import layout
-from tests.simulation import Job, Process
+from tests.support.simulation import Job, Process
 
 
 def read(job, *others):

@@ -11,7 +11,7 @@ from stallscope.evidence import py_spy
 from stallscope.model.snapshot import Frame, Identity, Process
 from stallscope.probeless import live
 from stallscope.sources.vitals import VitalsSampler
-from tests.processes import Job, until
+from tests.support.processes import Job, until
 
 SPIN = "while True: pass"
 

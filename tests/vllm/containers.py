@@ -4,8 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
-from tests.namespaces import Namespace
-from tests.processes import Job, Sidecar, stallscope
+from tests.support.namespaces import Namespace
+from tests.support.processes import Job, Sidecar, stallscope
 from tests.vllm import environments
 from tests.vllm.servers import Client
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.processes import has_evidence
+from tests.support.processes import has_evidence
 from tests.vllm import environments
 from tests.vllm.servers import START_SECONDS, Program, Server
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import Job, free_port, until
+from tests.support.processes import Job, free_port, until
 from tests.vllm import environments
 
 # Read a new version's source for further calls before changing this.

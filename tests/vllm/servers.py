@@ -5,7 +5,7 @@ import http.client
 import json
 import subprocess
 
-from tests.processes import Job, Sidecar, answers, free_port, until
+from tests.support.processes import Job, Sidecar, answers, free_port, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.processes import ranks
+from tests.support.processes import ranks
 from tests.vllm.known_bugs import (
     NEAR_THE_LIMIT,
     SERVE_SMALL,

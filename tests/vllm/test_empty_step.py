@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.processes import by_name
+from tests.support.processes import by_name
 from tests.vllm.environments import V2_RUNNER
 from tests.vllm.known_bugs import (
     EXTERNAL_PROMPTS,

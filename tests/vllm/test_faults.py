@@ -10,7 +10,8 @@ import tarfile
 
 import pytest
 
-from tests.processes import by_name, has_evidence, ranks
+from tests.support.processes import by_name, has_evidence, ranks
+from tests.vllm.checks import verdict_of
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import DP, SPAWN, TP, TP_ASYNC, Server
 
@@ -32,10 +33,6 @@ def inject(server, fault, rank, after):
     return request
 
 
-def gist(finding):
-    return finding["verdict"], finding["confidence"], finding["culprits"]
-
-
 def functions(frames):
     return [frame["function"].rpartition(".")[2] for frame in frames]
 
@@ -51,9 +48,9 @@ def assert_nothing_of_the_prompt_is_told(server, incident):
 def assert_crash_is_explained(server, finding):
     server.wait()
     status, diagnosis = server.from_journals()
-    assert (status, diagnosis["status"], gist(diagnosis["findings"][0])) == (1, "crashed", gist(finding))
+    assert (status, diagnosis["status"], verdict_of(diagnosis["findings"][0])) == (1, "crashed", verdict_of(finding))
     [incident] = server.stored_incidents()
-    assert gist(incident["diagnosis"]["findings"][0]) == gist(finding)
+    assert verdict_of(incident["diagnosis"]["findings"][0]) == verdict_of(finding)
     stored = b"".join(file.read_bytes() for file in server.folder.glob("[js]*/**/*") if file.is_file())
     assert b"SECRET" not in stored
     assert b"251, 252" not in stored
@@ -71,7 +68,7 @@ def test_a_skipped_logits_gather(tmp_path, rank, flags):
         inject(server, "skip_gather", rank, after=3)
 
         finding = server.first_finding()
-        assert gist(finding) == (verdict, "proved", [f"rank{rank}"])
+        assert verdict_of(finding) == (verdict, "proved", [f"rank{rank}"])
         assert finding["known_bug"] is None
         departure = finding["divergence"]["departure"]
         assert (departure["change"], departure["kind"]) == ("skipped", "all_gather")
@@ -102,7 +99,7 @@ def test_a_skipped_logits_gather(tmp_path, rank, flags):
         # The operator stops the hung server. The journals still tell why it hung.
         server.stop()
         status, diagnosis = server.from_journals()
-        assert (status, gist(diagnosis["findings"][0])) == (1, gist(finding))
+        assert (status, verdict_of(diagnosis["findings"][0])) == (1, verdict_of(finding))
 
 
 @ON_EACH_RANK
@@ -112,7 +109,7 @@ def test_a_skipped_all_reduce_is_traced_back_to_the_call(tmp_path, rank, flags):
         inject(server, "skip_all_reduce", rank, after=5 + 2)
 
         finding = server.first_finding()
-        assert gist(finding) == ("collective_mismatch", "proved", [f"rank{rank}"])
+        assert verdict_of(finding) == ("collective_mismatch", "proved", [f"rank{rank}"])
         divergence = finding["divergence"]
         assert {side["kind"] for side in divergence["sides"]} == {"all_reduce", "all_gather"}
         assert all(side["call_site"] for side in divergence["sides"])
@@ -130,7 +127,7 @@ def test_a_wrong_size_makes_gloo_abort(tmp_path, rank, flags):
         inject(server, "wrong_size", rank, after=7)
 
         finding = server.first_finding()
-        assert gist(finding) == ("collective_mismatch", "proved", [f"rank{rank}"])
+        assert verdict_of(finding) == ("collective_mismatch", "proved", [f"rank{rank}"])
         diagnosis = assert_crash_is_explained(server, finding)
         assert diagnosis["findings"][-1]["verdict"] == "rank_failed"
 
@@ -140,7 +137,7 @@ def test_a_wrong_dtype_is_proved_though_nothing_hangs(tmp_path, rank, flags):
     with Server(tmp_path, flags, faults=True) as server:
         inject(server, "wrong_dtype", rank, after=7).text()
 
-        assert gist(server.first_finding()) == ("collective_mismatch", "proved", [f"rank{rank}"])
+        assert verdict_of(server.first_finding()) == ("collective_mismatch", "proved", [f"rank{rank}"])
         assert server.complete()
         diagnosis = server.diagnosis_when(has_evidence)
         assert (diagnosis["status"], server.get("/health/vllm").status_code) == ("degraded", 200)
@@ -158,7 +155,7 @@ def test_a_skipped_dummy_step(tmp_path, rank, mode):
         server.complete_in_background(replica=1 - rank)
         server.struck()
 
-        assert gist(server.first_finding()) == ("step_skew", "proved", [f"rank{rank}"])
+        assert verdict_of(server.first_finding()) == ("step_skew", "proved", [f"rank{rank}"])
         if mode == "--no-async-scheduling":  # otherwise it serves on, one step out of line
             server.status_becomes("hung")
             assert server.from_stacks()[:2] == (1, "deadlock")
@@ -171,14 +168,14 @@ def test_a_worker_that_raises(tmp_path, rank, flags):
         inject(server, "raise", rank, after=7)
 
         finding = server.first_finding()
-        assert gist(finding) == ("rank_failed", "proved", [f"rank{rank}"])
+        assert verdict_of(finding) == ("rank_failed", "proved", [f"rank{rank}"])
         assert "ArithmeticError in _in_all_reduce" in finding["summary"]
         assert finding["known_bug"] == (None, "worker-error-unreported")[rank]
         if rank == 0:  # only this rank's error reaches the engine
             assert_crash_is_explained(server, finding)
         else:
             server.diagnosis_when(lambda diagnosis: diagnosis["status"] in ("hung", "crashed"))
-            assert gist(server.from_journals()[1]["findings"][0]) == gist(finding)
+            assert verdict_of(server.from_journals()[1]["findings"][0]) == verdict_of(finding)
             assert len(server.stored_incidents()) == 1
 
 
@@ -187,7 +184,7 @@ def test_an_error_in_a_workers_output_thread_is_that_workers(tmp_path):
         inject(server, "raise_in_output", 0, after=3)
 
         finding = server.first_finding()
-        assert gist(finding) == ("rank_failed", "proved", ["rank0"])
+        assert verdict_of(finding) == ("rank_failed", "proved", ["rank0"])
         assert "AcceleratorError in get_output" in finding["summary"]
         assert_crash_is_explained(server, finding)
 
@@ -199,7 +196,7 @@ def test_a_worker_that_is_killed(tmp_path, rank, flags):
         inject(server, "sigkill", rank, after=7)
 
         finding = server.first_finding()
-        assert gist(finding) == ("rank_failed", "proved", [f"rank{rank}"])
+        assert verdict_of(finding) == ("rank_failed", "proved", [f"rank{rank}"])
         assert_crash_is_explained(server, finding)
 
 
@@ -216,7 +213,7 @@ def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
                 os.kill(pids[name], signal.SIGSTOP)
                 request = server.complete_in_background(tokens=4)
 
-            assert gist(server.first_finding()) == ("rank_stalled", "suspected", [name])
+            assert verdict_of(server.first_finding()) == ("rank_stalled", "suspected", [name])
             if count == 1:
                 stopped = by_name(server.status_becomes("hung"))[name]
                 assert (stopped["os"]["state"], stopped["stack_source"]) == ("stopped", "py-spy")
@@ -232,4 +229,4 @@ def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
         # Stopping one worker alone is no ordinary stop.
         os.kill(pids["rank1"], signal.SIGTERM)
         server.wait()
-        assert gist(server.from_journals()[1]["findings"][0]) == ("rank_failed", "proved", ["rank1"])
+        assert verdict_of(server.from_journals()[1]["findings"][0]) == ("rank_failed", "proved", ["rank1"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.namespaces import NEEDS_ROOT
+from tests.support.namespaces import NEEDS_ROOT
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, TP, Server
 

@@ -5,39 +5,16 @@ import os
 import shutil
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from stallscope.sources.folder import JournalFolder
-from tests.processes import ranks, stallscope
+from tests.support.processes import ranks, stallscope
+from tests.vllm.checks import PROMPTS, assert_in_step, traffic
 from tests.vllm.environments import COMPILING, CURRENT
 from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, SPAWN, TP, TP_ASYNC, BareServer, Program, Server
 
-PROMPTS = [f"w{5 + i} w{60 + i} w{7 * i + 3}" for i in range(6)]
 LONGER_THAN_A_STALL = 6
-
-
-def traffic(server):
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(server.complete, PROMPTS, (40, 3, 17, 1, 70, 9)))
-
-
-def assert_in_step(server, group):
-    server.await_idle()
-    diagnosis = server.diagnose()
-    assert (diagnosis["status"], diagnosis["findings"]) == ("healthy", [])
-    one, other = ranks(diagnosis)
-    assert (one["name"], other["name"]) == ("rank0", "rank1")
-    assert one["collectives"] == other["collectives"]
-    assert not any(one["sequence_lag"].values())
-    assert list(one["transfers"].values()) == list(other["transfers"].values())[::-1]
-    assert (one["transfers"]["sent"] if group == "pp" else one["collectives"][group]) > 10
-    assert one["steps"]["real"] + one["steps"]["dummy"] == other["steps"]["real"] + other["steps"]["dummy"] > 10
-    assert server.get("/health/vllm").status_code == 200
-    assert server.incidents() == []
-    assert "no longer recording" not in server.log
-    return diagnosis
 
 
 def keep_journals(server):

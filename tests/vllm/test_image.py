@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.test_autostart import sidecars
-from tests.monitoring import ROOT
-from tests.namespaces import NEEDS_ROOT
-from tests.processes import HTTP, Job, answers, by_name, free_port, has_evidence, ranks, until
+from tests.support.monitoring import ROOT
+from tests.support.namespaces import NEEDS_ROOT
+from tests.support.processes import HTTP, Job, answers, by_name, free_port, has_evidence, ranks, sidecars, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT, HERE
 from tests.vllm.servers import TP_ASYNC, BareServer, Client

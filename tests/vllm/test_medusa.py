@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.processes import by_name, stallscope
+from tests.support.processes import by_name, stallscope
 from tests.vllm.known_bugs import SERVE_SMALL, assert_no_incident, diagnosis_of_hang, medusa, on, patch_states
 from tests.vllm.servers import Server
 

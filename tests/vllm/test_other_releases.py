@@ -3,11 +3,10 @@
 import os
 import signal
 
-from tests.processes import by_name
+from tests.support.processes import by_name
+from tests.vllm.checks import assert_in_step, traffic, verdict_of
 from tests.vllm.known_bugs import on
 from tests.vllm.servers import EAGER, Server
-from tests.vllm.test_faults import gist
-from tests.vllm.test_healthy import assert_in_step, traffic
 
 FLAGS = ["-tp", "2", *EAGER, "--max-model-len", "256", "--dtype", "float32", "--no-async-scheduling"]
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
@@ -37,10 +36,10 @@ def test_it_is_watched_from_the_api_server_to_the_ranks(tmp_path, release):
         ]
 
         os.kill(processes["frontend0"]["pid"], signal.SIGSTOP)
-        assert gist(server.first_finding()) == ("frontend_stalled", "suspected", ["frontend0"])
+        assert verdict_of(server.first_finding()) == ("frontend_stalled", "suspected", ["frontend0"])
         os.kill(processes["frontend0"]["pid"], signal.SIGCONT)
         server.status_becomes("healthy")
 
         server.order("skip_all_reduce", 1, after=7)
         server.complete_in_background(tokens=50)
-        assert gist(server.first_finding()) == ("collective_mismatch", "proved", ["rank1"])
+        assert verdict_of(server.first_finding()) == ("collective_mismatch", "proved", ["rank1"])

@@ -8,9 +8,9 @@ import signal
 import psutil
 import pytest
 
-from tests.monitoring import ALERTMANAGER, ROOT, Monitoring
-from tests.namespaces import NEEDS_ROOT
-from tests.processes import HTTP, Sidecar, free_port, has_evidence, ranks, until
+from tests.support.monitoring import ALERTMANAGER, ROOT, Monitoring
+from tests.support.namespaces import NEEDS_ROOT
+from tests.support.processes import HTTP, Sidecar, free_port, has_evidence, ranks, until
 from tests.vllm import containers, environments
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import TP, TP_ASYNC, Server

@@ -8,8 +8,9 @@ import tempfile
 import pytest
 
 from stallscope.cli import probe_folder
-from tests.processes import Job, Sidecar, by_name, ranks, stallscope
+from tests.support.processes import Job, Sidecar, by_name, ranks, stallscope
 from tests.vllm import environments, offline_ray
+from tests.vllm.checks import assert_in_step, assert_is_watched, gist, says, traffic, undo
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import on
 from tests.vllm.offline_ray import Cluster
@@ -25,9 +26,6 @@ from tests.vllm.servers import (
     Script,
     Server,
 )
-from tests.vllm.test_healthy import assert_in_step, traffic
-from tests.vllm.test_request_path import gist, says, undo
-from tests.vllm.test_scripts import assert_is_watched
 
 pytestmark = offline_ray.ON_LOOPBACK
 current = pytest.mark.release(CURRENT)

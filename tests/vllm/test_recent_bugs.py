@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.processes import stallscope
+from tests.support.processes import stallscope
 from tests.vllm.environments import COMPILING, CURRENT
 from tests.vllm.known_bugs import assert_no_incident, diagnosis_of_hang, eagle, on, patch_states
 from tests.vllm.servers import DEV_MODE, EAGER, TP_ASYNC, Server

@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from tests.processes import by_name
+from tests.support.processes import by_name
+from tests.vllm.checks import gist, says, undo
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import DP, EAGER, LOST_KV, ON_CPU_RUNNER, TP_ASYNC, Server
 
@@ -15,20 +16,6 @@ pytestmark = pytest.mark.release(CURRENT)
 
 QUICK = {"stall_seconds": 2, "hang_seconds": 3}
 LONGER_THAN_A_HANG = 5
-
-
-def gist(diagnosis):
-    return [(finding["verdict"], finding["culprits"]) for finding in diagnosis["findings"]]
-
-
-def says(server, words):
-    return server.diagnosis_when(lambda each: each["findings"] and words in each["findings"][0]["summary"])
-
-
-def undo(server, request):
-    (server.folder / "struck").unlink()
-    assert request.text()
-    server.status_becomes("healthy")
 
 
 class TestOneEngine:

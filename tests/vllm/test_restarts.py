@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests.namespaces import NEEDS_ROOT, Namespace
-from tests.processes import Sidecar, free_port, has_evidence, stallscope
+from tests.support.namespaces import NEEDS_ROOT, Namespace
+from tests.support.processes import Sidecar, free_port, has_evidence, stallscope
 from tests.vllm.environments import CURRENT, HERE
 from tests.vllm.servers import TP, TP_ASYNC, BareServer, Server
 

@@ -2,27 +2,14 @@
 
 import pytest
 
-from tests.processes import ranks
+from tests.support.processes import ranks
+from tests.vllm.checks import assert_is_watched, gist
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import Script
-from tests.vllm.test_request_path import gist
 
 pytestmark = pytest.mark.release(CURRENT)
 
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-
-
-def assert_is_watched(job):
-    """The script has stopped at `await last`, and generates once more after that."""
-    job.reaches("last")
-    job.status_becomes("healthy")
-    assert job.incidents() == []
-    job.order("skip_all_reduce", 1, after=7)
-    job.passes("last")
-
-    diagnosis = job.status_becomes("hung")
-    assert gist(diagnosis)[0] == ("collective_mismatch", ["rank1"])
-    return diagnosis
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from stallscope.cli import probe_folder
-from tests.processes import Job, until
+from tests.support.processes import Job, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import START_SECONDS, TP

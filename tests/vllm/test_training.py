@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from tests.processes import by_name, free_port
+from tests.support.processes import by_name, free_port
+from tests.vllm.checks import gist, says, undo
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import DEV_MODE, TRAINABLE, Server
-from tests.vllm.test_request_path import gist, says, undo
 from tests.vllm.trainer import Trainer
 
 pytestmark = pytest.mark.release(CURRENT)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from stallscope.probeless import process_trees
-from tests.processes import Sidecar, by_name, stallscope
+from tests.support.processes import Sidecar, by_name, stallscope
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import TP, BareServer
 

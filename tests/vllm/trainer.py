@@ -1,6 +1,6 @@
 import subprocess
 
-from tests.processes import Job, free_port, until
+from tests.support.processes import Job, free_port, until
 from tests.vllm import environments
 
 

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.lock_holders import LockHolders
+from tests.support.lock_holders import LockHolders
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 
 from stallscope import rules
 from stallscope_probe.journal.codes import Unrecorded
-from tests.exporters.test_routes import samples
-from tests.nodes import settle, spread
-from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
+from tests.support.nodes import settle, spread
+from tests.support.processes import samples
+from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
 
 
 def statuses(sidecar):

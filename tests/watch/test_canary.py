@@ -9,12 +9,10 @@ from stallscope.evidence import canary
 from stallscope.model.errors import InputError
 from stallscope.watch.canaries import Canaries
 from stallscope_probe.journal.layout import Phase
-from tests.exporters.test_ready import stalled
-from tests.processes import free_port, until
-from tests.receivers import Receiver
-from tests.rules.test_request_path import beats
-from tests.sidecars import SteppedSidecar, later
-from tests.watch.test_termination import hung, watch
+from tests.support.processes import free_port, until
+from tests.support.receivers import Receiver
+from tests.support.sidecars import SteppedSidecar, later, watch
+from tests.support.stories import beats, hung, stalled
 
 TIMED_OUT = 503, {"reason": "probe_timeout"}
 

@@ -11,9 +11,9 @@ from stallscope_probe.hooks.vllm import stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.journal.writer import Journal
-from tests.namespaces import NEEDS_ROOT
-from tests.sidecars import SteppedSidecar, later, with_wrong_dtype
-from tests.simulation import Process
+from tests.support.namespaces import NEEDS_ROOT
+from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
+from tests.support.simulation import Process
 
 
 def file_of(process, suffix=layout.SUFFIX):

@@ -9,8 +9,8 @@ import pytest
 
 from stallscope.incidents.store import IncidentStore
 from stallscope.watch import recovery
-from tests.processes import Job, until
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.support.processes import Job, until
+from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 
 REWRITE_FOR_EVER = """
 import dataclasses, itertools, os, pathlib, sys

@@ -5,8 +5,8 @@ from unittest import mock
 
 from stallscope.watch.inbox import Inbox
 from stallscope.watch.loop import Loop
-from tests.processes import until
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.support.processes import until
+from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 
 
 def test_no_other_thread_takes_a_turn(a_job):

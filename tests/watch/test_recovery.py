@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 
 from stallscope.watch import recovery
-from tests import miniature
-from tests.processes import Sidecar, has_evidence, ranks, until
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.support import miniature
+from tests.support.processes import Sidecar, has_evidence, ranks, until
+from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 
 pytestmark = pytest.mark.slow
 

@@ -27,10 +27,10 @@ from stallscope.watch import recovery
 from stallscope_probe.hooks.vllm import stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
-from tests.lock_holders import LockHolders
-from tests.processes import until
-from tests.sidecars import SteppedSidecar
-from tests.simulation import Job
+from tests.support.lock_holders import LockHolders
+from tests.support.processes import until
+from tests.support.sidecars import SteppedSidecar
+from tests.support.simulation import Job
 
 pytestmark = pytest.mark.slow
 

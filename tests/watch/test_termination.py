@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 from unittest import mock
 
 import pytest
@@ -11,23 +10,9 @@ from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
 from stallscope.watch.snapshot_reader import SnapshotReader
-from tests.processes import until
-from tests.sidecars import SteppedSidecar, later
-
-
-def hung(job):
-    job.ranks[0].opens().forward().gathers().waits()
-    job.ranks[1].opens().forward().opens().issue(site="embedding").waits()
-    return job
-
-
-def watch(sidecar, seconds=2):
-    """For long enough that any kill has been made."""
-    with later(seconds):
-        for _ in range(3):
-            sidecar.step_until_stored()
-        until(lambda: not any(thread.name == "terminate" for thread in threading.enumerate()))
-    return sidecar
+from tests.support.processes import until
+from tests.support.sidecars import SteppedSidecar, watch
+from tests.support.stories import hung
 
 
 def terminating(job):

@@ -6,10 +6,10 @@ from stallscope import settings
 from stallscope.model.errors import InputError
 from stallscope.watch import webhook
 from stallscope_exporters import chat
-from tests.processes import free_port, until
-from tests.receivers import Receiver
-from tests.sidecars import SteppedSidecar, with_wrong_dtype
-from tests.watch.test_termination import hung, watch
+from tests.support.processes import free_port, until
+from tests.support.receivers import Receiver
+from tests.support.sidecars import SteppedSidecar, watch, with_wrong_dtype
+from tests.support.stories import hung
 
 SECRET = "T000/B000/hush"
 

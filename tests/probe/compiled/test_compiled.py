@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import hatch_build
 from stallscope.cli import probe_folder
 from tests.gpu import libraries
-from tests.processes import Job, stallscope, until
+from tests.support.processes import Job, stallscope, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("cc")]
 

@@ -181,3 +181,27 @@ def ranks(diagnosis):
 def has_evidence(diagnosis):
     workers = ranks(diagnosis)
     return diagnosis["findings"] and all(each["stack"] and each["scheduler_output"] for each in workers)
+
+
+def samples(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+ROOT = Path(__file__).parents[2]
+
+
+def output(*command, **variables):
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **variables}, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def sidecars(folder):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if "--autostarted" in process.cmdline() and process.environ().get("STALLSCOPE_DIR") == str(
+                folder / "journals"
+            ):
+                found += [process] * (process.name() != "sh")
+    return found

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import yaml
 
-from tests.processes import HTTP, Job, answers, free_port, until
+from tests.support.processes import HTTP, Job, answers, free_port, until
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ALERTMANAGER = shutil.which("prometheus-alertmanager") or shutil.which("alertmanager")
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from stallscope.peers import protocol
 from stallscope.peers.client import Address, PeerClient, PeerFailed
-from tests.sidecars import SteppedSidecar
+from tests.support.sidecars import SteppedSidecar
 
 
 class DirectLink(PeerClient):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from stallscope.sources.journal import JournalFile
-from tests.processes import until
+from tests.support.processes import until
 
 # As in vLLM, the front end starts the engine, and the engine its workers.
 TREE = """

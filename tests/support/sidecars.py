@@ -1,6 +1,7 @@
 """A real sidecar over simulated journals, stepped by hand."""
 
 import contextlib
+import threading
 import time
 from unittest import mock
 
@@ -13,7 +14,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.api import create_app
-from tests.processes import until
+from tests.support.processes import until
 
 
 class SteppedSidecar(Sidecar):
@@ -59,3 +60,12 @@ def with_wrong_dtype(job):
     job.warm().ranks[0].opens().issue(site="embedding")
     job.ranks[1].opens().issue(site="embedding", dtype="float16")
     return job
+
+
+def watch(sidecar, seconds=2):
+    """For long enough that any kill has been made."""
+    with later(seconds):
+        for _ in range(3):
+            sidecar.step_until_stored()
+        until(lambda: not any(thread.name == "terminate" for thread in threading.enumerate()))
+    return sidecar

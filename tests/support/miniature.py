@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from tests.processes import Job
+from tests.support.processes import Job
 
 FOR_EVER = 10**6
 
@@ -19,3 +19,13 @@ def start_rank(stack, sidecar, rank, scenario="skipped-all-reduce", healthy_step
 
 def start(stack, sidecar, name, scenario="skipped-all-reduce", healthy_steps=0):
     return [start_rank(stack, sidecar, rank, scenario, healthy_steps, STALLSCOPE_DEPLOYMENT=name) for rank in (0, 1)]
+
+
+JOINS = """
+import sys, time
+from types import SimpleNamespace
+from stallscope_probe.hooks.vllm import roles
+roles.adopt_front_end(SimpleNamespace())
+roles.adopt_worker(type("Worker", (), {"compile_or_warm_up_model": id, "execute_model": id})())
+print("joined", flush=True)
+"""

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.processes import Job, Sidecar, until
+from tests.support.processes import Job, Sidecar, until
 
 NEEDS_ROOT = pytest.mark.skipif(
     os.geteuid() != 0 or subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode != 0,

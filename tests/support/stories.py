@@ -1,0 +1,62 @@
+"""What happens to a simulated job, for the stories that several tests share."""
+
+import time
+
+from stallscope_probe.journal import layout
+from stallscope_probe.journal.layout import HandOver
+from stallscope_probe.recording import gauges
+
+
+def hung(job):
+    job.ranks[0].opens().forward().gathers().waits()
+    job.ranks[1].opens().forward().opens().issue(site="embedding").waits()
+    return job
+
+
+def stalled(job):
+    job.warm().ranks[0].opens().issue(site="embedding").waits()
+    job.ranks[1].opens()
+    return job
+
+
+def watches(process, *hand_overs, held=False):
+    for hand_over in hand_overs:
+        process.words[layout.FIRST_HAND_OVER + hand_over] = time.monotonic_ns() if held else layout.HAND_OVER_MOVES
+    return process.is_seen()
+
+
+def at_rest(job):
+    watches(job.frontend, HandOver.ACCEPT, HandOver.DELIVER)
+    for engine in job.engines:
+        watches(engine, HandOver.RECEIVE, HandOver.ADMIT, HandOver.SEND)
+    for rank in job.warm().ranks:
+        rank.awaits("rpc")
+    return job
+
+
+def beats(job, after, but=()):
+    for process in job.processes:
+        if process not in but:
+            process.words[layout.HEARTBEAT] = time.monotonic_ns() + int(after * 1e9)
+
+
+def gist(job, after, silent=()):
+    beats(job, after, silent)
+    status, findings = job.diagnose(after)
+    return status, [(str(each.verdict), *each.culprits) for each in findings]
+
+
+def independent(a_job):
+    job = a_job(dp=2, has_groups=False)
+    for rank in job.ranks:
+        rank.opens().awaits("rpc")
+    watches(job.frontend, HandOver.ACCEPT)
+    return job
+
+
+def loses(engine, *, requests, lost, seconds=70, last_token=0, last_alone=None):
+    request = {"state": "WAITING_FOR_REMOTE_KVS", "age_seconds": seconds, "still_seconds": seconds}
+    gauges.set_backlog(engine.recorder, requests, time.monotonic_ns() + last_token * 10**9, seconds, lost)
+    gauges.set_stalled_requests(engine.recorder, [{"id": f"r{n}", **request} for n in range(lost)], False, 0)
+    if (last_alone := seconds if requests == lost else last_alone) is not None:
+        engine.words[layout.NOTHING_TO_RUN_AT] = time.monotonic_ns() + last_alone * 10**9
