@@ -1,22 +1,12 @@
 """The probe's table of names, held against the source in the official wheel of each minor release. Nothing is run."""
 
 import ast
-import functools
-import subprocess
-import sys
-import tempfile
-import zipfile
-from pathlib import Path
 
 import pytest
 
 from stallscope_probe.hooks.vllm import releases
-from tests.vllm import environments
+from tests.vllm import sources
 
-RELEASES = """
-0.13.0 0.14.1 0.15.1 0.16.0 0.17.1 0.18.1 0.19.1 0.20.2 0.21.0 0.22.1 0.23.0 0.24.0 0.25.1 0.26.0 0.27.1 0.28.0 0.29.0
-0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
-"""
 ENGINE, WORKER = "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"
 # By module and class: its methods, and the attributes that it sets.
 NEEDED = {
@@ -40,36 +30,15 @@ NEEDED = {
 pytestmark = pytest.mark.thorough
 
 
-class Source:
-    def __init__(self, release):
-        self.folder = environments.CACHE / "sources" / release
-        if self.folder.exists():
-            return
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
-            download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-cache-dir", "-d", scratch]
-            subprocess.run([*download, "--only-binary", ":all:", f"vllm=={release}"], check=True)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wheel.extractall(f"{scratch}/source", [name for name in wheel.namelist() if name.endswith(".py")])
-            Path(scratch, "source").rename(self.folder)
-
-    @functools.cache  # noqa: B019
-    def find(self, module, *path):
-        file = self.folder / f"{module.replace('.', '/')}.py"
-        node = ast.parse(file.read_text()) if file.exists() else None
-        for name in path:
-            node = node and next((each for each in node.body if getattr(each, "name", None) == name), None)
-        return node
-
-
-@pytest.fixture(scope="module", params=RELEASES.split())
+@pytest.fixture(scope="module", params=sources.since("0.13.0"))
 def source(request):
-    return Source(request.param)
+    return sources.Source(request.param)
 
 
 def members(node):
-    assigned = (each for each in ast.walk(node) if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
-    return {each.attr for each in assigned} | {getattr(each, "name", None) for each in node.body}
+    attributes = (child for child in ast.walk(node) if isinstance(child, ast.Attribute))
+    assigned = {attribute.attr for attribute in attributes if isinstance(attribute.ctx, ast.Store)}
+    return assigned | {getattr(child, "name", None) for child in node.body}
 
 
 def test_it_has_what_the_probe_hooks_and_reads(source):
@@ -89,7 +58,7 @@ def test_each_model_runner_has_its_dummy_run(source):
 
 def test_the_communicators_take_their_tensors_where_the_probe_looks(source):
     found = {
-        f"{name}.{method}": ([each.arg for each in function.args.args], call)
+        f"{name}.{method}": ([parameter.arg for parameter in function.args.args], call)
         for module, classes in releases.COMMUNICATORS.items()
         for name, (_, calls) in classes.items()
         for method, call in calls.items()
@@ -105,13 +74,13 @@ def test_the_communicators_take_their_tensors_where_the_probe_looks(source):
 def test_the_socket_threads_wait_in_a_known_way(source):
     for names in (releases.INPUT_THREADS, releases.OUTPUT_THREADS):
         loop = source.find(ENGINE, "EngineCoreProc", names[0])
-        assert releases.WAITS_FOR_NEXT & {each.attr for each in ast.walk(loop) if isinstance(each, ast.Attribute)}
+        assert releases.WAITS_FOR_NEXT & {node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute)}
 
 
 def test_an_rpc_has_its_method_where_the_probe_looks(source):
     calls = ast.walk(source.find(releases.REPLIES_MODULE, "MultiprocExecutor", releases.RPC_CALL))
     [message] = (
-        each.args[0] for each in calls if isinstance(each, ast.Call) and ast.unparse(each.func).endswith("enqueue")
+        node.args[0] for node in calls if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("enqueue")
     )
 
     assert "method" in ast.unparse(message.elts[releases.RPC_METHOD])
@@ -124,15 +93,15 @@ def test_rpcs_without_a_queue_and_rays_variables_pass_where_the_probe_looks(sour
 
 def test_the_actor_of_rays_compiled_graph_has_its_method(source):
     module = ast.walk(source.find("vllm.v1.executor.ray_utils"))
-    wrappers = [each for each in module if isinstance(each, ast.ClassDef) and each.name == "RayWorkerWrapper"]
+    wrappers = [node for node in module if isinstance(node, ast.ClassDef) and node.name == "RayWorkerWrapper"]
 
     assert all(releases.RAY_GRAPH_STEP in members(wrapper) for wrapper in wrappers)
     assert bool(wrappers) == bool(source.find("vllm.v1.executor.ray_executor"))
 
 
 def test_every_way_to_wait_is_classified(source):
-    assigned = (each for each in source.find("vllm.v1.request", "RequestStatus").body if isinstance(each, ast.Assign))
-    waits = {name for each in assigned if (name := each.targets[0].id).startswith("WAITING_")}
+    assigned = (node for node in source.find("vllm.v1.request", "RequestStatus").body if isinstance(node, ast.Assign))
+    waits = {name for node in assigned if (name := node.targets[0].id).startswith("WAITING_")}
 
     assert "WAITING_FOR_REMOTE_KVS" in waits
     assert waits <= releases.BLOCKED_STATES | releases.CLIENTS_TURN
