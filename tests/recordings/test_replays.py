@@ -11,6 +11,7 @@ import pytest
 from stallscope.incidents.store import IncidentStore
 from stallscope.sources.journal import JournalFile
 from tests.recordings.record import HERE, RECORDINGS
+from tests.support import golden
 from tests.support.nodes import DirectLink, Node, settle
 from tests.support.sidecars import SteppedSidecar
 
@@ -67,6 +68,10 @@ def replay(unpacked, tmp_path, monkeypatch):
 
 def gist(diagnosis):
     return diagnosis["status"], *(cause[key] for cause in diagnosis["findings"][:1] for key in ("verdict", "culprits"))
+
+
+def test_the_diagnosis_is_the_saved_one(replay, unpacked):
+    golden.check("recordings", unpacked[0], golden.lines_of(SteppedSidecar(replay).step_until_stored()))
 
 
 def test_a_sidecar_that_starts_after_the_fault_and_the_next_one_agree(replay):

@@ -1,0 +1,23 @@
+import pytest
+
+from stallscope import reports, rules
+from tests.support import golden
+
+
+@pytest.fixture(autouse=True)
+def _golden_diagnoses(request, monkeypatch):
+    """Holds every assessment that a test makes to the saved one."""
+    lines, assess = [], rules.assess
+
+    def assess_and_note(context):
+        assessment = assess(context)
+        lines.extend(
+            golden.lines_of(reports.diagnosis([reports.assessment(context, assessment, reports.Evidence())], (), 0, 0))
+        )
+        return assessment
+
+    if not request.node.get_closest_marker("hypothesis"):
+        monkeypatch.setattr(rules, "assess", assess_and_note)
+    yield
+    if lines:
+        golden.check(request.path.stem.removeprefix("test_"), request.node.name, lines)
