@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from stallscope.evidence.gather import Evidence
+from stallscope.model.evidence import Evidence
 from tests.support import miniature
 from tests.support.processes import STALLSCOPE, Sidecar, free_port, stallscope, until
 from tests.support.sidecars import SteppedSidecar

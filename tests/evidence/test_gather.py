@@ -49,7 +49,7 @@ def test_without_ptrace_the_probes_stack_stands_in(pid, tmp_path, monkeypatch):
     evidence = of(pid)
 
     assert (evidence.processes["rank0"].stack, evidence.processes["rank0"].stack_source) == (NOTED, "probe")
-    assert "add SYS_PTRACE" in evidence.problems[0]
+    assert "add SYS_PTRACE" in evidence.problems[0].text
     assert evidence.sources_up == {"py-spy": False, "psutil": True, "scheduler": True}
 
 
@@ -81,7 +81,7 @@ def test_a_hidden_process_is_not_traced_and_a_stack_from_before_its_last_move_is
     evidence = of(None, progress=2.5)
 
     assert evidence.processes["rank0"].stack is None
-    assert "another PID namespace" in evidence.problems[0]
+    assert "another PID namespace" in evidence.problems[0].text
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_a_source_that_hangs_costs_only_its_own_evidence(pid, monkeypatch):
     release.set()
 
     assert evidence.processes["rank0"].stack_source == "py-spy"
-    assert evidence.problems == ("rank0: psutil did not answer within 2.5 s.",)
+    assert [spot.text for spot in evidence.problems] == ["rank0: psutil did not answer within 2.5 s."]
 
 
 def test_equal_stacks_are_grouped_and_the_parting_frame_is_marked():

@@ -84,7 +84,7 @@ def test_a_bad_file_is_a_blind_spot_and_the_rest_stays_watched(a_job, make, reas
 
     snapshot = read(job)
 
-    [problem] = snapshot.problems
+    [problem] = (spot.text for spot in snapshot.problems)
     assert "bad.journal" in problem
     assert reason in problem
     assert len(names(snapshot)["tiny"]) == 4
@@ -95,7 +95,7 @@ def test_a_journal_that_shrinks_does_not_kill_the_reader(a_job):
     read(job)
     os.ftruncate(job.ranks[1].journal._fd, 100)
 
-    assert "cut short" in read(job).problems[0]
+    assert "cut short" in read(job).problems[0].text
 
 
 def test_a_torn_record_is_not_believed(a_job):
@@ -160,4 +160,4 @@ def test_no_fact_in_one_journal_hides_the_others(fact, fields):
 def test_a_folder_that_is_a_file_is_a_problem(tmp_path):
     (tmp_path / "file").touch()
 
-    assert "Not a directory" in JournalFolder(tmp_path / "file").read().problems[0]
+    assert "Not a directory" in JournalFolder(tmp_path / "file").read().problems[0].text

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from stallscope import settings
 from stallscope.client import Client
+from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.canary import Canary
 from stallscope.model.diagnosis import (
     DIAGNOSIS,
-    BlindSpot,
     DeploymentReport,
     Diagnosis,
     Event,

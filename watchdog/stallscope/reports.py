@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from stallscope import rules
 from stallscope.evidence import stacks
-from stallscope.evidence.gather import Evidence
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.diagnosis import (
     DeploymentReport,
     Diagnosis,
@@ -14,13 +13,13 @@ from stallscope.model.diagnosis import (
     ProcessEvidence,
     ProcessReport,
     StepReport,
-    details_of,
 )
+from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
 from stallscope.rules import coverage, messages, occupied, serving, whereabouts
 from stallscope.vllm import exposure, known_bugs
-from stallscope_probe.journal.codes import Coded, PatchReason, code_of
+from stallscope_probe.journal.codes import PatchReason
 
 # A patch that is missing on one rank matters more than that it is on the others.
 _PATCH_STATES = ("refused", "off", "applied", "not_needed")
@@ -59,7 +58,7 @@ def assessment(context: rules.RuleContext, judged: rules.Judgement, evidence: Ev
 
 def diagnosis(
     assessments: Sequence[Assessment],
-    problems: Sequence[str],
+    problems: Sequence[BlindSpot],
     taken: float,
     wall_offset: float,
     *,
@@ -69,8 +68,6 @@ def diagnosis(
 
     `problems` keep the whole sidecar from seeing, so while there are any, it vouches for no deployment.
     """
-    # They may quote any file's name.
-    problems = [Coded(code_of(text), text.encode(errors="replace").decode()) for text in problems]
     at_best = Status.UNKNOWN if problems else Status.HEALTHY
     ranked = sorted((_no_better_than(at_best, each) for each in assessments), key=_urgency)
     counted = [each for each in ranked if not each.context.now.succeeded] or ranked
@@ -79,14 +76,14 @@ def diagnosis(
     spots = list(problems)
     for each, texts in own:
         prefix = f"{each.context.now.name}: " * (len(own) > 1)
-        spots += (Coded(code_of(text), prefix + text) for text in texts)
+        spots += (replace(spot, text=prefix + spot.text) for spot in texts)
     return Diagnosis(
         status=worst(each.status for each in counted),
         findings=tuple(finding for each in ranked for finding in each.findings),
         processes=processes,
         patches=tuple(patch for each in ranked for patch in patches(each.context.now)),
-        blind_spots=tuple(spots),
-        blind_spot_details=details_of(spots),
+        blind_spots=tuple(spot.text for spot in spots),
+        blind_spot_details=tuple(spots),
         deployments=tuple(_deployment(each, (*problems, *texts)) for each, texts in own),
         stack_groups=stacks.grouped(processes),
         taken=taken + wall_offset,
@@ -107,14 +104,14 @@ def _phase(assessment: Assessment) -> str:
     return assessment.phase or rules.phase_of(assessment.context)
 
 
-def _blind_spots(assessment: Assessment) -> tuple[str, ...]:
+def _blind_spots(assessment: Assessment) -> tuple[BlindSpot, ...]:
     deployment = assessment.context.now
     has_ended = _phase(assessment) in ("stopping", "stopped")
     gaps = () if has_ended or assessment.activities is not None else coverage.gaps(deployment)
     return *gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems
 
 
-def _deployment(assessment: Assessment, spots: tuple[str, ...]) -> DeploymentReport:
+def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> DeploymentReport:
     deployment = assessment.context.now
     identity = deployment.identity
     return DeploymentReport(
@@ -124,8 +121,8 @@ def _deployment(assessment: Assessment, spots: tuple[str, ...]) -> DeploymentRep
         versions=identity.versions,
         config=identity.config,
         runner=identity.runner,
-        blind_spots=spots,
-        blind_spot_details=details_of(spots),
+        blind_spots=tuple(spot.text for spot in spots),
+        blind_spot_details=tuple(spots),
         nccl_ras=assessment.evidence.nccl_ras,
         run=deployment.shared_run,
         succeeded=deployment.succeeded,
@@ -239,7 +236,7 @@ def patches(deployment: Deployment) -> Iterator[PatchReport]:
         yield PatchReport(deployment.name, first.id, first.state, reason, code)
 
 
-def _uneven_patches(deployment: Deployment) -> Iterator[str]:
+def _uneven_patches(deployment: Deployment) -> Iterator[BlindSpot]:
     for patch, by_state in _patch_states(deployment).items():
         if len({each.state for each in by_state}) > 1:
             advice = "Give all of them the same vLLM and STALLSCOPE_PATCHES."

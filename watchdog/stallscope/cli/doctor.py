@@ -43,7 +43,7 @@ def run(settings: Settings) -> bool:
     passed = True
     for checks in (
         _folders(settings),
-        (Check("FAIL", "journals", problem) for problem in reader.snapshot.problems),
+        (Check("FAIL", "journals", problem.text) for problem in reader.snapshot.problems),
         _probes(living, processes, reader, settings),
         _ptrace(processes, settings),
         _nvml(processes),
@@ -93,7 +93,7 @@ def _probes(
             "FAIL", "probe", f"The vLLM with PID {root.pid} has no journal here. {_why_no_probe(root, settings)}"
         )
     if not living and not unprobed:
-        yield Check("FAIL", "probe", reader.no_probe())
+        yield Check("FAIL", "probe", reader.no_probe().text)
 
 
 def _hot_paths(deployment: Deployment) -> Iterator[Check]:
@@ -156,7 +156,7 @@ def _may_signal(pid: int | None) -> bool:
 
 def _nvml(processes: Sequence[Process]) -> Iterator[Check]:
     found = gather.gpus(processes)
-    yield from (Check("FAIL", "NVML", problem) for problem in found.problems)
+    yield from (Check("FAIL", "NVML", problem.text) for problem in found.problems)
     if not found.problems:
         yield (
             Check("ok", "NVML", "It reads each rank's GPU.")

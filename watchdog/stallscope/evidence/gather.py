@@ -4,18 +4,16 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from stallscope.evidence import nccl_ras, nvml, process_state, py_spy, scheduler_output, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import ProcessEvidence
+from stallscope.model.evidence import RAS, Evidence
 from stallscope.model.finding import Finding, in_order
 from stallscope.model.snapshot import Deployment, Frame, Process
-from stallscope_probe.journal.codes import code_of
-
-RAS = "nccl-ras"
 
 _DEADLINE_SECONDS = 2.5
 _NATIVE_DEADLINE_SECONDS = 12.0
@@ -27,33 +25,6 @@ class Notes(Protocol):
     def stack(self) -> tuple[float, tuple[Frame, ...]] | None: ...
 
     def scheduler_outputs(self) -> Sequence[Mapping[str, Any]]: ...
-
-
-@dataclass(frozen=True)
-class Evidence:
-    processes: Mapping[str, ProcessEvidence] = field(default_factory=dict)
-    problems: tuple[str, ...] = ()
-    sources_up: Mapping[str, bool] = field(default_factory=dict)
-    nccl_ras: str | None = None
-
-    def without_scheduler_outputs(self) -> "Evidence":
-        """An incident keeps those of the step at fault."""
-        return replace(self, processes={n: replace(each, scheduler_output=None) for n, each in self.processes.items()})
-
-    def over(self, earlier: "Evidence") -> "Evidence":
-        """This evidence, with its gaps filled from the earlier: a process may have died since."""
-        merged = dict(earlier.processes)
-        for name, new in self.processes.items():
-            old = merged.get(name, ProcessEvidence())
-            fields = {key: value for key, value in vars(new).items() if value is not None}
-            if old.stack_source == "py-spy" and new.stack_source != "py-spy":
-                fields.update(stack=old.stack, stack_source=old.stack_source)
-            merged[name] = replace(old, **fields)
-        standing = (
-            each for each in earlier.problems if RAS not in self.sources_up or code_of(each) != Unseen.RAS_FAILED
-        )
-        problems = tuple(dict.fromkeys((*standing, *self.problems)))
-        return Evidence(merged, problems, {**earlier.sources_up, **self.sources_up}, self.nccl_ras or earlier.nccl_ras)
 
 
 Task = tuple[str, Process, Callable[[], Mapping[str, Any]]]

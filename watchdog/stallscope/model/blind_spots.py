@@ -1,10 +1,23 @@
-"""The codes of the sidecar's blind spots. The probe's own are `stallscope_probe.journal.codes.Unrecorded`."""
+"""What stallscope cannot see. The probe's own codes are in `stallscope_probe.journal.codes.Unrecorded`."""
+
+from dataclasses import dataclass
 
 from stallscope_probe.journal.codes import Code
 
 
+@dataclass(frozen=True)
+class BlindSpot:
+    code: str
+    """For programs. It is `other` where an older probe gave none."""
+    text: str
+
+
 class Unseen(Code):
-    """docs/reference.md lists them. A released code keeps its name and its meaning."""
+    """docs/reference.md lists these codes. A released code keeps its name and its meaning."""
+
+    def says(self, text: str) -> BlindSpot:  # type: ignore[override]
+        # The text may quote a file name that is not valid UTF-8.
+        return BlindSpot(self.value, text.encode(errors="replace").decode())
 
     NO_PROBE = "no_probe"
     NO_WORKER = "no_worker"

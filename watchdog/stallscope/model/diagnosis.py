@@ -1,16 +1,15 @@
 """What is reported: the object behind /diagnose and every --json. Times are seconds since the epoch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.canary import Canary
 from stallscope.model.finding import BugExposure, Finding, Status, Verdict, worst
 from stallscope.model.snapshot import Frame
-from stallscope_probe.journal.codes import code_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,16 +101,6 @@ class PatchReport:
 
 
 @dataclass(frozen=True)
-class BlindSpot:
-    code: str
-    text: str
-
-
-def details_of(blind_spots: Iterable[str]) -> tuple[BlindSpot, ...]:
-    return tuple(BlindSpot(code_of(text), str(text)) for text in blind_spots)
-
-
-@dataclass(frozen=True)
 class DeploymentReport:
     name: str
     status: Status
@@ -187,18 +176,18 @@ class Diagnosis:
         missing = Unseen.NO_SUCH_DEPLOYMENT.says(f"No deployment is called {name!r}. In sight: {known}.")
         # If there is no deployment at all, this diagnosis's own blind spots say why.
         about = deployments[0] if deployments else Diagnosis(status=self.status) if self.deployments else self
-        first = () if deployments else (missing,)
-        return Diagnosis(
-            status=worst(each.status for each in deployments),
-            findings=tuple(each for each in self.findings if each.deployment == name),
-            processes=tuple(each for each in self.processes if each.deployment == name),
-            patches=tuple(each for each in self.patches if each.deployment == name),
-            blind_spots=(*first, *about.blind_spots),
-            blind_spot_details=(*details_of(first), *about.blind_spot_details),
+        return replace(
+            self,
+            status=worst(deployment.status for deployment in deployments),
+            findings=tuple(finding for finding in self.findings if finding.deployment == name),
+            processes=tuple(process for process in self.processes if process.deployment == name),
+            patches=tuple(patch for patch in self.patches if patch.deployment == name),
             deployments=deployments,
-            stack_groups=tuple(each for each in self.stack_groups if each.deployment == name),
-            taken=self.taken,
-        )
+            stack_groups=tuple(group for group in self.stack_groups if group.deployment == name),
+        ).with_blind_spots(about.blind_spot_details if deployments else (missing, *about.blind_spot_details))
+
+    def with_blind_spots(self, spots: Sequence[BlindSpot]) -> "Diagnosis":
+        return replace(self, blind_spots=tuple(spot.text for spot in spots), blind_spot_details=tuple(spots))
 
 
 @dataclass(frozen=True, kw_only=True)

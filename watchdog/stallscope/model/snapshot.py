@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
 
+from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.observed import Observed
 from stallscope_probe.journal.layout import SPLIT_SHIFT
 
@@ -457,7 +458,7 @@ class Snapshot:
     deployments: tuple[Deployment, ...]
     taken: float
     wall_offset: float
-    problems: tuple[str, ...] = ()
+    problems: tuple[BlindSpot, ...] = ()
     """What could not be read."""
     replaced: tuple[Deployment, ...] = ()
     """Those that have been started again, and are reported no more."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from stallscope.evidence.gather import Evidence
+from stallscope.model.evidence import Evidence
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.peers import protocol, protocol_v1, transit
 from stallscope.peers.mesh import Mesh
@@ -68,7 +68,7 @@ class PeerAnswers:
                 steps = {name: wanted.steps[key] for name, key in keys.items()} if wanted.has_finding else None
                 found = self._fresh_evidence(deployment, steps)
                 answer.processes.update({keys[name]: each for name, each in found.processes.items() if name in keys})
-                answer.problems += found.problems
+                answer.problems += (spot.text for spot in found.problems)
         return answer.model_dump_json().encode()
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.peers.client import Address, PeerClient
 
 DEFAULT_PORT = 9828
@@ -61,7 +61,7 @@ class PeerPoller:
 class PeerDiscovery:
     def __init__(self, names: Sequence[Address], token: str | None) -> None:
         self.pollers: dict[Address, PeerPoller] = {}
-        self.problems: tuple[str, ...] = ()
+        self.problems: tuple[BlindSpot, ...] = ()
         self._addresses: dict[Address, set[Address]] = {name: set() for name in names}
         self._token, self.is_configured = token, bool(names)
         self._resolved_at = -_RESOLVE_SECONDS

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from stallscope.evidence.gather import Evidence, steps_at_fault
+from stallscope.evidence.gather import steps_at_fault
 from stallscope.model.blind_spots import Unseen
+from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Deployment
 from stallscope.peers import protocol

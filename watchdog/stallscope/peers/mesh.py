@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.snapshot import Backlog, Deployment, Membership, Process, Step
 from stallscope.peers.client import PeerClient, PeerFailed, RemoteRun, shared_groups
 from stallscope.peers.comparison import CrossReader, RemoteRing
@@ -57,7 +57,7 @@ class Mesh:
         return {client.name: client for client in clients if client.view is None or client.view.sidecar != self.id}
 
     @property
-    def problems(self) -> tuple[str, ...]:
+    def problems(self) -> tuple[BlindSpot, ...]:
         lost = (client for client in self.clients.values() if not self._is_in_touch(client, time.monotonic()))
         failures = (f"The peer {client.name} {client.failure or 'has not given a current reading'}." for client in lost)
         return (*self.discovery.problems, *map(Unseen.PEER_UNAVAILABLE.says, failures))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from stallscope import rules
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.diagnosis import Quote
 from stallscope.model.finding import Confidence, Finding, Status
 from stallscope.model.snapshot import Deployment, Identity, Process
@@ -19,7 +19,7 @@ class Conclusion:
     processes: list[ObservedProcess]
     status: Status
     findings: tuple[Finding, ...]
-    blind_spots: tuple[str, ...]
+    blind_spots: tuple[BlindSpot, ...]
     quotes: tuple[Quote, ...]
     next_steps: tuple[str, ...]
     doubt: Unseen | None = None

@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.diagnosis import Diagnosis, details_of
+from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
 from stallscope.probeless import process_trees, report, sampling
 from stallscope.probeless.conclusion import conclude
@@ -34,8 +34,8 @@ def of_files(
         return report.diagnosis(conclude(merged(part for part in parts if isinstance(part, Observations)), Limits()))
     text = "Only the first incident was read; give the other files by themselves."
     left_out = (Unseen.INPUT_LEFT_OUT.says(text),) * (len(parts) > 1)
-    details = (*stored.blind_spot_details, *details_of(left_out))
-    return replace(stored, blind_spots=(*stored.blind_spots, *left_out), blind_spot_details=details)
+    texts = (*stored.blind_spots, *(spot.text for spot in left_out))
+    return replace(stored, blind_spots=texts, blind_spot_details=(*stored.blind_spot_details, *left_out))
 
 
 def _read(name: str, shown: str, on_open: OnOpen) -> list[Observations | Diagnosis]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.diagnosis import Quote
 from stallscope.probeless.observations import Observations
 from stallscope.probeless.topology import ObservedProcess, Topology
@@ -119,7 +119,7 @@ def what_was_seen(topology: Topology, observations: Observations) -> str:
     return " ".join(told)
 
 
-def bugs_to_rule_out(topology: Topology, observations: Observations) -> Iterator[str]:
+def bugs_to_rule_out(topology: Topology, observations: Observations) -> Iterator[BlindSpot]:
     for bug in known_bugs.possible(topology.config, observations.version):
         text = f"This release and config have the known bug {bug.id}, though nothing here shows it. {bug.fix}"
         yield Unseen.POSSIBLE_KNOWN_BUG.says(text)

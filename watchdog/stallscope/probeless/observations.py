@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.diagnosis import Quote
 from stallscope.model.observed import EndingKind
 from stallscope.model.snapshot import Stack, Vitals
@@ -123,7 +124,7 @@ class Observations:
     has_gaps: bool = False
     sampled_seconds: float | None = None
     """For how long a live process was sampled, closely enough to see every step."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[BlindSpot] = field(default_factory=list)
     pids_follow_ranks: bool = True
     quoted_config: dict[str, bool | int | str] = field(default_factory=dict)
     """What the text around the log says. The log's own word goes first."""

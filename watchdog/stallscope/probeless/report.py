@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 from stallscope import reports, rules
-from stallscope.evidence.gather import Evidence
 from stallscope.model.diagnosis import Diagnosis, ProcessEvidence
+from stallscope.model.evidence import Evidence
 from stallscope.model.finding import in_order
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.probeless import messages

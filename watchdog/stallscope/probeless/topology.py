@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.probeless.observations import MAX_PROCESSES, Observations, Sighting, Who
 from stallscope.vllm import frames, launch_config, log_lines
 from stallscope.vllm import processes as titles
@@ -32,7 +32,7 @@ class ObservedProcess:
 class Topology:
     processes: list[ObservedProcess]
     config: dict[str, bool | int | str]
-    notes: list[str]
+    notes: list[BlindSpot]
 
     def size(self, name: str) -> int:
         return int(self.config.get(name, 1))

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.snapshot import Deployment, Member
 from stallscope.rules import messages
-from stallscope_probe.journal.codes import Coded
 
 _NEEDED_FOR_HEALTH = frozenset({"operations", "queues", "steps", "scheduler", "stops", "requests"})
 
 
-def gaps(deployment: Deployment) -> Iterator[Coded]:
+def gaps(deployment: Deployment) -> Iterator[BlindSpot]:
     for process in deployment.processes:
         if unseen := process.blind & _NEEDED_FOR_HEALTH:
             text = f"{process.name} does not record {' or '.join(sorted(unseen))}, so it cannot be vouched for."
@@ -58,7 +57,7 @@ def _incomplete_groups(deployment: Deployment) -> Iterator[tuple[Member, ...]]:
             yield members
 
 
-def blind_spots(deployment: Deployment) -> Iterator[Coded]:
+def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
     """What the probes say they cannot see."""
     by_text: dict[str, list[str]] = {}
     for process in deployment.processes:
@@ -66,4 +65,4 @@ def blind_spots(deployment: Deployment) -> Iterator[Coded]:
             by_text.setdefault(text, []).append(process.name)
     for text, names in by_text.items():
         code = deployment.by_name[names[0]].identity.blind_spot_codes.get(text, "other")
-        yield Coded(code, f"{messages.names(names)}: {text}.")
+        yield BlindSpot(code, f"{messages.names(names)}: {text}.")

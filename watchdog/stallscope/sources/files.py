@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.snapshot import Process
 from stallscope.sources.facts import DamagedJournal
 from stallscope.sources.journal import UNREADABLE, JournalFile
@@ -21,7 +21,7 @@ class JournalFiles:
         self.listed: set[str] | None = None
         """The keys in the folder at the last reading; None if it could not be listed."""
 
-    def read(self, problems: list[str]) -> list[Process]:
+    def read(self, problems: list[BlindSpot]) -> list[Process]:
         """A journal that was deleted stays readable while its writer lives, and is read once more when it has died."""
         self.listed = self._list(problems)
         listed, holders = self.listed or set(), dict[str, int | None]()
@@ -33,7 +33,7 @@ class JournalFiles:
                 holders[key] = files[key].holder()
         self.open, processes = {key: files[key] for key in holders}, []
         for key, holder in holders.items():
-            failures = list[str]()
+            failures = list[BlindSpot]()
             with _reporting(key, failures):
                 process = files[key].read(holder)
                 if key not in listed and process.alive:
@@ -51,7 +51,7 @@ class JournalFiles:
         """An open descriptor would keep a deleted journal's pages from vLLM."""
         self.open = {key: file for key, file in self.open.items() if key in living or key in (self.listed or ())}
 
-    def _list(self, problems: list[str]) -> set[str] | None:
+    def _list(self, problems: list[BlindSpot]) -> set[str] | None:
         try:
             names = os.listdir(self._path)
         except FileNotFoundError:
@@ -80,7 +80,7 @@ def _without_copies(processes: list[Process]) -> list[Process]:
 class _reporting(contextlib.AbstractContextManager[None]):
     """One bad file becomes a blind spot, and the others stay watched."""
 
-    def __init__(self, key: str, problems: list[str]) -> None:
+    def __init__(self, key: str, problems: list[BlindSpot]) -> None:
         self._key, self._problems = key, problems
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.snapshot import Deployment, Process, Snapshot
 from stallscope.sources import deployments
 from stallscope.sources.deployments import Run
@@ -45,7 +46,7 @@ class JournalFolder:
         }
 
     def read(self) -> Snapshot:
-        taken, problems = time.monotonic(), list[str]()
+        taken, problems = time.monotonic(), list[BlindSpot]()
         runs = self._runs(problems)
         own = [run for run in runs if any(self._supervisor in (None, p.identity.supervisor) for p in run)]
         is_replaced = {_key(run): any(deployments.is_replaced(run, by) for by in own) for run in runs}
@@ -81,7 +82,7 @@ class JournalFolder:
         if not process.alive and self.journal(process):
             folder.remove(str(self.path), process.identity.key)
 
-    def _runs(self, problems: list[str]) -> list[Run]:
+    def _runs(self, problems: list[BlindSpot]) -> list[Run]:
         """A dead process whose journal was deleted is remembered while any of its run's journals remains."""
         found = {process.identity.key: process for process in self._files.read(problems)}
         there = self._files.listed or set()

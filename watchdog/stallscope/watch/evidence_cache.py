@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
-from stallscope.evidence.gather import Evidence
+from stallscope.model.evidence import Evidence
 
 _SECONDS = 2.0
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from stallscope.evidence.gather import RAS, Evidence, Notes, gather, native_stacks, ras, steps_at_fault
+from stallscope.evidence.gather import Notes, gather, native_stacks, ras, steps_at_fault
 from stallscope.model.diagnosis import Incident, ProcessEvidence
+from stallscope.model.evidence import RAS, Evidence
 from stallscope.model.finding import Confidence, Finding, Status
 from stallscope.model.snapshot import Deployment
 from stallscope.peers.client import PeerClient

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stallscope import reports, rules
-from stallscope.evidence.gather import Evidence, from_journals, steps_at_fault
+from stallscope.evidence.gather import from_journals, steps_at_fault
 from stallscope.incidents.tracker import IncidentTracker
+from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Status
 from stallscope.model.snapshot import Snapshot
 from stallscope.reports import Assessment

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stallscope.incidents.tracker import IncidentTracker
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.reports import Assessment
@@ -29,7 +29,7 @@ class View:
 
     reading: Reading = field(default_factory=Reading)
     assessments: tuple[Assessment, ...] = ()
-    problems: tuple[str, ...] = ()
+    problems: tuple[BlindSpot, ...] = ()
     incidents_opened: Mapping[tuple[str, Verdict], int] = field(default_factory=dict)
     sources_up: Mapping[str, bool] = field(default_factory=lambda: {"py-spy": True, "psutil": True})
     hangs: Mapping[str, int] = field(default_factory=dict)

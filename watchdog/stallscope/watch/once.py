@@ -4,8 +4,9 @@ import time
 from dataclasses import replace
 
 from stallscope import reports, rules
-from stallscope.evidence.gather import Evidence, gather, steps_at_fault
+from stallscope.evidence.gather import gather, steps_at_fault
 from stallscope.model.diagnosis import Diagnosis
+from stallscope.model.evidence import Evidence
 from stallscope.watch.snapshot_reader import SnapshotReader
 
 _BETWEEN_READINGS_SECONDS = 0.25

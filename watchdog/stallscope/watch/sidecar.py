@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from stallscope import reports
-from stallscope.evidence.gather import Evidence, gather
+from stallscope.evidence.gather import gather
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis, Tally
+from stallscope.model.evidence import Evidence
 from stallscope.model.snapshot import Deployment
 from stallscope.peers.answers import PeerAnswers
 from stallscope.peers.evidence import remote_evidence

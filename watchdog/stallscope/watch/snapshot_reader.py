@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from stallscope.evidence.gather import Notes
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.snapshot import Deployment, Frame, Process, Snapshot, Vitals
 from stallscope.peers.discovery import PeerDiscovery
 from stallscope.peers.mesh import SLOW_PACE_SECONDS, Mesh
@@ -124,7 +124,7 @@ class SnapshotReader:
     def notes(self, deployment: Deployment) -> Mapping[str, Notes]:
         return self.latest.notes(deployment)
 
-    def no_probe(self) -> str:
+    def no_probe(self) -> BlindSpot:
         found = "has no journal" if self.folder.path.is_dir() else "does not exist"
         return Unseen.NO_PROBE.says(
             f"No probe is in sight: {self.folder.path} {found}. Either vLLM has not got far enough, or it runs without "
