@@ -100,7 +100,7 @@ def test_a_flood_of_requests_for_stacks_reads_vllm_once(a_job):
 
     with (
         mock.patch("stallscope.watch.sidecar.gather", return_value=Evidence()) as gather,
-        mock.patch("stallscope.watch.evidence_cache._SECONDS", 600),
+        mock.patch("stallscope.watch.sidecar._CACHE_SECONDS", 600),
         sidecar.http as client,
         ThreadPoolExecutor(20) as pool,
     ):

@@ -3,8 +3,7 @@
 import threading
 from unittest import mock
 
-from stallscope.watch.inbox import Inbox
-from stallscope.watch.loop import Loop
+from stallscope.watch.loop import Inbox, Loop
 from tests.support.processes import until
 from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 

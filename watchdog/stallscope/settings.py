@@ -8,7 +8,7 @@ import platformdirs
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from stallscope.incidents import destinations
+from stallscope.incidents import archive
 from stallscope.model.errors import InputError
 from stallscope.peers import discovery
 from stallscope.rules import Limits
@@ -63,7 +63,7 @@ class Settings(BaseSettings):
     @classmethod
     def _is_a_destination(cls, url: str | None) -> str | None:
         if url := (url or "").strip():
-            destinations.check(url)
+            archive.check_url(url)
         return url or None
 
     @field_validator("peers")

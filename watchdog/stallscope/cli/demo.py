@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from stallscope.cli.errors import UsageError
 from stallscope.demo.scenarios import RANKS, SCENARIOS
 from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Diagnosis
+from stallscope.model.errors import InputError
 from stallscope.model.finding import Confidence, Status
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
@@ -29,9 +29,9 @@ _ROUND_SECONDS = 150
 
 def _introduce(name: str) -> None:
     if name not in SCENARIOS:
-        raise UsageError(f"there is no scenario {name!r}. Choose one of: {', '.join(SCENARIOS)}.")
+        raise InputError(f"there is no scenario {name!r}. Choose one of: {', '.join(SCENARIOS)}.")
     if importlib.util.find_spec("torch") is None:
-        raise UsageError("the demo needs torch. Install stallscope with its extra: pip install '.[demo]'")
+        raise InputError("the demo needs torch. Install stallscope with its extra: pip install '.[demo]'")
     _say(f"This is a miniature engine, not vLLM: {RANKS} real processes on real gloo, watched by the real probe.")
     _say(f"Scenario {name}: {SCENARIOS[name].story}\n")
 

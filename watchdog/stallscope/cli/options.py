@@ -4,13 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 
-from stallscope.cli import settings
-from stallscope.cli.errors import as_usage_error
-from stallscope.settings import Settings, check_for_a_sidecar
+from stallscope import settings
 
 Host = Annotated[
     str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default. [env: STALLSCOPE_HOST]")
@@ -42,57 +40,32 @@ Kills = Annotated[
 Url = Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")]
 Only = Annotated[str | None, typer.Option(help="Only this deployment.")]
 
-
-class SidecarOptions(NamedTuple):
-    host: str
-    port: int
-    settings: Settings
-
-
-def _sidecar_options(
-    host: Host = None,
-    port: Port = None,
-    folder: Dir = None,
-    state_dir: StateDir = None,
-    stall_seconds: Stall = None,
-    hang_seconds: Hang = None,
-    token: Token = None,
-    peers: Peers = None,
-    on_hang: OnHang = None,
-    *,
-    kills_per_hour: Kills = None,
-) -> SidecarOptions:
-    chosen = settings.load(
-        host=host,
-        port=port,
-        dir=folder,
-        state_dir=state_dir,
-        stall_seconds=stall_seconds,
-        hang_seconds=hang_seconds,
-        token=token,
-        peers=peers,
-        on_hang=on_hang,
-        kills_per_hour=kills_per_hour,
-    )
-    with as_usage_error():
-        check_for_a_sidecar(chosen)
-    return SidecarOptions(chosen.host, chosen.port, chosen)
+_OF_A_SIDECAR = {
+    "host": Host,
+    "port": Port,
+    "dir": Dir,
+    "state_dir": StateDir,
+    "stall_seconds": Stall,
+    "hang_seconds": Hang,
+    "token": Token,
+    "peers": Peers,
+    "on_hang": OnHang,
+    "kills_per_hour": Kills,
+}
 
 
 def with_sidecar_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer has no groups of options, so this spreads the command's parameter `options` into one for each."""
-    shared, own = inspect.signature(_sidecar_options).parameters, inspect.signature(command)
-    spread = (
-        each for name, mine in own.parameters.items() for each in (shared.values() if name == "options" else [mine])
-    )
-    signature = own.replace(parameters=sorted(spread, key=lambda each: each.kind))
+    """Replaces the command's parameter `options` with one flag for each setting, since Typer has no option groups."""
 
     @functools.wraps(command)
-    def with_options(*args: Any, **kwargs: Any) -> None:
-        given = signature.bind(*args, **kwargs).arguments
-        options = _sidecar_options(**{name: given.pop(name) for name in shared if name in given})
+    def with_options(**given: Any) -> None:
+        options = settings.load(**{name: given.pop(name) for name in _OF_A_SIDECAR})
+        settings.check_for_a_sidecar(options)
         command(options=options, **given)
 
-    vars(with_options)["__signature__"] = signature
-    with_options.__annotations__ = {name: each.annotation for name, each in signature.parameters.items()}
+    parameters = [own for name, own in inspect.signature(command).parameters.items() if name != "options"]
+    for name, annotation in _OF_A_SIDECAR.items():
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    vars(with_options)["__signature__"] = inspect.Signature(parameters)
+    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_options

@@ -18,7 +18,7 @@ from stallscope.watch.sidecar import Sidecar
 log = logging.getLogger("stallscope")
 
 
-def run(command: list[str], settings: Settings, host: str, port: int) -> int:
+def run(command: list[str], settings: Settings) -> int:
     supervisor = uuid.uuid4().hex
     with _probe(settings) as folder:
         try:
@@ -26,7 +26,7 @@ def run(command: list[str], settings: Settings, host: str, port: int) -> int:
         except OSError as error:
             print(f"stallscope: cannot start {command[0]!r}: {error.strerror}. Give its full path.", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        sidecar = _start_sidecar(settings, supervisor, host, port)
+        sidecar = _start_sidecar(settings, supervisor)
         status = child.wait()
         if sidecar:
             _stop_sidecar(sidecar)
@@ -66,19 +66,18 @@ def _environment(folder: str | None, settings: Settings, supervisor: str) -> dic
     return environment
 
 
-def _start_sidecar(settings: Settings, supervisor: str, host: str, port: int) -> Sidecar | None:
+def _start_sidecar(settings: Settings, supervisor: str) -> Sidecar | None:
     """vLLM is running by now, and nothing that goes wrong here may end it."""
     sidecar = None
     try:
         from stallscope.cli import serving
 
-        sidecar = serving.start_sidecar(settings, supervisor, address=(host, port))
-        listener = serving.listen(host, port)
+        sidecar = serving.start_sidecar(settings, supervisor)
+        listener = serving.listen(settings)
         threading.Thread(target=serving.serve, args=(sidecar, settings, listener), name="http", daemon=True).start()
     except OSError as error:
-        log.error(
-            "Cannot listen on %s:%d (%s), so there is no HTTP. Choose another --port.", host, port, error.strerror
-        )
+        address = f"{settings.host}:{settings.port}"
+        log.error("Cannot listen on %s (%s), so there is no HTTP. Choose another --port.", address, error.strerror)
     except Exception:
         log.exception("The sidecar did not start; vLLM runs on. Please report this.")
     return sidecar

@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from stallscope import __version__
-from stallscope.cli.errors import UsageError
 from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
+from stallscope.model.errors import InputError
 from stallscope.rules import Limits
 from stallscope.selftest.checks import STALL_SECONDS, Check, Checks
 from stallscope.selftest.ranks import Ranks, RanksFailed
@@ -42,9 +42,9 @@ class _Report:
 
 def run(*, as_json: bool) -> bool:
     if importlib.util.find_spec("torch") is None:
-        raise UsageError("the selftest needs torch. Install stallscope in vLLM's environment, and run it there.")
+        raise InputError("the selftest needs torch. Install stallscope in vLLM's environment, and run it there.")
     if is_turned_off(os.environ.get("STALLSCOPE_PROBE")):
-        raise UsageError("STALLSCOPE_PROBE is off, so there is nothing to test. Unset it for the selftest.")
+        raise InputError("STALLSCOPE_PROBE is off, so there is nothing to test. Unset it for the selftest.")
     logging.getLogger("stallscope").addHandler(logging.NullHandler())
     report = _Report(_versions())
     with contextlib.ExitStack() as stack:
@@ -75,7 +75,7 @@ def _checks(report: _Report, stack: contextlib.ExitStack) -> Iterator[Check]:
     try:  # device marks need a tmpfs
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stallscope-selftest-", dir="/dev/shm")))
     except OSError as error:
-        raise UsageError(f"cannot write in /dev/shm ({error.strerror}). Mount a tmpfs there, as vLLM needs.") from None
+        raise InputError(f"cannot write in /dev/shm ({error.strerror}). Mount a tmpfs there, as vLLM needs.") from None
     with socket.create_server(("127.0.0.1", 0)) as free:  # a server on this host may have RAS's usual address
         os.environ["NCCL_RAS_ADDR"] = f"127.0.0.1:{free.getsockname()[1]}"
 

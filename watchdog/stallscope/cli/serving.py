@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
+import fcntl
 import gc
 import ipaddress
 import logging
+import os
 import resource
 import secrets
 import signal
 import socket
 import sys
 import threading
+import time
+from pathlib import Path
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from stallscope.cli import presence
-from stallscope.cli.errors import UsageError
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
+from stallscope.model.errors import InputError
 from stallscope.peers import discovery
 from stallscope.peers.client import Address
 from stallscope.probeless.sampling import Attacher
@@ -39,15 +42,11 @@ _TICK_SECONDS = 0.5
 # Together they stay well under the usual limit of 1,024 open files, which the journals and py-spy share.
 _MAX_CONNECTIONS = 256
 _ACCEPTED_AT_ONCE = 64
+# Longer than a kill takes to finish, and than most supervisors take to start vLLM again.
+_LINGER_SECONDS = 20.0
 
 
-def start_sidecar(
-    settings: Settings,
-    supervisor: str | None = None,
-    *,
-    attach: bool = False,
-    address: tuple[str, int] = ("127.0.0.1", discovery.DEFAULT_PORT),
-) -> Sidecar:
+def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: bool = False) -> Sidecar:
     handler = logging.StreamHandler()
     handler.setFormatter(LineFormatter())
     log.addHandler(handler)
@@ -57,7 +56,10 @@ def start_sidecar(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
     reader = SnapshotReader(JournalFolder(settings.dir, supervisor), settings.limits, peers)
-    store, page = IncidentStore(settings.state_dir / "incidents"), settings.page_url or _page_at(*address)
+    store, page = (
+        IncidentStore(settings.state_dir / "incidents"),
+        settings.page_url or _page_at(settings.host, settings.port),
+    )
     webhook = Webhook(settings.webhook_url, page, chat.text) if settings.webhook_url else None
     tracker = IncidentTracker(store, str(settings.dir), webhook.tell if webhook else None)
     sidecar = Sidecar(
@@ -77,35 +79,64 @@ def start_sidecar(
     return sidecar
 
 
-def run_alone(host: str, port: int, settings: Settings, *, attach: bool, is_autostarted: bool) -> None:
-    """Until a stop signal. Nobody is at hand to mend an autostarted sidecar, so that one makes do."""
+def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None:
+    """Runs until a stop signal. An autostarted sidecar keeps running without HTTP if its port is taken."""
     listener = None
     if is_autostarted:
-        presence.step_aside()
+        _step_aside()
     try:
-        listener = listen(host, port)
+        listener = listen(settings)
+        settings.port = listener.getsockname()[1]
     except OSError as error:
-        problem = f"cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port"
+        problem = f"cannot listen on {settings.host}:{settings.port} ({error.strerror}). Change --host or --port"
         if not is_autostarted:
-            raise UsageError(f"{problem}.") from None
+            raise InputError(f"{problem}.") from None
         log.error("There is no HTTP, since it %s, with STALLSCOPE_HOST or STALLSCOPE_PORT.", problem)
     if is_autostarted and listener and not settings.token and not _is_on_loopback(listener):
         log.warning("There is no STALLSCOPE_TOKEN, so only the metrics and the health routes answer.")
         settings = settings.model_copy(update={"token": secrets.token_hex()})
     # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    sidecar = start_sidecar(settings, attach=attach, address=(host, listener.getsockname()[1] if listener else port))
+    sidecar = start_sidecar(settings, attach=attach)
     try:
         if is_autostarted:
-            presence.end_after_vllm(sidecar)
+            threading.Thread(target=_end_after_vllm, args=(sidecar,), name="presence", daemon=True).start()
         else:
-            presence.show(settings.dir)
+            threading.Thread(target=_hold_lock, args=(settings.dir,), name="presence", daemon=True).start()
         if listener:
             serve(sidecar, settings, listener)
         else:
             threading.Event().wait()
     finally:
         sidecar.stop()
+
+
+def _hold_lock(journals: Path) -> None:
+    """Holds the folder's lock, so that no probe starts another sidecar. The folder may be made, or made anew, later."""
+    while True:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(journals, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            while os.path.samestat(os.fstat(lock), journals.stat()):
+                time.sleep(10)
+        time.sleep(1)
+
+
+def _step_aside() -> None:
+    """An autostarted sidecar gives up a rank's pinned cores, and is the first to go when memory runs out."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _end_after_vllm(sidecar: Sidecar) -> None:
+    last_seen = time.monotonic()
+    while time.monotonic() - last_seen < _LINGER_SECONDS:
+        time.sleep(1)
+        last_seen = time.monotonic() if sidecar.sees_a_living_process else last_seen
+    log.info("The last vLLM has ended, and so does this sidecar.")
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _is_on_loopback(listener: socket.socket) -> bool:
@@ -116,8 +147,9 @@ def _page_at(host: str, port: int) -> str:
     return f"http://{Address(socket.gethostname() if host in ('0.0.0.0', '::', '') else host, port)}"
 
 
-def listen(host: str, port: int) -> socket.socket:
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    return socket.create_server((settings.host, settings.port), family=family)
 
 
 def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None:

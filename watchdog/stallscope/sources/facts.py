@@ -72,7 +72,7 @@ class _GraphFact(BaseModel):
 
 class MarkNote(BaseModel):
     at: Count
-    alive: list[str] | None
+    alive: list[str] | None = None
     dead: list[str] | None = None
     error: str | None = None
     site: Site = []

@@ -28,7 +28,7 @@ def create(folder: str, name: str) -> int:
     with contextlib.suppress(FileExistsError):
         os.makedirs(folder)
         os.chmod(folder, 0o1777)  # vLLMs under other UIDs share it
-    for dead in _dead(folder, name)[:-_KEPT_DEAD_JOURNALS]:  # a crash loop with no sidecar would fill the tmpfs
+    for dead in dead_journals(folder, name)[:-_KEPT_DEAD_JOURNALS]:  # a crash loop with no sidecar would fill the tmpfs
         remove(folder, dead)
     draft = os.path.join(folder, f".{name}")
     fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
@@ -49,7 +49,7 @@ def create(folder: str, name: str) -> int:
 
 def allocate(folder: str, own: str, fd: int, offset: int, size: int) -> None:
     """Gives pages to a part of a journal. Writing to a part that has none could kill the process with SIGBUS."""
-    for dead in _dead(folder, own) if lacks_room(folder, size) else ():
+    for dead in dead_journals(folder, own) if lacks_room(folder, size) else ():
         remove(folder, dead)
         if not lacks_room(folder, size):
             break
@@ -73,29 +73,16 @@ def remove(folder: str, name: str) -> None:
             os.unlink(os.path.join(folder, name + suffix))
 
 
-def roll_call(folder: str, own: str) -> list[str] | None:
-    """The other journals whose writers live, or None when the folder is gone."""
-    found = living_and_dead(folder, own)
-    return found and found[0]
-
-
-def living_and_dead(folder: str, own: str) -> tuple[list[str], list[str]] | None:
-    """The other journals, oldest first, or None when the folder is gone. Opening our own would drop its lock."""
-    try:
-        entries = sorted(entry for entry in os.listdir(folder) if entry.endswith(layout.SUFFIX))
-    except OSError:
-        return None
-    living, dead = list[str](), list[str]()
-    for name in (entry.removesuffix(layout.SUFFIX) for entry in entries):
-        with contextlib.suppress(OSError):  # one that cannot be opened is not known to be either
-            if name != own:
-                (living if _is_locked(folder, name) else dead).append(name)
-    return living, dead
-
-
-def _dead(folder: str, own: str) -> list[str]:
-    found = living_and_dead(folder, own)
-    return found[1] if found else []
+def dead_journals(folder: str, own: str) -> list[str]:
+    """The other journals whose writers have ended, oldest first. Opening our own would drop its lock."""
+    dead = []
+    with contextlib.suppress(OSError):
+        names = (entry.removesuffix(layout.SUFFIX) for entry in os.listdir(folder) if entry.endswith(layout.SUFFIX))
+        for name in sorted(names):
+            with contextlib.suppress(OSError):  # one that cannot be opened is not known to be dead
+                if name != own and not _is_locked(folder, name):
+                    dead.append(name)
+    return dead
 
 
 def _is_locked(folder: str, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Marks that tell a stop from a crash. vLLM shuts down after both, so each mark says who was still alive."""
+"""Marks that tell a stop from a crash. vLLM shuts down after both, so each mark says who had died by then."""
 
 import atexit
 import contextlib
@@ -14,7 +14,6 @@ from typing import Any
 
 from stallscope_probe.hooks.vllm import scheduler_output
 from stallscope_probe.journal import folder, layout
-from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recording import call_sites
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import NOTES, STOPS, Function
@@ -32,15 +31,8 @@ def mark(recorder: Recorder, cause: str, **details: object) -> None:
     if cause not in recorder.marks:
         recorder.marks.add(cause)
         at, journal = time.monotonic_ns(), recorder.journal
-        journal.set_note(cause, {"at": at, **_who_lives(journal), **details})
-
-
-def _who_lives(journal: Journal) -> dict[str, list[str] | None]:
-    """Only a journal that is there and unlocked shows a death. `alive` is for older sidecars, and whole or absent."""
-    alive, dead = folder.living_and_dead(journal.folder, journal.name) or (None, [])
-    dead = [name for name in dead if len(name) == len(journal.name)][-layout.MAX_ROLL_CALL :]
-    fits = alive is not None and len(alive) + len(dead) < layout.MAX_ROLL_CALL
-    return {"alive": alive if fits else None, "dead": dead}
+        dead = [name for name in folder.dead_journals(journal.folder, journal.name) if len(name) == len(journal.name)]
+        journal.set_note(cause, {"at": at, "dead": dead[-layout.MAX_ROLL_CALL :], **details})
 
 
 def mark_raise(error: BaseException) -> None:
