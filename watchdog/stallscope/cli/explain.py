@@ -6,7 +6,6 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from stallscope.cli.errors import as_usage_error
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.probeless import explain as probeless
 from stallscope.rules import Limits
@@ -16,12 +15,11 @@ from stallscope_exporters.report import plain
 def explain(names: Sequence[str]) -> Diagnosis:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with as_usage_error(), Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
         return probeless.of_files(
             names, lambda name, size: partial(bars.advance, bars.add_task(name, total=size)), plain
         )
 
 
 def of_process(pid: int, limits: Limits) -> Diagnosis:
-    with as_usage_error():
-        return probeless.of_process(pid, limits)
+    return probeless.of_process(pid, limits)

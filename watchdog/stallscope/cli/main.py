@@ -5,31 +5,33 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from stallscope import __version__
-from stallscope.cli import settings
-from stallscope.cli.errors import UsageError, as_usage_error
-from stallscope.cli.options import (
-    Dir,
-    Json,
-    OnHang,
-    Only,
-    Peers,
-    SidecarOptions,
-    Stall,
-    StateDir,
-    Token,
-    Url,
-    with_sidecar_options,
-)
+from stallscope import __version__, settings
+from stallscope.cli.options import Dir, Json, OnHang, Only, Peers, Stall, StateDir, Token, Url, with_sidecar_options
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
+from stallscope.model.errors import InputError, StallscopeError
 from stallscope.model.finding import Status
+from stallscope.settings import Settings
 from stallscope_exporters import report
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A command refuses by raising a StallscopeError, which is printed here."""
+        try:
+            return super().invoke(ctx)
+        except StallscopeError as error:
+            print(f"stallscope: {error}", file=sys.stderr)
+            raise typer.Exit(2) from None
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,25 +52,25 @@ def main(
 @app.command(context_settings={"allow_interspersed_args": False})
 @with_sidecar_options
 def run(
-    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")], options: SidecarOptions
+    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")], options: Settings
 ) -> None:
     """Start COMMAND with the probe, and the sidecar beside it."""
     from stallscope.cli.run import run
 
-    raise typer.Exit(run(command, options.settings, options.host, options.port))
+    raise typer.Exit(run(command, options))
 
 
 @app.command()
 @with_sidecar_options
 def serve(
-    options: SidecarOptions,
+    options: Settings,
     attach: Annotated[bool, typer.Option("--attach", help="Also sample vLLMs that have no probe.")] = False,
     autostarted: Annotated[bool, typer.Option("--autostarted", hidden=True)] = False,
 ) -> None:
     """Run the sidecar alone."""
     from stallscope.cli import serving
 
-    serving.run_alone(*options, attach=attach, is_autostarted=autostarted)
+    serving.run_alone(options, attach=attach, is_autostarted=autostarted)
 
 
 @app.command()
@@ -87,7 +89,7 @@ def install_probe(
             sidecar_folder.write(folder)
     except OSError as error:
         reason = error.strerror or "a file could not be copied"
-        raise UsageError(
+        raise InputError(
             f"cannot write the probe to {folder} ({reason}). Choose a writable folder with room."
         ) from None
     print(f"The probe is in {folder.absolute()}. Start vLLM with that folder on its PYTHONPATH.")
@@ -106,15 +108,15 @@ def diagnose(
     """Give one diagnosis. Exits with 0 (nothing wrong), 1 (a finding), 2 (bad usage) or 3 (cannot tell)."""
     chosen = settings.load(dir=folder, stall_seconds=stall_seconds, token=token)
     if url is not None and pid is not None:
-        raise UsageError("give --url or --pid, not both.")
+        raise InputError("give --url or --pid, not both.")
     if pid is not None:
         from stallscope.cli.explain import of_process
 
         diagnosis = of_process(pid, chosen.limits)
     elif url is not None:
-        from stallscope.cli import remote
+        from stallscope.client import Client
 
-        diagnosis = remote.diagnosis(url, chosen.token)
+        diagnosis = Client(url, chosen.token).diagnose()
     else:
         from stallscope.sources.folder import JournalFolder
         from stallscope.watch import once
@@ -146,9 +148,7 @@ def check(
     """List a launch's known bugs. Exits with 0 (none, or patched), 1 (exposed), 2 (bad usage) or 3 (cannot tell)."""
     from stallscope.cli import check
 
-    with as_usage_error():
-        status = check.run(command, vllm, as_json=as_json)
-    raise typer.Exit(status)
+    raise typer.Exit(check.run(command, vllm, as_json=as_json))
 
 
 @app.command()
@@ -202,7 +202,8 @@ def patches(as_json: Json = False, folder: Dir = None) -> None:
 @app.command()
 def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Token = None) -> None:
     """Show a live table of ranks."""
-    from stallscope.cli import remote, top
+    from stallscope.cli import top
+    from stallscope.client import Client
     from stallscope.sources.folder import JournalFolder
     from stallscope.watch import once
     from stallscope.watch.snapshot_reader import SnapshotReader
@@ -211,7 +212,7 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
     reader = SnapshotReader(JournalFolder(chosen.dir), chosen.limits)
 
     def read() -> Diagnosis:
-        diagnosis = remote.diagnosis(url, chosen.token) if url else once.diagnose(reader, evidence=False)
+        diagnosis = Client(url, chosen.token).diagnose() if url else once.diagnose(reader, evidence=False)
         return diagnosis if deployment is None else diagnosis.only(deployment)
 
     top.show(read)

@@ -1,8 +1,10 @@
 """The one owner of the sidecar's state. Each turn reads, assesses, files and expires, and then publishes a view."""
 
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import BlindSpot, Unseen
@@ -16,11 +18,12 @@ from stallscope.watch import retention
 from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.filing import IncidentFiler
-from stallscope.watch.inbox import Inbox
 from stallscope.watch.recovery import Terminator
 from stallscope.watch.snapshot_reader import SnapshotReader, is_troubled
 
 _SETTLED_SECONDS = 20.0
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -135,3 +138,31 @@ class Loop:
             if abs(time.time() - changed) < _SETTLED_SECONDS:
                 return True
         return not any(map(is_proof, present)) and (bool(present) or is_troubled(assessment.context.now))
+
+
+class Inbox:
+    """Other threads' results for the loop. Only the latest for each receiver is kept, in case the loop is stuck."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._results: dict[Callable[[Any], None], Any] = {}
+        self._woken = threading.Event()
+
+    def put(self, receiver: Callable[[Result], None], result: Result) -> None:
+        """The loop calls `receiver(result)` at the start of its next turn."""
+        with self._lock:
+            self._results[receiver] = result
+
+    def deliver(self) -> None:
+        with self._lock:
+            results, self._results = self._results, {}
+        for receiver, result in results.items():
+            receiver(result)
+
+    def wake(self) -> None:
+        """Has the loop take its next turn now."""
+        self._woken.set()
+
+    def wait(self, seconds: float) -> None:
+        self._woken.wait(seconds)
+        self._woken.clear()

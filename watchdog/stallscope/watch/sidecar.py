@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from stallscope import reports
@@ -22,7 +22,6 @@ from stallscope.sources.reading import Reading
 from stallscope.watch import gpus, retention
 from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
-from stallscope.watch.evidence_cache import EvidenceCache
 from stallscope.watch.loop import Loop, View
 from stallscope.watch.recovery import MAX_PER_HOUR, Terminator
 from stallscope.watch.snapshot_reader import SnapshotReader
@@ -35,6 +34,7 @@ _STALE_SECONDS = 5.0
 _LAST_LOOK_SECONDS = 3.0
 _LAST_WORD_SECONDS = 5.0
 _OUTAGE_SECONDS = 3600
+_CACHE_SECONDS = 2.0
 
 
 class Sidecar:
@@ -63,7 +63,7 @@ class Sidecar:
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
         self.peers = PeerAnswers(reader, self._local_evidence, lambda: self._loop.view.reading)
         self._reader, self._attacher, self._gpus = reader, attacher, gpus.GpuSampler()
-        self._local_cache, self._remote_cache = EvidenceCache(), EvidenceCache()
+        self._local_cache, self._remote_cache = _EvidenceCache(), _EvidenceCache()
         self._compared: Reading | None = None
         self._stopping = threading.Event()
 
@@ -213,3 +213,20 @@ def _with_stacks(assessment: Assessment, fresh: Evidence) -> Assessment:
     if assessment.findings:
         fresh = fresh.without_scheduler_outputs()
     return replace(assessment, evidence=fresh.over(assessment.evidence))
+
+
+class _EvidenceCache:
+    """Evidence on demand. However many ask at once, each deployment is read once in two seconds."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[Hashable, tuple[float, Evidence]] = {}
+
+    def get(self, key: Hashable, collect: Callable[[], Evidence]) -> Evidence:
+        with self._lock:
+            now = time.monotonic()
+            self._kept = {old: kept for old, kept in self._kept.items() if now - kept[0] < _CACHE_SECONDS}
+            if key not in self._kept:
+                found = collect()
+                self._kept[key] = time.monotonic(), found
+            return self._kept[key][1]
