@@ -106,7 +106,7 @@ def test_a_wrapper_changes_nothing(tmp_path, case, wrapping):
 def test_neither_the_pieces_nor_the_order_of_the_files_matter(case):
     expected = gist(*files_of(case))
 
-    with mock.patch.object(files, "PIECE_BYTES", 97):
+    with mock.patch.object(files, "PIECE_SIZE", 97):
         assert gist(*reversed(files_of(case))) == expected
 
 

@@ -304,7 +304,7 @@ def archive(members):
         (lambda: bytes(range(256)) * 9, "is binary"),
         (lambda: pickle.dumps({"entries": []}), "is a pickle"),
         (lambda: b"PK\x03\x04 logs", "packed with zip"),
-        (lambda: b"\x1f\x8b no gzip", "damaged gzip"),
+        (lambda: b"\x1f\x8b no gzip", "is damaged"),
         (lambda: gzip.compress(b"x" * 2 * files.MAX_LINE), "line of more than 8 MB"),
         (lambda: archive(inputs.MAX_MEMBERS + 1), "more than 256 files"),
         (lambda: b'{"version": "2.4", "entries": [{"process', "cut short"),

@@ -1,7 +1,9 @@
 """The observations of a running vLLM that has no probe. No process is paused."""
 
 import contextlib
+import math
 import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +13,13 @@ from stallscope.evidence import py_spy, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.snapshot import Identity, Process, Stack, Vitals
-from stallscope.probeless import process_trees, ray_ranks
-from stallscope.probeless.observations import Observations
+from stallscope.probeless import process_trees
+from stallscope.probeless.observations import Observations, Who
 from stallscope.probeless.text import stack_dumps
 from stallscope.sources.vitals import VitalsSampler
-from stallscope.vllm import config_fields, frames, processes
+from stallscope.vllm import config_fields, frames, log_lines, processes
+
+_LOG_BYTES = 1 << 20
 
 
 def observe(root: psutil.Process, seconds: int, rate: int) -> Observations:
@@ -38,7 +42,7 @@ def observe(root: psutil.Process, seconds: int, rate: int) -> Observations:
         results = list(pool.map(sample, members))
     vitals = sampler.sample(watched, pids)
     titled = {member: stack_dumps.who_is(member.pid, process_trees.command(member)) for member in members}
-    actors = ray_ranks.identify([each for each in titled.items() if process_trees.is_actor(each[0])])
+    actors = _identify_actors([each for each in titled.items() if process_trees.is_actor(each[0])])
     observations.pids_follow_ranks = not actors
     for member, result in zip(members, results, strict=True):
         if isinstance(result, SourceFailed):
@@ -63,4 +67,39 @@ def _version(pid: int, stack: Stack) -> str | None:
         for found in Path(f"/proc/{pid}/root{site}").glob("*.dist-info") if site else ():
             if named := processes.DISTRIBUTION.fullmatch(found.name):
                 return named[1]
+    return None
+
+
+def _identify_actors(actors: Sequence[tuple[psutil.Process, Who]]) -> Mapping[int, Who]:
+    """Which rank or replica each of Ray's actors is, by PID. Their titles do not say, and their PIDs come in any order.
+
+    A worker's rank is in its own log, and an engine's replica follows from the workers that it drives.
+    """
+    workers = [actor for actor, who in actors if processes.is_worker(who.title)]
+    ranks = {worker.pid: rank for worker in workers if (rank := _logged_rank(worker.pid)) is not None}
+    found = {actor.pid: who._replace(rank=ranks.get(actor.pid)) for actor, who in actors}
+    driven = {
+        actor.pid: [worker.pid for worker in process_trees.connected(workers, [actor]) if worker.pid in ranks]
+        for actor, who in actors
+        if processes.is_engine(who.title)
+    }
+    # Replicas in lockstep number their ranks throughout. Independent ones each begin at 0.
+    is_numbered_throughout = len(set(ranks.values())) == len(ranks)
+    first = {engine: min((ranks[pid] for pid in own), default=math.inf) for engine, own in driven.items()}
+    for position, engine in enumerate(sorted(driven, key=lambda engine: (first[engine], engine))):
+        own = driven[engine]
+        replica = int(first[engine]) // len(own) if own and is_numbered_throughout else position
+        found[engine] = Who(title := processes.engine_title(replica), engine)
+        if not is_numbered_throughout:
+            found.update({pid: Who(processes.worker_title(title, str(ranks[pid])), pid) for pid in own})
+    return found
+
+
+def _logged_rank(pid: int) -> int | None:
+    """Ray sends each actor's output to a file. A pipe is left alone, since reading it would take its content away."""
+    with contextlib.suppress(OSError):
+        if (output := Path(f"/proc/{pid}/fd/1")).is_file():
+            with output.open(errors="replace") as file:
+                if found := log_lines.OWN_RANK.search(file.read(_LOG_BYTES)):
+                    return int(found[1] or found[2])
     return None

@@ -2,12 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
-from stallscope.probeless import connections
 from stallscope.vllm import processes
 
 _LAUNCHER = re.compile(r"(?:^|[ /])torchrun |-m torch\.distributed\.(?:run|launch)")
@@ -57,7 +56,7 @@ def members(root: psutil.Process) -> list[psutil.Process]:
     actors = [each for each in psutil.process_iter() if each not in own and is_actor(each)]
     lacks_owner = is_actor(root)
     # Actors are no children of their owner. On a node without that owner, they talk only to each other.
-    while joined := connections.connected(actors, [each for each in own if lacks_owner or not _is_worker(each)]):
+    while joined := connected(actors, [each for each in own if lacks_owner or not _is_worker(each)]):
         actors = [each for each in actors if each not in joined]
         own += joined
         for actor in joined:
@@ -94,7 +93,7 @@ def _is_worker(process: psutil.Process) -> bool:
 def _owner(actor: psutil.Process) -> psutil.Process | None:
     """What drives an actor keeps a connection to it. So may a trainer, which is why vLLM's own processes come first."""
     others = [each for each in psutil.process_iter() if _is_vllm(each) and not _is_worker(each)]
-    found = connections.connected([each for each in others if _is_worker(actor) or not is_actor(each)], [actor])
+    found = connected([each for each in others if _is_worker(actor) or not is_actor(each)], [actor])
     return max(found, key=lambda each: bool(processes.SERVER.search(command(each))), default=None)
 
 
@@ -133,3 +132,22 @@ def _rendezvous(process: psutil.Process) -> tuple[str, ...] | None:
         network = str(Path(f"/proc/{process.pid}/ns/net").readlink())
         return (variables["MASTER_ADDR"], variables["MASTER_PORT"], network) if "RANK" in variables else None
     return None
+
+
+def connected(candidates: Sequence[psutil.Process], others: Sequence[psutil.Process]) -> list[psutil.Process]:
+    """The candidates that have a TCP connection to one of the others."""
+    theirs = {(remote, local) for other in others for local, remote in _ends(other)} if candidates else set()
+    return [candidate for candidate in candidates if not theirs.isdisjoint(_ends(candidate))]
+
+
+def _ends(process: psutil.Process) -> set[tuple[str, str]]:
+    """gRPC gives an IPv4 address the form of an IPv6 one."""
+    try:
+        found = [each for each in process.net_connections("tcp") if each.laddr and each.raddr]
+    except psutil.Error:
+        return set()
+    return {(_address(*each.laddr), _address(*each.raddr)) for each in found}
+
+
+def _address(host: str = "", port: int = 0) -> str:
+    return f"{host.removeprefix('::ffff:')}:{port}"

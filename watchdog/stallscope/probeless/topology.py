@@ -193,4 +193,4 @@ def _place(process: ObservedProcess, observations: Observations) -> Place:
 
 def _is_v0_notice(sighting: Sighting) -> bool:
     """V1's workers print theirs when they are merely idle."""
-    return log_lines.V0_QUEUE_NOTICE in sighting.notices[0][1].text
+    return not (found := log_lines.QUEUE_NOTICE.search(sighting.notices[0][1].text)) or not found[1]

@@ -13,10 +13,10 @@ from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import frames, log_lines, processes
 from stallscope.vllm.frames import operation_kind
 
-_OPENERS = (*log_lines.TRACEBACK_OPENERS, "]: Traceback")
-TRIGGERS = ("]: Traceback", "ProcessGroupNCCL", "op.preamble", "CollectiveFingerPrint", "Fatal Python error")
-
+_FROM_NCCL = log_lines.LogPattern("ProcessGroupNCCL", "Watchdog caught")
 _ERROR = re.compile(r"(?:^|[\s\]:|)>])((?:\w{1,40}\.){0,8}\w{0,60}(?:Error|Exception|Interrupt|Exit))(?::|$)")
+_ANY_TIMEOUT = re.compile(r"(?i)time[ds]?[ _-]?out")
+_ERROR_OF_CODE = re.compile(r"(?:Type|Attribute|Value|Key|Name|Assertion)Error")
 _WATCHDOG = re.compile(
     r"\[Rank (\d{1,6})\] Watchdog caught collective operation timeout: "
     r"WorkNCCL\(SeqNum=(\d{1,15}), OpType=(\w+)(?:, NumelIn=(\d{1,18}))?"
@@ -24,6 +24,7 @@ _WATCHDOG = re.compile(
 _GROUP = re.compile(
     r"\[PG (?:ID \d+ PG GUID )?(\w{1,60})\S{0,60} Rank \d+\] +(?:failure|Timeout|Exception|Process group)"
 )
+_MISMATCH = log_lines.LogPattern("CollectiveFingerPrint")
 _FINGERPRINT = re.compile(
     r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\(SequenceNumber=(\d{1,15}),? ?OpType=(\w+)"
     r"(?:, TensorShape=\[([\d, ]{0,80})\])?(?:, TensorDtypes=(\w+))?"
@@ -56,32 +57,37 @@ class EndingReader:
     def read(self, line: Line, at: Moment, quote: Quote, observations: Observations) -> None:
         text, who = line.text[:4000], line.who
         self._follow_traceback(text, who, quote)
-        if log_lines.ENGINE_IS_DEAD in text and not observations.stopped and "raise " not in text:
+        if log_lines.ENGINE_IS_DEAD.search(text) and not observations.stopped and "raise " not in text:
             observations.has_exited = True
             if not any(each.ending for each in observations.sightings.values()):  # the engine's own lines are missing
                 _end(observations, Who(processes.engine_title(0)), Ending("follows", at, quote))
             return
         if observations.stopped or re.search(r"\braise \w|^Api", f"{who.title} {text}", re.IGNORECASE):
             return
-        if any(opener in text for opener in _OPENERS) and (who.rank is not None or "]: Traceback" not in text):
-            observations.has_exited |= log_lines.FAILED_START in text or processes.is_engine(who.title)
-            if log_lines.QUEUE_WORKER in text:
+        fails_to_start = bool(log_lines.FAILED_START.search(text))
+        if (
+            fails_to_start
+            or log_lines.FAILED_STEP.search(text)
+            or (who.rank is not None and log_lines.TRACEBACK.search(text))
+        ):
+            observations.has_exited |= fails_to_start or processes.is_engine(who.title)
+            if "WorkerProc" in text:
                 observations.quoted_config.setdefault("executor", "mp")
             if ending := _end(observations, who, Ending("raised", at, quote)):
                 self._open[who] = _Traceback(ending)
-        elif "ProcessGroupNCCL" in text or "Watchdog caught" in text:
+        elif _FROM_NCCL.search(text):
             _watchdog(text, who, at, quote, observations)
-        elif prints := _FINGERPRINT.findall(text):
-            _fingerprints(prints, quote, observations)
-        elif "op.preamble.length" in text:
+        elif _MISMATCH.search(text):
+            _fingerprints(_FINGERPRINT.findall(text), quote, observations)
+        elif log_lines.SIZES_DIFFER.search(text):
             _end(observations, who, Ending("sizes_differ", at, quote))
-        elif log_lines.TIMEOUT.search(text):
+        elif log_lines.TIMEOUT.search(text) or log_lines.RPC_TIMEOUT.search(text):
             _end(observations, who, Ending("timed_out", at, quote, _timeout_name(text)))
         elif log_lines.LOST_PEER.search(text) and "gloo" in text:
             _end(observations, who, Ending("lost_peer", at, quote))
-        elif "Fatal Python error" in text:
+        elif log_lines.NATIVE_CRASH.search(text):
             _end(observations, who, Ending("died", at, quote))
-        elif death := next(filter(None, (each.search(text) for each in log_lines.DEATHS)), None):
+        elif death := log_lines.DEATH.search(text):
             _end(observations, _victim(death.groupdict(), who), Ending("died", at, quote))
 
     def _follow_traceback(self, text: str, who: Who, quote: Quote) -> None:
@@ -119,19 +125,25 @@ def _fingerprints(prints: list[tuple[str, ...]], quote: Quote, observations: Obs
 
 
 def _kind_of_error(text: str) -> EndingKind:
-    if "op.preamble.length" in text:
+    if log_lines.SIZES_DIFFER.search(text):
         return "sizes_differ"
-    kinds: tuple[tuple[EndingKind, re.Pattern[str]], ...] = (
-        ("timed_out", log_lines.TIMEOUT),
-        ("lost_peer", log_lines.LOST_PEER),
-        ("follows", log_lines.FOLLOWS),
-    )
-    is_timeout = log_lines.ANY_TIMEOUT.search(text) and not any(name in text for name in log_lines.ERRORS_OF_CODE)
-    return next((kind for kind, words in kinds if words.search(text)), "timed_out" if is_timeout else "raised")
+    if log_lines.TIMEOUT.search(text) or log_lines.RPC_TIMEOUT.search(text):
+        return "timed_out"
+    if log_lines.LOST_PEER.search(text):
+        return "lost_peer"
+    if log_lines.FOLLOWS.search(text):
+        return "follows"
+    return "timed_out" if _ANY_TIMEOUT.search(text) and not _ERROR_OF_CODE.search(text) else "raised"
 
 
 def _timeout_name(text: str) -> str:
-    return "rendezvous" if log_lines.RENDEZVOUS.search(text) else "RPC" if log_lines.RPC_TIMEOUT in text else "timeout"
+    return (
+        "rendezvous"
+        if log_lines.RENDEZVOUS.search(text)
+        else "RPC"
+        if log_lines.RPC_TIMEOUT.search(text)
+        else "timeout"
+    )
 
 
 def _end(observations: Observations, who: Who, ending: Ending) -> Ending | None:

@@ -1,40 +1,67 @@
-"""Tells what kind of file this is, and hands it to its reader."""
+"""Tells what kind of file this is, and reads it: an archive, a JSON document or a log."""
 
-import io
+import itertools
 import json
+import math
 import re
 import tarfile
 from collections.abc import Iterator
-from typing import IO
+from types import SimpleNamespace
+from typing import IO, Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from stallscope.evidence.py_spy_dump import THREADS, DumpedFrame, stack_of
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident
-from stallscope.probeless.observations import Observations
-from stallscope.probeless.text import files, json_dumps
-from stallscope.probeless.text.files import Progress, UnreadableInput
+from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident, Quote
+from stallscope.probeless.observations import MAX_PROCESSES, Observations, Who
+from stallscope.probeless.text import endings, files
+from stallscope.probeless.text.files import MAX_JSON, Progress, UnreadableInput
 from stallscope.probeless.text.log import LogReader
+from stallscope.vllm.frames import is_vllm
 
-MAX_JSON = 32 << 20
 MAX_MEMBERS = 256
 MAX_ARCHIVE_BYTES = 1 << 30
-_JSON = re.compile(
-    r'\s*(?:\[\s*\{\s*"(?:pid|thread_id)"|\{\s*"(?:id|schema|version|entries|pg_config|comm_lib_version|nccl\w*)")'
-)
+_MAX_DIMENSIONS = 64
+_OPENS_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
+_JSON_LINES = re.compile(r"\A\s*\{.*\}\s*\n\s*\S|\n\{")
+_CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+
+
+class _Entry(BaseModel):
+    process_group: tuple[str, str]
+    collective_seq_id: Annotated[int, Field(ge=0)]
+    profiling_name: str
+    input_sizes: list[Annotated[list[Annotated[int, Field(ge=0, lt=1 << 63)]], Field(max_length=_MAX_DIMENSIONS)]] = []
+    input_dtypes: list[str] = []
+    is_p2p: bool = False
+    state: str = ""
+    retired: bool = False
+    frames: list[DumpedFrame] = []
+
+
+class _Trace(BaseModel):
+    entries: list[_Entry] = []
 
 
 def read(source: IO[bytes], name: str, on_read: Progress) -> list[Observations | Diagnosis]:
-    stream = files.unpacked(source, on_read)
+    rest = files.unpacked(source, on_read)
+    head = next(rest, b"")
+    if re.match(rb"\x80[\x02-\x05]", head):
+        raise UnreadableInput("is a pickle, and loading one can run code. Dump the Flight Recorder as JSON instead")
+    if head.startswith(b"PK\x03\x04"):
+        raise UnreadableInput("is packed with zip. Unpack it, and give the files in it")
+    chunks = itertools.chain([head], rest)
     try:
-        return list(_members(stream, name)) if files.is_archive(stream) else [_one(stream, name)]
+        return list(_read_archive(chunks, name)) if head[257:262] == b"ustar" else [_read_text(chunks, name)]
     except tarfile.TarError:
         raise UnreadableInput("is a damaged archive. Fetch it again") from None
 
 
-def _members(stream: io.BufferedReader, name: str) -> Iterator[Observations | Diagnosis]:
+def _read_archive(chunks: Iterator[bytes], name: str) -> Iterator[Observations | Diagnosis]:
     """Nothing is written to disk."""
     total = 0
+    stream: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
     with tarfile.open(fileobj=stream, mode="r|") as archive:
         for count, member in enumerate(archive, 1):
             total += member.size
@@ -45,47 +72,87 @@ def _members(stream: io.BufferedReader, name: str) -> Iterator[Observations | Di
             content = archive.extractfile(member) if member.isfile() and member.size else None
             if content is not None and not (is_report and re.match(r"\d{8}T", member.name)):
                 try:
-                    yield _one(files.unpacked(content, lambda _: None), f"{name}:{member.name}")
+                    yield _read_text(files.unpacked(content), f"{name}:{member.name}")
                 except UnreadableInput as error:
                     if member.name.endswith("incident.json"):
                         raise
-                    yield Observations(
-                        notes=[Unseen.INPUT_LEFT_OUT.says(f"{member.name} in {name} was left out: it {error}.")]
-                    )
+                    note = Unseen.INPUT_LEFT_OUT.says(f"{member.name} in {name} was left out: it {error}.")
+                    yield Observations(notes=[note])
 
 
-def _one(stream: io.BufferedReader, name: str) -> Observations | Diagnosis:
-    head = stream.peek(200)[:200].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    if not _JSON.match(head.decode(errors="replace")):
-        return LogReader(name).read(files.pieces(stream))
-    data = stream.read(MAX_JSON + 1)
-    if len(data) > MAX_JSON:
-        raise UnreadableInput(
-            f"is JSON of more than {MAX_JSON >> 20} MB. Dump fewer entries, or leave out their stacks"
-        )
+def _read_text(chunks: Iterator[bytes], name: str) -> Observations | Diagnosis:
+    pieces = files.pieces(chunks)
+    head = ["".join(itertools.islice(itertools.dropwhile(str.isspace, pieces), 2))]
+    if not head[0]:
+        raise UnreadableInput("is empty. vLLM logs to both streams, so save it with `2>&1`")
+    if len(_CONTROL_CHARACTER.findall(start := head[0][:16384])) > len(start) / 20 + 2:
+        raise UnreadableInput("is binary. Give a log, a stack dump or an incident bundle")
+    if _OPENS_JSON.match(start) and not _JSON_LINES.search(head[0]):
+        head += itertools.islice(pieces, MAX_JSON // files.PIECE_SIZE)
+        if next(pieces, None):
+            raise UnreadableInput(f"is JSON of more than {MAX_JSON >> 20} MB. Dump or export fewer entries")
+        if found := _read_json("".join(head), name):
+            return found
+    return LogReader(name).read(itertools.chain(head, pieces))
+
+
+def _read_json(text: str, name: str) -> Observations | Diagnosis | None:
+    """The document's keys tell its kind, in whatever order they stand."""
     try:
-        return _from_json(data.decode(json.detect_encoding(data), errors="replace"), name)
+        match document := json.loads(text):
+            case [{"frames": _}, *_]:
+                return _py_spy_dump(document, name)
+            case {"id": _, "diagnosis": _}:
+                return TypeAdapter(Incident).validate_python(document).with_events
+            case {"schema": _}:
+                return DIAGNOSIS.validate_python(document)
+            case {"entries": _} | {"pg_config": _}:
+                return _flight_recorder_dump(document, name)
+        return None
     except ValidationError as error:
-        kinds = {each["type"] for each in error.errors(include_input=False, include_url=False)}
-        if kinds & {"too_long", "less_than"}:
-            raise UnreadableInput("has a shape that no tensor has. Dump it again") from None
-        if "json_invalid" in kinds and data.count(b"\n{") > 0:  # a log in JSON lines
-            return LogReader(name).read(files.pieces(files.unpacked(io.BytesIO(data), lambda _: None)))
         first = error.errors(include_input=False)[0]
+        if {fault["type"] for fault in error.errors(include_input=False)} & {"too_long", "less_than"}:
+            raise UnreadableInput("has a shape that no tensor has. Dump it again") from None
         fault = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()[:200]
+    except (ValueError, RecursionError) as error:
+        fault = str(error)
+    raise UnreadableInput(
+        f"is JSON that is cut short, edited, or from a newer stallscope ({fault}). Save it again, or upgrade"
+    )
+
+
+def _py_spy_dump(document: Any, name: str) -> Observations:
+    observations, threads = Observations(), THREADS.validate_python(document)
+    threads.reverse()
+    in_order = sorted(threads, key=lambda each: (each.pid or 0, not each.is_main))
+    if len({thread.pid for thread in threads}) > MAX_PROCESSES:
+        raise UnreadableInput(f"has more than {MAX_PROCESSES} processes. Give the dumps of one deployment")
+    for pid, group in itertools.groupby(in_order, lambda each: each.pid):
+        own = list(group)
+        sighting = observations.of(Who(pid=pid))
+        sighting.samples.append([stack_of(thread.frames) for thread in own])
+        inner = filter(is_vllm, stack_of(own[0].frames))
+        sighting.quotes = [Quote(name, 1, f"{each.function} ({each.file}:{each.line})") for each in inner][:1]
+    return observations
+
+
+def _flight_recorder_dump(document: Any, name: str) -> Observations:
+    entries = _Trace.model_validate(document).entries
+    rank = re.search(r"(\d{1,6})(?:\.json|\.txt)?(?:\.gz)?$", name)
+    if rank is None:
         raise UnreadableInput(
-            f"is JSON that is cut short, edited, or from a newer stallscope ({fault}). Save it again, or upgrade"
-        ) from None
-
-
-def _from_json(text: str, name: str) -> Observations | Diagnosis:
-    opening = re.match(r'\s*(?:\[|\{\s*"(\w+))', text)
-    match opening and opening[1]:
-        case None:
-            return json_dumps.py_spy(text, name)
-        case "id":
-            return TypeAdapter(Incident).validate_json(text).with_events
-        case "schema":
-            return DIAGNOSIS.validate_json(text)
-        case _:
-            return json_dumps.flight_recorder(text, name)
+            "is a Flight Recorder dump, which does not hold its rank. End its name in the rank: trace_3.json"
+        )
+    observations = Observations()
+    sighting = observations.of(Who(rank=int(rank[1])))
+    for entry in entries:
+        if not entry.is_p2p:
+            size, dtype = sum(map(math.prod, entry.input_sizes)), next(iter(entry.input_dtypes), None)
+            issued = endings.issued(entry.collective_seq_id, entry.profiling_name, size, dtype)._replace(
+                is_pending=entry.state != "completed" and not entry.retired,
+                site=stack_of(entry.frames),
+            )
+            sighting.operations.setdefault(entry.process_group[0], {})[issued.number] = issued
+            last = f"its last collective is {entry.profiling_name} {issued.number} of group {entry.process_group[0]}"
+            sighting.quotes = [Quote(name, 1, f"{last}, {'pending' if issued.is_pending else 'finished'}")]
+    return observations

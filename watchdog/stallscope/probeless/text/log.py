@@ -5,20 +5,40 @@ from collections.abc import Iterable, Iterator
 
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Quote
-from stallscope.probeless.observations import Moment, Observations, Request, Throughput, Who
+from stallscope.probeless.observations import DAY, Moment, Observations, Request, Throughput, Who
 from stallscope.probeless.text import endings, stack_dumps, wrappers
-from stallscope.probeless.text.clock import Clock
 from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import config_fields, log_lines, processes, scheduler_dump
 
-_MERGED_BY_RAY = "across cluster]"
-_TRIGGERS = (*log_lines.TRIGGERS, *endings.TRIGGERS, *stack_dumps.TRIGGERS, _MERGED_BY_RAY)
 _DATE = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} {1,2}\d\d? (\d\d):(\d\d):(\d\d)(?: [AP]M)? [\w+-]{2,6} 20\d\d$")
 _DATE_TRIGGER = re.compile(r":\d\d (?:[AP]M )?[A-Z+-]\w{1,5} 20\d\d")
-_LAST_STATISTICS = 128
+_ROUTINE_LINES = 128
 _LINES_BEFORE_A_STACK = 5
 _RECOVERED_SECONDS = 30
 _MAX_QUOTE = 300
+
+
+_LEAP_DAY, _DECEMBER, _FEBRUARY = 59 * DAY, 335 * DAY, 31 * DAY
+
+
+class Clock:
+    """vLLM logs no year. This makes its times run on across the end of February and of December."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._last: float | None = None
+        self._years = 0
+        self._is_leap_year = False
+
+    def set(self, into_leap_year: float) -> None:
+        """A year counts as a leap year once the log has shown its 29 February."""
+        if self._last is not None:  # lines of two processes may come out of order
+            self._years += self._last >= _DECEMBER and into_leap_year < _FEBRUARY
+            self._years -= self._last < _FEBRUARY and into_leap_year >= _DECEMBER
+        self._last = into_leap_year
+        self._is_leap_year |= 0 <= into_leap_year - _LEAP_DAY < DAY
+        missing = DAY * (into_leap_year > _LEAP_DAY and not self._is_leap_year)
+        self.seconds = into_leap_year - missing + self._years * (365 + self._is_leap_year) * DAY
 
 
 class LogReader:
@@ -40,7 +60,6 @@ class LogReader:
             while position < len(piece):
                 if not (self._stacks.is_open or self._endings.is_open):
                     start = next((each for each in starts if each >= position), len(piece))
-                    self._requests_in(piece, position, start, number)
                     number, position = number + piece.count("\n", position, start), start
                 if position < len(piece):
                     end = piece.index("\n", position)
@@ -55,13 +74,6 @@ class LogReader:
         self._troubled.notes.append(Unseen.EARLIER_START.says(text))
         return self._troubled
 
-    def _requests_in(self, piece: str, start: int, end: int, number: int) -> None:
-        """Of lines that are passed over, the first and the last of the access log."""
-        found = {search(log_lines.REQUEST_WORD, start, end) for search in (piece.find, piece.rfind)} - {-1}
-        for position in sorted(found):
-            raw = piece[piece.rfind("\n", 0, position) + 1 : piece.index("\n", position)]
-            self._line(wrappers.unwrap(raw), number + piece.count("\n", start, position))
-
     def _line(self, line: Line, number: int) -> None:
         if line.seconds is not None:
             self._clock.set(line.seconds)
@@ -73,16 +85,16 @@ class LogReader:
             self._statistics(found, at, quote, line.stamp)
         elif found := log_lines.REQUEST.search(text):
             self._run.requests[1:] = [Request(line.stamp, int(found[1]), quote)]
-        elif found := log_lines.START.search(text):
+        elif found := log_lines.ENGINE_START.search(text) or log_lines.SERVER_START.search(text):
             self._start(found, line)
             self._run.latest = quote
-        elif all(words in text for words in log_lines.QUEUE_NOTICE):
+        elif found := log_lines.QUEUE_NOTICE.search(text):
             notices = self._run.of(line.who).notices
             notices[1:] = [(at, quote)]
             self._run.held.add(line.who)
-            if log_lines.V0_QUEUE_NOTICE not in text:
+            if found[1]:
                 self._run.quoted_config.setdefault("executor", "mp")
-        elif log_lines.SCHEDULER_DUMP in text:
+        elif log_lines.SCHEDULER_DUMP.search(text):
             self._run.of(line.who).scheduler_output = scheduler_dump.fields(text)
         else:
             self._endings.read(line, at, quote, self._run)
@@ -90,7 +102,7 @@ class LogReader:
             self._surroundings(line, quote)
         if line.who.pid and processes.is_worker(line.who.title):
             self._run.of(line.who)
-        self._run.has_gaps |= _MERGED_BY_RAY in text
+        self._run.has_gaps |= bool(log_lines.MERGED_BY_RAY.search(text))
 
     def _start(self, found: re.Match[str], line: Line) -> None:
         """Each engine and each externally launched rank announces a start, but none does so twice."""
@@ -105,9 +117,9 @@ class LogReader:
             self._endings = endings.EndingReader()
         run = self._run
         self._starters.add(starter)
-        self._is_a_server |= not found[2]
+        self._is_a_server |= not found.groups()
         run.config.update(config_fields.fields(line.text))
-        if found[2]:
+        if found.groups():
             run.version, run.name, run.has_start = found[2], config_fields.model_name(line.text), True
             if found[1] != "V1 ":
                 run.config["runner"] = "v0"
@@ -115,34 +127,37 @@ class LogReader:
     def _life(self, line: Line, at: Moment, quote: Quote) -> None:
         run, text = self._run, line.text
         self._is_a_server |= processes.is_front_end(line.who.title)
-        if log_lines.READY.search(text):
-            if log_lines.REQUEST_ADDED not in text:
-                self._forget_waits(None)
-            run.ready = quote
-            self._has_served |= log_lines.SERVER_IS_UP in text
-            run.has_served |= self._has_served or log_lines.REQUEST_ADDED in text or not self._is_a_server
-        elif found := log_lines.KV_CACHE.search(text):
+        if (is_up := bool(log_lines.SERVER_READY.search(text))) or log_lines.ENGINE_READY.search(text):
+            self._forget_waits(None)
+            self._has_served |= is_up
+            run.ready, run.has_served = quote, run.has_served or is_up or not self._is_a_server
+        elif log_lines.REQUEST_ADDED.search(text):
+            run.ready, run.has_served = quote, True
+        elif found := log_lines.KV_CACHE_SIZE.search(text) or log_lines.CONCURRENCY.search(text):
             self._kv_cache(found, quote)
-        elif log_lines.NCCL_START in text or log_lines.AWAITS_ENGINES in text:
+        elif log_lines.NCCL_START.search(text):
+            run.latest, run.nccl_started = quote, line.seconds
+        elif log_lines.AWAITS_ENGINES.search(text):
             run.latest = quote
-            run.nccl_started = line.seconds if log_lines.NCCL_START in text else run.nccl_started
         elif log_lines.EXIT.search(text):
             run.has_exited = True
         elif log_lines.STOP.search(text):
             run.stopped = run.stopped or at
-        elif log_lines.FALLS_ASLEEP in text or log_lines.WAKES_UP in text:
-            run.is_asleep = log_lines.FALLS_ASLEEP in text
-        elif log_lines.V0_SPECULATION in text:
-            run.config.update(runner="v0", spec_method="medusa" if log_lines.V0_MEDUSA in text else "other")
+        elif (sleeps := log_lines.FALLS_ASLEEP.search(text)) or log_lines.WAKES_UP.search(text):
+            run.is_asleep = bool(sleeps)
+        elif found := log_lines.V0_DRAFTER.search(text):
+            run.config.update(runner="v0", spec_method="medusa" if found[1] else "other")
         elif found := log_lines.REPEATED_CONFIG.search(text):
             run.version, run.name = found[1], config_fields.model_name(text)
             run.config.update(config_fields.fields(text))
 
     def _kv_cache(self, found: re.Match[str], quote: Quote) -> None:
         """V1 sizes it before it warms up and captures its graphs, where a start may yet hang."""
-        run, tokens = self._run, int("0" + (found[1] or found[2]).replace(",", ""))
+        run, tokens = self._run, int("0" + found[1].replace(",", ""))
         run.config |= (
-            {"kv_tokens": tokens} if found[1] else {"max_model_len": tokens, "kv_is_tight": float(found[3]) <= 1}
+            {"kv_tokens": tokens}
+            if found.lastindex == 1
+            else {"max_model_len": tokens, "kv_is_tight": float(found[2]) <= 1}
         )
         run.latest = quote
         if run.config.get("runner") == "v0":
@@ -151,19 +166,19 @@ class LogReader:
     def _surroundings(self, line: Line, quote: Quote) -> None:
         """What is not vLLM's own log: another engine's, a shell's, or a person's words."""
         run, text = self._run, line.text[:4000]
-        if other := next((name for words, name in log_lines.OTHER_ENGINES.items() if words in text), None):
+        if other := next((name for name, words in log_lines.OTHER_ENGINES.items() if words.search(text)), None):
             run.other_engine, run.latest = other, quote
         elif found := _DATE.search(text):
             run.dumped_at = (int(found[1]) * 60 + int(found[2])) * 60 + int(found[3])
-        elif line.seconds is None and any(word in text for word in log_lines.QUOTED_CONFIG):
+        elif line.seconds is None and log_lines.QUOTED_CONFIG.search(text):
             run.quoted_config = {**config_fields.quoted_fields(text), **run.quoted_config}
-            if found := log_lines.QUOTED_VERSION.search(text):
-                run.quoted_version = found[1]
+        if line.seconds is None and (found := log_lines.QUOTED_VERSION.search(text)):
+            run.quoted_version = found[1]
 
     def _statistics(self, found: re.Match[str], at: Moment, quote: Quote, stamp: float | None) -> None:
-        run, engine = self._run, int(found[1] or 0)
-        has_tokens = bool((found[2] + found[3]).strip("0."))
-        latest = Throughput(at, quote, has_tokens, int(found[4]), int(found[5]), int(found[6] or 0), stamp)
+        run, engine = self._run, int(number[1]) if (number := log_lines.ENGINE_NUMBER.search(found.string)) else 0
+        has_tokens = bool((found[1] + found[2]).strip("0."))
+        latest = Throughput(at, quote, has_tokens, int(found[3]), int(found[4]), int(found[5] or 0), stamp)
         first = run.throughput.get(engine, (latest,))[0]
         goes_on = (
             not has_tokens and not first.tokens and first.running + first.waiting and latest.running + latest.waiting
@@ -188,13 +203,13 @@ class LogReader:
 
 
 def _starts_of_interest(piece: str) -> Iterator[int]:
-    starts = {start for word in _TRIGGERS for start in _lines_with(piece, word)}
-    statistics = list(_lines_with(piece, log_lines.STATISTICS_WORD))
-    if not starts and len(statistics) > _LAST_STATISTICS:
-        # Where nothing else happens, only the last tokens and what follows them can matter.
-        earlier = reversed(statistics[:-_LAST_STATISTICS])
-        busy = (start for start in earlier if log_lines.NO_NEW_TOKENS not in piece[start : piece.index("\n", start)])
-        statistics = [next(busy, statistics[0]), *statistics[-_LAST_STATISTICS:]]
+    starts: set[int] = set()
+    for pattern in log_lines.PATTERNS:
+        for keyword in pattern.wordings:
+            found = list(_lines_with(piece, keyword))
+            # Where nothing else happens, only the first and the last of the routine lines can matter.
+            is_routine = pattern in (log_lines.STATISTICS, log_lines.REQUEST, log_lines.REQUEST_ADDED)
+            starts.update(found[:1] + found[-_ROUTINE_LINES:] if is_routine else found)
     for frame in stack_dumps.FRAME_TRIGGER.finditer(piece):
         start = piece.rfind("\n", 0, frame.start()) + 1
         for _ in range(_LINES_BEFORE_A_STACK):
@@ -202,10 +217,8 @@ def _starts_of_interest(piece: str) -> Iterator[int]:
                 break
             starts.add(start)
             start = piece.rfind("\n", 0, max(0, start - 1)) + 1
-    # With native frames, a dump's first Python frame may be far below its header.
-    starts.update(piece.rfind("\n", 0, header.start()) + 1 for header in stack_dumps.PROCESS_TRIGGER.finditer(piece))
     starts.update(piece.rfind("\n", 0, date.start()) + 1 for date in _DATE_TRIGGER.finditer(piece))
-    return iter(sorted({*starts, *statistics}))
+    return iter(sorted(starts))
 
 
 def _lines_with(piece: str, word: str) -> Iterator[int]:

@@ -9,13 +9,12 @@ from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import config_fields, log_lines, processes
 from stallscope.vllm.frames import is_vllm
 
-TRIGGERS = ("most recent call first",)
-PROCESS_TRIGGER = re.compile(r"Process \d+: ")
 FRAME_TRIGGER = re.compile(r"\.py:\d+(?![\d\]])")
 
 PYTHON_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})')
 _SPY_FRAME = re.compile(r"(?<!\S)(\S{1,200}) +\(?([^\s()]{1,500}\.py|<[\w .]{1,60}>):(\d{1,9})\)? *(?:$|<[-=]|←|#)")
-_PROCESS = re.compile(r"\bProcess (\d{1,9}): (.*)")
+_PROCESS = log_lines.LogPattern(r"Process (\d{1,9}): (.*)")
+_FAULTHANDLER = log_lines.LogPattern("most recent call first")
 _THREAD = re.compile(r"\bThread (?:0x[0-9A-Fa-f]+|\d+) \(|Current thread 0x|--- (?:\(Main\))?thread \d+")
 _LABEL = re.compile(r"\b(?:rank|tp|worker)[ _=]?(\d{1,5})\b", re.IGNORECASE)
 _MAX_FRAMES, _MAX_THREADS, _MAX_DUMPS = 256, 64, 8
@@ -59,8 +58,8 @@ class StackReader:
             self._open(observations, who_is(int(found[1]), found[2]))
             observations.config = {**config_fields.fields(found[2]), **observations.config}
             observations.name = observations.name or config_fields.model_name(found[2])
-        elif log_lines.STACK_DUMP in text:
-            if log_lines.STACK_DUMP_AT_SHUTDOWN in text:
+        elif found := log_lines.STACK_DUMP.search(text):
+            if found[1]:  # it was taken at an ordinary shutdown
                 self.close()
                 return True
             self._open(
@@ -110,7 +109,7 @@ class StackReader:
                 self._quotes = [*self._quotes[:1], quote]
 
     def _begin_thread(self, text: str, who: Who, observations: Observations) -> None:
-        if "most recent call first" in text:
+        if _FAULTHANDLER.search(text):
             if self._order != "fatal" or self._sighting is not observations.of(who):
                 self._open(observations, who, "fatal")
         elif "MainThread" in text and any(is_main for is_main, _ in self._threads):
