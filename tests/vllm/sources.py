@@ -1,7 +1,8 @@
 """The Python source of official vLLM wheels, for tests that read a release without running it.
 
-`python -m tests.vllm.sources [RELEASE...]` fills the cache, by default with `MINORS`. `scripts/test --release` runs it
-before the tests, which have no network. A wheel is a zip file of up to 500 MB, so only its Python files are fetched.
+`python -m tests.vllm.sources [RELEASE...]` fills the cache, by default with every release that is listed here.
+`scripts/test --release` runs it before the tests, which have no network.
+A wheel is a zip file of up to 500 MB, so only its Python files are fetched.
 """
 
 import ast
@@ -21,9 +22,11 @@ from tests.vllm import environments
 
 # One release of each minor version, oldest first.
 MINORS = """
-0.6.3.post1 0.7.3 0.8.5.post1 0.9.2 0.10.2 0.11.0 0.12.0 0.13.0 0.14.1 0.15.1 0.16.0 0.17.1 0.18.1 0.19.1 0.20.2 0.21.0
+0.5.5 0.6.3.post1 0.7.3 0.8.5 0.9.2 0.10.2 0.11.0 0.12.0 0.13.0 0.14.1 0.15.1 0.16.0 0.17.1 0.18.1 0.19.1 0.20.2 0.21.0
 0.22.1 0.23.0 0.24.0 0.25.1 0.26.0 0.27.1 0.28.0 0.29.0 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
 """.split()  # noqa: SIM905
+# Further releases, in which code that a patch depends on changed.
+PATCH_RELEASES = ["0.6.6", "0.11.1", "0.11.2"]
 FOLDER = environments.CACHE / "sources"
 INDEX = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/")
 
@@ -115,4 +118,4 @@ def _extract(client, index, release):
 
 
 if __name__ == "__main__":
-    download(sys.argv[1:] or MINORS)
+    download(sys.argv[1:] or [*MINORS, *PATCH_RELEASES])
