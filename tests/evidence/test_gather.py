@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stallscope.evidence import gather, process_state, py_spy, stacks
+from stallscope.evidence import gather, py_spy, stacks
 from stallscope.model.diagnosis import ProcessReport
 from stallscope.model.snapshot import Deployment, Frame, Identity, Process
 from tests.support.processes import Job, until
@@ -87,7 +87,7 @@ def test_a_hidden_process_is_not_traced_and_a_stack_from_before_its_last_move_is
 @pytest.mark.slow
 def test_a_source_that_hangs_costs_only_its_own_evidence(pid, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(process_state, "of", lambda _: release.wait())
+    monkeypatch.setattr(gather, "_process_state", lambda _: release.wait())
 
     evidence = of(pid)
     release.set()

@@ -62,7 +62,7 @@ def replay(unpacked, tmp_path, monkeypatch):
     found, clock = Replay(*unpacked, tmp_path / "journals"), time.monotonic
     began = clock()
     monkeypatch.setattr(time, "monotonic", lambda: found.about["taken"] + clock() - began)
-    monkeypatch.setattr("stallscope.evidence.scheduler_output._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("stallscope.evidence.gather._OUTPUT_WAIT_SECONDS", 0)
     return found
 
 

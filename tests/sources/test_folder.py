@@ -39,10 +39,11 @@ def test_a_restart_takes_the_place_of_its_predecessor_even_if_a_worker_lives_on(
         process.dies()
     new = a_job(tp=2)
 
-    [deployment] = read(new, old).deployments
+    snapshot = read(new, old)
 
+    [deployment] = snapshot.deployments
     assert (deployment.name, deployment.run) == ("tiny", new.frontend.journal.name)
-    assert len(new.reader.replaced) == 4
+    assert [len(replaced.processes) for replaced in snapshot.replaced] == [4]
 
 
 def test_a_crash_is_not_hidden_by_a_namesake_that_ran_beside_it(a_job):

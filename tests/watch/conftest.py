@@ -9,7 +9,7 @@ from tests.support.lock_holders import LockHolders
 def start(a_job, monkeypatch):
     """Starts a simulated job whose locks real processes hold."""
     monkeypatch.setattr("stallscope.watch.recovery._FRONT_END_SECONDS", 0)
-    monkeypatch.setattr("stallscope.evidence.scheduler_output._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("stallscope.evidence.gather._OUTPUT_WAIT_SECONDS", 0)
     with contextlib.ExitStack() as stack:
 
         def start(**layout):

@@ -86,7 +86,7 @@ class Node(RuleBasedStateMachine):
             "os.fsync": self._fsync,
             "stallscope.watch.recovery._kill_holder": functools.partial(and_await_death, recovery._kill_holder),
             "stallscope.evidence.py_spy.main_stack": lambda pid, native=False: (Frame("f", "f.py", next(numbers)),),
-            "stallscope.evidence.scheduler_output._PATIENCE_SECONDS": 0,
+            "stallscope.evidence.gather._OUTPUT_WAIT_SECONDS": 0,
             "stallscope.watch.recovery._FRONT_END_SECONDS": 0,
         }.items():
             self.stack.enter_context(mock.patch(name, stand_in))

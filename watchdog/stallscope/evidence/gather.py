@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from stallscope.evidence import nccl_ras, nvml, process_state, py_spy, scheduler_output, stacks
+import psutil
+
+from stallscope.evidence import nccl_ras, nvml, py_spy, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import ProcessEvidence
@@ -17,6 +19,9 @@ from stallscope.model.snapshot import Deployment, Frame, Process
 
 _DEADLINE_SECONDS = 2.5
 _NATIVE_DEADLINE_SECONDS = 12.0
+_CPU_SAMPLE_SECONDS = 0.2
+_OUTPUT_WAIT_SECONDS = 1.2  # the probe writes a scheduler output up to 0.65 s after its step has stalled
+_EMPTY_STEP = 0  # in place of a serial, which a step with no tokens does not get
 
 
 class Notes(Protocol):
@@ -49,7 +54,7 @@ def from_journals(deployment: Deployment, steps: Mapping[str, int | None], notes
     found = {}
     for process in (process for process in deployment.local if process.name in notes):
         own = notes[process.name]
-        output = scheduler_output.of(process, steps.get(process.name), own.scheduler_outputs, patient=False)
+        output = _scheduler_output(process, steps.get(process.name), own, patient=False)
         found[process.name] = replace(_noted_stack(process, own), scheduler_output=output)
     return Evidence(found)
 
@@ -96,7 +101,7 @@ def steps_at_fault(finding: Finding | None) -> dict[str, int | None] | None:
     if departure := finding.divergence.departure:
         steps.update(dict.fromkeys(finding.culprits, departure.step or None))
     for side in (side for side in sides if side.follows_empty_step and side.operation and not side.opens_step):
-        steps.update(dict.fromkeys(side.processes, scheduler_output.EMPTY_STEP))
+        steps.update(dict.fromkeys(side.processes, _EMPTY_STEP))
     return steps
 
 
@@ -110,15 +115,62 @@ def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -
         return {"stack": stacks.without_probe(py_spy.main_stack(pid())), "stack_source": "py-spy"}
 
     def output() -> Mapping[str, Any]:
-        return {"scheduler_output": scheduler_output.of(process, step, notes.scheduler_outputs, patient=patient)}
+        return {"scheduler_output": _scheduler_output(process, step, notes, patient=patient)}
 
     tasks: list[Task] = [("scheduler", process, output)]
     # The probe notes the stack of a socket thread that is held, which says more than the main thread's.
     if process.alive and not (process.held_since("receive") or process.held_since("send")):
         tasks.append(("py-spy", process, stack))
     if process.alive:
-        tasks.append(("psutil", process, lambda: {"os": process_state.of(pid())}))
+        tasks.append(("psutil", process, lambda: {"os": _process_state(pid())}))
     return tasks
+
+
+def _process_state(pid: int) -> dict[str, object]:
+    try:
+        process = psutil.Process(pid)
+        return {
+            "cpu_percent": process.cpu_percent(_CPU_SAMPLE_SECONDS),
+            "state": process.status(),
+            "rss_bytes": process.memory_info().rss,
+            "threads": process.num_threads(),
+            "children": sorted(child.name() for child in process.children())[:32],
+        }
+    except psutil.AccessDenied:
+        raise SourceFailed("the process's state may not be read; check how /proc is mounted") from None
+    except psutil.Error:
+        raise SourceFailed("the process ended before its state was read") from None
+
+
+def _scheduler_output(process: Process, serial: int | None, notes: Notes, *, patient: bool) -> Mapping[str, Any] | None:
+    """The scheduler output of a step: in full if the probe has written it, or else only its counts."""
+    if serial == _EMPTY_STEP or (process.empty_steps and not process.steps):
+        return {"step": None, "kind": "empty", "total_num_scheduled_tokens": 0, "num_requests": 0}
+    step = process.step(serial) if serial else None
+    step = step or (process.steps[-1] if process.steps else None)
+    if step is None and not (process.is_engine and process.backlog.schedules):
+        return None
+    if step is not None and step.kind == "dummy":
+        return {"step": step.serial, "kind": "dummy", "total_num_scheduled_tokens": 0, "num_requests": 0}
+
+    deadline = time.monotonic() + (_OUTPUT_WAIT_SECONDS if patient and process.alive else 0)
+    while True:
+        written = [output for output in notes.scheduler_outputs() if step is None or output.get("step") == step.serial]
+        is_late = time.monotonic() >= deadline
+        # An engine's outputs carry no step, so only time tells that they are the latest.
+        if written and (step is not None or is_late):
+            return {**written[-1], "step": step.serial if step else None, "kind": "real"}
+        if is_late:
+            break
+        time.sleep(0.05)
+    if step is None:
+        return None
+    return {
+        "step": step.serial,
+        "kind": "real",
+        "total_num_scheduled_tokens": step.tokens,
+        "num_requests": step.requests,
+    }
 
 
 def _noted_stack(process: Process, notes: Notes) -> ProcessEvidence:

@@ -1,12 +1,15 @@
-"""Sorts processes into deployments, and names them."""
+"""Sorts processes into runs of deployments, and names them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
 from stallscope.model.finding import in_order
 from stallscope.model.links import linked
-from stallscope.model.snapshot import Process
-from stallscope.sources import endings
+from stallscope.model.snapshot import Mark, Process
+
+_TEARDOWN_SECONDS = 1.0  # by then an engine that is being ended has got its signal
+_ORPHAN_SECONDS = 10.0  # by then the processes of an actor that Ray has ended are gone too
 
 Run = list[Process]
 """One start of one deployment, oldest process first."""
@@ -17,15 +20,43 @@ def runs_of(processes: Iterable[Process]) -> list[Run]:
     runs: list[Run] = []
     for part in linked(sorted(processes, key=_age), lambda process: process.identity.uid):
         launches, name = {_launch(process) for process in part}, part[0].identity.deployment
-        kin = [run for run in reversed(runs) if any(_launch(process) in launches for process in run)]
-        for run in sorted(kin, key=lambda run: run[0].identity.deployment != name):
+        related = [run for run in reversed(runs) if any(_launch(process) in launches for process in run)]
+        for run in sorted(related, key=lambda run: run[0].identity.deployment != name):
             if _can_be_one(run, part):
                 runs = [other for other in runs if other is not run]
                 part = sorted(run + part, key=_age)  # noqa: PLW2901
-        if kin and not any(map(_is_front_end, part)) and _ends_in_a_new_front_end(kin[0]):
-            part.insert(0, kin[0].pop())
+        if related and not any(map(_is_front_end, part)) and _ends_in_a_new_front_end(related[0]):
+            part.insert(0, related[0].pop())
         runs.append(part)
-    return sorted(map(endings.settled, runs), key=lambda run: _age(run[0]))
+    return sorted(map(_with_corrected_marks, runs), key=lambda run: _age(run[0]))
+
+
+def _with_corrected_marks(run: Run) -> Run:
+    """Corrects the marks of a run's ending, where one journal alone gives the wrong idea."""
+    if not any(process.marks or not process.alive for process in run):
+        return run
+    return [_with_rays_stop(process, run) for process in (_without_others_teardown(run[0], run), *run[1:])]
+
+
+def _without_others_teardown(script: Process, run: Run) -> Process:
+    """A script with several engines has one journal. If this one has served on, the script ended another."""
+    if script.is_engine or script.is_worker or (teardown := script.mark("teardown")) is None:
+        return script
+    reached = teardown.at + _TEARDOWN_SECONDS
+    first_mark = min((mark.at for process in run for mark in process.marks if mark is not teardown), default=math.inf)
+    if first_mark <= reached or not any(step.opened > reached for process in run for step in process.steps[-1:]):
+        return script
+    return script._replace(marks=tuple(mark for mark in script.marks if mark is not teardown))
+
+
+def _with_rays_stop(actor: Process, run: Run) -> Process:
+    """Ray ends an actor with no signal. It is taken for a stop if the actor was at rest, and its run ends with it."""
+    if actor.alive or actor.marks or not (actor.identity.root and actor.identity.is_ray_actor):
+        return actor
+    is_outlived = any(process.heartbeat > actor.heartbeat + _ORPHAN_SECONDS for process in run)
+    if is_outlived or actor.busy or actor.task_since is not None:
+        return actor
+    return actor._replace(marks=(Mark("signal", actor.heartbeat),))
 
 
 def _age(process: Process) -> tuple[float, str]:

@@ -22,7 +22,6 @@ class JournalFolder:
     def __init__(self, path: Path, supervisor: str | None = None) -> None:
         """With `supervisor`, only the processes that one `stallscope run` started are seen, and those they replaced."""
         self.path = path
-        self.replaced: list[Process] = []
         self._supervisor = supervisor
         self._files = JournalFiles(path)
         self._last_read: dict[str, Process] = {}
@@ -50,12 +49,11 @@ class JournalFolder:
         runs = self._runs(problems)
         own = [run for run in runs if any(self._supervisor in (None, p.identity.supervisor) for p in run)]
         is_replaced = {_key(run): any(deployments.is_replaced(run, by) for by in own) for run in runs}
-        runs = [run for run in runs if is_replaced[_key(run)] or any(run is each for each in own)]
+        runs = [run for run in runs if is_replaced[_key(run)] or any(run is other for other in own)]
         readers, self._readers = self._readers, {}
         runs = [self._with_operations(run, readers) for run in runs]
         current = [run for run in runs if not is_replaced[_key(run)]]
         replaced = [run for run in runs if is_replaced[_key(run)]]
-        self.replaced = [process for run in replaced for process in run]
         self._last_read = {process.identity.key: process for run in runs for process in run}
         self._files.close_deleted({key for key, process in self._last_read.items() if process.alive})
         self._progress = {key: progress for key, progress in self._progress.items() if key in self._last_read}
