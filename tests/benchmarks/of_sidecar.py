@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 
 from stallscope import rules
-from stallscope.peers import protocol, transit
+from stallscope.peers import transit
 from stallscope.peers.answers import PeerAnswers
 from stallscope.peers.client import Address, PeerClient
 from stallscope.peers.discovery import PeerPoller, calm_seconds
@@ -87,16 +87,16 @@ def _peer(stack, job, node, ranks):
     for rank in ranks:
         (job.folder / f"{rank.journal.name}.journal").rename(folder / f"{rank.journal.name}.journal")
     readings = SnapshotReader(JournalFolder(folder), rules.Limits())
-    desk = PeerAnswers(readings, None)
+    answers = PeerAnswers(readings.mesh, None, lambda: readings.latest)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             with job.turn:
                 readings.next()
-                self.answer(desk.snapshot(protocol.VERSION if "version" in self.path else 1))
+                self.answer(answers.snapshot())
 
         def do_POST(self):
-            self.answer(desk.operations(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.answer(answers.operations(self.rfile.read(int(self.headers["Content-Length"]))))
 
         def answer(self, body):
             self.send_response_only(200)

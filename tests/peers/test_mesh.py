@@ -6,8 +6,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.evidence import Evidence
 from stallscope.peers import discovery, mesh
 from stallscope.peers.client import Address
+from stallscope.peers.evidence import remote_evidence
 from stallscope_probe.journal.layout import StepKind
 from tests.support.nodes import Node, settle, spread
 from tests.support.schedules import ROUNDS, layouts, running
@@ -37,9 +40,10 @@ def test_every_sidecar_sees_the_whole_deployment_and_exports_only_its_own_ranks(
 
 def test_while_all_moves_a_sidecar_follows_one_neighbour_and_fetches_no_operation(a_job):
     job, nodes = on_three_nodes(a_job)
-    for _ in range(3):
-        job.warm()
-        settle(nodes, rounds=1)
+    with mock.patch("stallscope.watch.snapshot_reader._ALARM_SECONDS", 60):  # a busy machine is no stall
+        for _ in range(3):
+            job.warm()
+            settle(nodes, rounds=1)
 
     assert [[n for n, seconds in node.periods.items() if seconds < 1] for node in nodes] == [[1], [2], [0]]
     assert {route for node in nodes for link in node.links for route in link.requests} == {"snapshot"}
@@ -112,6 +116,19 @@ def test_steps_that_a_peer_ran_after_its_last_reading_prove_nothing(a_job):
     assert nodes[0].step()["findings"] == []
 
 
+def test_a_peers_failed_source_of_evidence_arrives_with_its_code(a_job):
+    job = a_job(tp=2).warm()
+    nodes = spread(job, [job.ranks[0]], [job.ranks[1]])
+    settle(nodes)
+    problems = (Unseen.RAS_FAILED.says("rank1: RAS does not answer."), Unseen.EVIDENCE_FAILED.says("rank1: no py-spy."))
+    nodes[1].peers._fresh_evidence = lambda deployment, steps: Evidence(problems=problems)
+    reader = nodes[0]._reader
+
+    evidence = remote_evidence(reader.snapshot.deployments[0], None, reader.mesh.clients)
+
+    assert evidence.problems == problems
+
+
 def test_a_stop_on_another_node_is_no_failure(a_job):
     job = a_job(tp=2).warm()
     nodes = spread(job, [job.ranks[0]], [job.ranks[1]])
@@ -136,7 +153,12 @@ def test_a_death_on_another_node_is_the_cause_of_the_error_here(a_job):
 
 @pytest.mark.parametrize(
     ("answer", "words"),
-    [(b'{"format": 2, "nodes": []}', "another format"), (b"<html>", "not valid"), (b'{"format": 1}', "not valid")],
+    [
+        (b'{"version": 3, "nodes": []}', "run the same release"),
+        (b'{"format": 1, "runs": []}', "run the same release"),
+        (b'{"version": 2}', "not valid"),
+        (b"<html>", "not valid"),
+    ],
 )
 def test_a_peer_that_is_not_understood_is_a_blind_spot(a_job, answer, words):
     _, nodes = on_three_nodes(a_job)

@@ -2,14 +2,11 @@
 
 from types import SimpleNamespace
 
-from stallscope.peers import protocol
 from stallscope.peers.client import Address, PeerClient, PeerFailed
 from tests.support.sidecars import SteppedSidecar
 
 
 class DirectLink(PeerClient):
-    version = protocol.VERSION
-
     def __init__(self, number, other):
         super().__init__(Address(f"node{number}", 9828), None)
         self.other, self.is_cut, self.requests = other, False, []
@@ -18,13 +15,8 @@ class DirectLink(PeerClient):
         if self.is_cut:
             raise PeerFailed("cannot be reached")
         self.requests.append(route)
-        if route == "operations":
-            body = body.model_copy(update={"version": self.version})
-        return self.other.http.request(
-            "POST" if body else "GET",
-            f"/peer/{route}?version={self.version}",
-            content=body and body.model_dump_json(),
-        ).content
+        content = body and body.model_dump_json()
+        return self.other.http.request("POST" if body else "GET", f"/peer/{route}", content=content).content
 
 
 class Node(SteppedSidecar):
@@ -34,7 +26,7 @@ class Node(SteppedSidecar):
         for journal in journals:
             journal.rename(folder / journal.name)
         super().__init__(job, folder=folder)
-        self.links, self.periods, self._reader.has_peers = [], {}, True
+        self.links, self.periods, self._reader.mesh.has_peers = [], {}, True
 
     def meet(self, nodes):
         self.links = [DirectLink(number, other) for number, other in enumerate(nodes)]
@@ -52,7 +44,8 @@ class Node(SteppedSidecar):
             link.refresh()
 
     def compare(self):
-        self._reader.compare_with_peers()
+        reading, mesh = self._reader.latest, self._reader.mesh
+        mesh.adopt(mesh.comparison(reading.local.deployments, reading.rings, reading.alarmed))
 
 
 def spread(job, *groups):

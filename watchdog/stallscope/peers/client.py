@@ -1,7 +1,6 @@
 """Asks one other sidecar."""
 
 import contextlib
-import json
 import math
 import re
 import time
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from stallscope.model.snapshot import ENGINE_GROUP, Process
-from stallscope.peers import protocol, protocol_v1, transit
+from stallscope.peers import protocol, transit
 
 if TYPE_CHECKING:
     import httpx
@@ -26,7 +25,6 @@ _DRIFT_SECONDS = 0.05
 _KEEP_ALIVE_SECONDS = 2.0
 
 Answer = TypeVar("Answer", bound=BaseModel)
-OlderAnswer = TypeVar("OlderAnswer", bound=BaseModel)
 
 
 class PeerFailed(Exception):
@@ -55,9 +53,8 @@ class RemoteRun(tuple[Process, ...]):
 
 def shared_groups(processes: Iterable[Process]) -> frozenset[str]:
     """The ids of the groups by which the parts of a deployment on several nodes know each other."""
-    return frozenset(side.id for each in processes for side in each.groups if side.id and side.required) - {
-        ENGINE_GROUP
-    }
+    sides = (side for process in processes for side in process.groups if side.required)
+    return frozenset(side.id for side in sides if side.id and side.id != ENGINE_GROUP)
 
 
 class PeerView(NamedTuple):
@@ -86,27 +83,24 @@ class PeerClient:
 
     def view_of(self, body: bytes, sent: float) -> PeerView:
         received = time.monotonic()
-        reading = _parse_any_version(protocol.Reading, protocol_v1.Reading, body)
+        reading = _parse(protocol.Reading, body)
         # The quickest reply gives the best bound. A slow one must not shift times that we already hold.
         latest, earliest = received - reading.taken - reading.age, sent - reading.taken - reading.age
         if latest < self.offset or earliest > self.offset + _DRIFT_SECONDS:
             self.offset = latest
         seen, slack = sent - reading.age, max(0.0, self.offset - earliest)
         runs = tuple(
-            RemoteRun(transit.as_remote(each, self.name, self.offset, slack, seen) for each in run)
-            for run in reading.processes()
+            RemoteRun(transit.as_remote(process, self.name, self.offset, slack, seen) for process in run)
+            for run in reading.runs
         )
         return PeerView(reading.sidecar, seen, reading.alarmed, runs)
 
-    def operations(self, wanted: protocol.OperationsWanted) -> protocol_v1.Operations:
-        """As the model's own tuples, whichever version they came in."""
+    def operations(self, wanted: protocol.OperationsWanted) -> protocol.Operations:
         try:
-            body = self._ask("operations", wanted.model_copy(update={"version": protocol.VERSION}), _OPERATIONS_SECONDS)
-            found, steps = _parse_any_version(protocol.Operations, protocol_v1.Operations, body).unpacked()
+            return _parse(protocol.Operations, self._ask("operations", wanted, _OPERATIONS_SECONDS))
         except PeerFailed as error:
             self.failure = str(error)
             raise
-        return protocol_v1.Operations.model_construct(operations=found, steps=steps)
 
     def evidence(self, wanted: protocol.EvidenceWanted) -> protocol.Evidence:
         return _parse(protocol.Evidence, self._ask("evidence", wanted, _EVIDENCE_SECONDS))
@@ -151,22 +145,10 @@ class PeerClient:
         return b"".join(chunks)
 
 
-def _parse_any_version(current: type[Answer], first: type[OlderAnswer], body: bytes) -> Answer | OlderAnswer:
-    with contextlib.suppress(ValidationError):
-        return current.model_validate_json(body)
-    return _parse(first, body)
-
-
 def _parse(kind: type[Answer], body: bytes) -> Answer:
-    other_version = PeerFailed("speaks another format; upgrade this sidecar")
     try:
-        answer = kind.model_validate_json(body)
-    except ValidationError:
-        with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
-            found = json.loads(body)
-            if found.get("format", 1) != protocol_v1.FORMAT or found.get("version", 1) > protocol.VERSION:
-                raise other_version from None
-        raise PeerFailed("sent something that is not valid; check that it is a sidecar") from None
-    if getattr(answer, "format", protocol_v1.FORMAT) != protocol_v1.FORMAT:
-        raise other_version
-    return answer
+        return kind.model_validate_json(body)
+    except ValidationError as error:
+        if any(problem["loc"] == ("version",) for problem in error.errors()):
+            raise PeerFailed("speaks another format; run the same release of stallscope on every node") from None
+        raise PeerFailed("sent something that is not valid; check that it is a sidecar of this release") from None

@@ -31,7 +31,7 @@ class RemoteRing:
         fetched = self._reader.fetched.get((self._client.name, number), {})
         if self._process not in fetched:  # one request serves all the members on that node
             answer = self._fetch(number, number, None)
-            fetched = {key: each[0] for key, each in answer.items() if each and each[0].number == number}
+            fetched = {key: window[0] for key, window in answer.items() if window and window[0].number == number}
             self._reader.fetched[self._client.name, number] = fetched
         return fetched.get(self._process)
 
@@ -42,8 +42,8 @@ class RemoteRing:
         wanted = protocol.OperationsWanted(group=self._side.id or "", first=first, last=last, process=process)
         answer, offset = self._client.operations(wanted), self._client.offset
         if process:
-            self._reader.steps[process] = transit.moved_steps(answer.steps.get(process, ()), offset)
-        return {key: transit.moved_operations(each, offset) for key, each in answer.operations.items()}
+            self._reader.steps[process] = tuple(transit.shifted(answer.steps.get(process, ()), offset))
+        return {key: transit.shifted(window, offset) for key, window in answer.operations.items()}
 
 
 class CrossReader(GroupReader):

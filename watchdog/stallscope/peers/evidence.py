@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from stallscope.evidence.gather import steps_at_fault
-from stallscope.model.blind_spots import Unseen
+from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Deployment
@@ -16,18 +16,18 @@ def remote_evidence(deployment: Deployment, finding: Finding | None, clients: Ma
     steps = steps_at_fault(finding) or {}
 
     def ask(origin: str) -> Evidence:
-        names = {each.identity.key: each.name for each in deployment.processes if each.origin == origin}
+        names = {process.identity.key: process.name for process in deployment.processes if process.origin == origin}
         wanted = protocol.EvidenceWanted(
             steps={k: steps.get(name) for k, name in names.items()}, has_finding=bool(finding)
         )
         try:
             answer = clients[origin].evidence(wanted)
         except PeerFailed as error:
-            return Evidence(
-                problems=(Unseen.PEER_UNAVAILABLE.says(f"There are no stacks from the peer {origin}: it {error}."),)
-            )
-        found = {names[key]: each for key, each in answer.processes.items() if key in names}
-        return Evidence(found, tuple(map(Unseen.EVIDENCE_FAILED.says, answer.problems)))
+            problem = Unseen.PEER_UNAVAILABLE.says(f"There are no stacks from the peer {origin}: it {error}.")
+            return Evidence(problems=(problem,))
+        found = {names[key]: own for key, own in answer.processes.items() if key in names}
+        problems = (BlindSpot(answer.codes.get(text, Unseen.EVIDENCE_FAILED.value), text) for text in answer.problems)
+        return Evidence(found, tuple(problems))
 
     origins, evidence = {process.origin for process in deployment.processes if process.origin in clients}, Evidence()
     with ThreadPoolExecutor(max(1, len(origins))) as pool:

@@ -48,6 +48,8 @@ class Mesh:
     def __init__(self, discovery: PeerDiscovery) -> None:
         self.id = uuid.uuid4().hex
         self.discovery = discovery
+        self.has_peers = discovery.is_configured
+        """It is also set, from an HTTP thread, once another sidecar has asked this one."""
         self._remote: Comparison = {}
         self._readers: dict[tuple[str, str], CrossReader] = {}
 
@@ -69,9 +71,6 @@ class Mesh:
         if len(pollers) <= MANY_PEERS or any(each.parted for each in self._remote.values()):
             return False
         return not any(each.client.view and each.client.view.alarmed for each in pollers)
-
-    def compare(self, local: Sequence[Deployment], rings: Rings, alarmed_runs: Iterable[str]) -> None:
-        self.adopt(self.comparison(local, rings, alarmed_runs))
 
     def adopt(self, comparison: Comparison) -> None:
         """On the thread that calls `extend`."""

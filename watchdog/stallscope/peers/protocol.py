@@ -1,36 +1,25 @@
-"""What sidecars send each other. Every field travels by name, and unknown ones are ignored.
+"""What sidecars send each other: the model's own types, as JSON in which every field travels by name.
 
-A new field with a default needs no new version. Renaming or dropping one does, and so does a new value of a closed set,
-such as a phase. A sidecar asks for the newest version that it knows, and is answered in that or in an older one.
+The schema is derived from the model. Unknown fields are ignored and absent ones take their defaults, so a new field
+with a default needs no edit here. Renaming or dropping a field needs a new `VERSION`.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Final, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from functools import cache, cached_property
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_json
 
 from stallscope.model.diagnosis import ProcessEvidence
-from stallscope.model.snapshot import (
-    Backlog,
-    Call,
-    Channel,
-    Identity,
-    Mark,
-    Membership,
-    Operation,
-    Phase,
-    Process,
-    StalledRequest,
-    Step,
-    Vitals,
-    Wait,
-    WaitKind,
-)
-from stallscope.peers.lazy_steps import LazySteps
+from stallscope.model.snapshot import Operation, Process, Step
 
 VERSION: Final = 2
 MAX_OPERATIONS: Final = 2048
+# The receiver fills these in, or they describe a process without the probe, which no peer reports.
+_NOT_SENT: Final = frozenset({"origin", "seen", "remote_pid", "observed", "is_counted"})
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -39,173 +28,114 @@ class Message(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, extra="ignore")
 
 
-class _Operation(Message):
-    number: int
-    call: Call
-    size: int
-    digest: int
-    openings: int
-    opens_step: bool
-    entered: float
-    step: int
-    draft_pass: int = 0
-    round: int = 0
-    sent: int = 0
-    replayed: bool = False
+@dataclass(frozen=True)
+class StepColumns(Sequence[Step]):
+    """Steps as one list for each field. A reading holds hundreds, which are built only when a rule looks at them."""
+
+    columns: Mapping[str, list[Any]]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._steps[index]
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self.columns["serial"])
+
+    @cached_property
+    def _steps(self) -> tuple[Step, ...]:
+        return tuple(map(Step, *self.columns.values()))
 
 
-class _Steps(Message):
-    """One list for each field, since a reading holds hundreds of steps. Let any list that is added be absent."""
-
-    serial: list[int] = []
-    kind: list[Literal["real", "dummy"]] = []
-    tokens: list[int] = []
-    requests: list[int] = []
-    received: list[int] = []
-    opened: list[float] = []
-    target_passes: list[int] = []
-    draft_passes: list[int] = []
-    empty_steps: list[int] = []
-    undrafted_length: list[int] = []
-
-    @model_validator(mode="after")
-    def _are_of_one_length(self) -> "_Steps":
-        if len(set(map(len, vars(self).values()))) > 1:
-            raise ValueError("the lists differ in length")
-        return self
-
-    def unpacked(self) -> Sequence[Step]:
-        return LazySteps(lambda: map(Step, *vars(self).values()))
+def _to_steps(message: Message) -> StepColumns:
+    given = vars(message)
+    length = len(given["serial"])
+    defaults = {name: [value] * length for name, value in Step._field_defaults.items() if not given[name]}
+    columns = given | defaults
+    if any(len(column) != length for column in columns.values()):
+        raise ValueError("the lists differ in length")
+    return StepColumns(columns)
 
 
-class _Group(Message):
-    id: str | None
-    name: str
-    size: int
-    position: int
-    issued: int
-    operations: list[_Operation] = []
-    background: int = 0
-    required: bool = True
+@cache
+def sent_fields(kind: Any) -> Mapping[str, Any]:
+    """The annotation of each field that is sent of a NamedTuple or a dataclass. Any other type has none."""
+    is_record = hasattr(kind, "_fields") or is_dataclass(kind)
+    return {name: hint for name, hint in kind.__annotations__.items() if name not in _NOT_SENT} if is_record else {}
 
 
-class _Channel(Message):
-    id: str
-    writes: bool
-    begun: int
-    passed: int
-    background: int = 0
-    peer: tuple[str, int] | None = None
-
-
-class _Wait(Message):
-    kind: WaitKind
-    target: str | None
-    number: int
-    since: float
-    blocking: bool = True
-
-
-class _Backlog(Message):
-    requests: int = 0
-    starved_since: float | None = None
-    remote_kv: int = 0
-    oldest_seconds: float = 0.0
-    schedules: int = 0
-    stalled: tuple[StalledRequest, ...] = ()
-    nothing_to_run_at: float = 0.0
-    thrashing_since: float | None = None
-
-
-class _Vitals(Message):
-    state: str
-    last_work: float
-
-
-class _Process(Message):
-    name: str
-    identity: Identity
-    alive: bool
-    pid: int | None
-    phase: Phase
-    blind: frozenset[str]
-    steady: bool
-    heartbeat: float
-    progress: float
-    busy: bool
-    wait: _Wait | None
-    broken_wait: _Wait | None
-    groups: list[_Group]
-    channels: list[_Channel]
-    steps: _Steps
-    real_steps: int
-    dummy_steps: int
-    empty_steps: int
-    left_real_step: float
-    backlog: _Backlog
-    marks: tuple[Mark, ...]
-    vitals: _Vitals | None
-    device_issued: int
-    device_finished: int
-    hand_overs: dict[str, float | None] = {}
-    rpc: str | None = None
-    task_since: float | None = None
-    computed_at: float = 0.0
-    outside_at: float = 0.0
-    paused: bool = False
-
-    def unpacked(self) -> Process:
-        groups = ({**vars(side), "operations": _operations(side.operations)} for side in self.groups)
-        parts: dict[str, Any] = {
-            "wait": self.wait and Wait(**vars(self.wait)),
-            "broken_wait": self.broken_wait and Wait(**vars(self.broken_wait)),
-            "groups": tuple(Membership(**side) for side in groups),
-            "channels": tuple(Channel(**vars(end)) for end in self.channels),
-            "steps": self.steps.unpacked(),
-            "backlog": Backlog(**vars(self.backlog)),
-            "vitals": self.vitals and Vitals(**vars(self.vitals)),
+def _schema(hint: Any) -> Any:
+    """Rewrites an annotation so that pydantic reads each NamedTuple in it by name, as it does a dataclass."""
+    fields: dict[str, Any]
+    if hint == Sequence[Step]:
+        fields = {name: (list.__class_getitem__(field), []) for name, field in sent_fields(Step).items()}
+        return Annotated[create_model("Steps", __base__=Message, **fields), AfterValidator(_to_steps)]
+    if hasattr(hint, "_fields"):
+        fields = {
+            name: (_schema(field), hint._field_defaults.get(name, ...)) for name, field in sent_fields(hint).items()
         }
-        return Process(**vars(self) | parts)
+        message = create_model(hint.__name__, __base__=Message, **fields)
+        return Annotated[message, AfterValidator(lambda valid: hint(**vars(valid)))]
+    if (origin := get_origin(hint)) in (tuple, Mapping, Union, UnionType):
+        return (Union if origin is UnionType else origin)[tuple(map(_schema, get_args(hint)))]
+    return hint
+
+
+def _by_name(value: Any) -> Any:
+    """Turns each NamedTuple in a value into a dict, since pydantic would write it as a list."""
+    if isinstance(value, dict):
+        return {key: _by_name(item) for key, item in value.items()}
+    if not isinstance(value, tuple | list):
+        return value
+    if fields := sent_fields(type(value)):
+        return {name: (_in_columns if name == "steps" else _by_name)(getattr(value, name)) for name in fields}
+    return [_by_name(item) for item in value]
+
+
+def _in_columns(steps: Sequence[Step]) -> dict[str, Any]:
+    return dict(zip(Step._fields, zip(*steps, strict=True), strict=False))
+
+
+if TYPE_CHECKING:
+    _Process = Process
+    _Operation = Operation
+    _Steps = Sequence[Step]
+else:
+    _Process, _Operation, _Steps = map(_schema, (Process, Operation, Sequence[Step]))
 
 
 class Reading(Message):
-    """The answer to `GET /peer/snapshot?version=N`."""
+    """The answer to `GET /peer/snapshot`."""
 
     version: Literal[2]
     sidecar: str
-    """New at each start. A sidecar finds itself among its peers by it."""
+    """A random id that is new at each start. A sidecar recognises itself among its peers by it."""
     taken: float
     age: Annotated[float, Field(ge=0)]
     alarmed: bool
     runs: list[Annotated[list[_Process], Field(min_length=1)]]
 
-    def processes(self) -> list[list[Process]]:
-        return [[process.unpacked() for process in run] for run in self.runs]
-
 
 class OperationsWanted(Message):
-    """`POST /peer/operations`."""
+    """The body of `POST /peer/operations`."""
 
     group: str
     first: Count
     last: Count
     process: str | None = None
-    """A key; None for every member on that node."""
-    version: int = 1
+    """The key of one process, or None for every member of the group on that node."""
+    version: int = VERSION
 
 
 class Operations(Message):
     version: Literal[2]
-    operations: dict[str, list[_Operation]]
+    operations: dict[str, tuple[_Operation, ...]]
     steps: dict[str, _Steps]
-
-    def unpacked(self) -> tuple[Mapping[str, Sequence[Operation]], Mapping[str, Sequence[Step]]]:
-        found = {key: _operations(each) for key, each in self.operations.items()}
-        return found, {key: each.unpacked() for key, each in self.steps.items()}
 
 
 class EvidenceWanted(Message):
-    """`POST /peer/evidence`. It and its answer are the same in every version."""
+    """The body of `POST /peer/evidence`."""
 
     steps: dict[str, Count | None]
     """The step at fault, by process key."""
@@ -215,46 +145,15 @@ class EvidenceWanted(Message):
 class Evidence(Message):
     processes: dict[str, ProcessEvidence]
     problems: list[str]
+    codes: dict[str, str] = {}
+    """The code of each problem, by its text."""
 
 
 def reading(sidecar: str, taken: float, alarmed: bool, runs: Sequence[Sequence[Process]]) -> bytes:
-    """Without its `age`."""
-    packed = [[_named(process) for process in run] for run in runs]
-    return to_json({"version": VERSION, "sidecar": sidecar, "taken": taken, "alarmed": alarmed, "runs": packed})
+    """Encodes a `Reading`, except for its `age`, which differs for each request."""
+    return to_json({"version": VERSION, "sidecar": sidecar, "taken": taken, "alarmed": alarmed, "runs": _by_name(runs)})
 
 
 def operations(found: Mapping[str, Sequence[Operation]], steps: Mapping[str, Sequence[Step]]) -> bytes:
-    packed = {key: [_named(operation) for operation in each] for key, each in found.items()}
-    return to_json(
-        {"version": VERSION, "operations": packed, "steps": {k: _columns(each) for k, each in steps.items()}}
-    )
-
-
-_FIELDS: Final[Mapping[type, tuple[str, ...]]] = {
-    kind: tuple(schema.model_fields)
-    for kind, schema in (
-        (Process, _Process),
-        (Membership, _Group),
-        (Operation, _Operation),
-        (Channel, _Channel),
-        (Wait, _Wait),
-        (Backlog, _Backlog),
-        (Vitals, _Vitals),
-    )
-}
-
-
-def _named(value: Any) -> Any:
-    """One of the model's tuples, with those of its fields that the schema has."""
-    if (fields := _FIELDS.get(type(value))) is None:
-        return [_named(each) for each in value] if type(value) is tuple else value
-    return {name: (_columns if name == "steps" else _named)(getattr(value, name)) for name in fields}
-
-
-def _columns(steps: Sequence[Step]) -> dict[str, Any]:
-    columns = zip(Step._fields, zip(*steps, strict=True), strict=False)
-    return {name: column for name, column in columns if name in _Steps.model_fields}
-
-
-def _operations(packed: Sequence[_Operation]) -> tuple[Operation, ...]:
-    return tuple(Operation(**vars(each)) for each in packed)
+    columns = {key: _in_columns(own) for key, own in steps.items()}
+    return to_json({"version": VERSION, "operations": _by_name(found), "steps": columns})

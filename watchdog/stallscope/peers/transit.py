@@ -1,66 +1,57 @@
 """What happens to a process on its way to another node: it is cut down, and then put on that node's clock."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache
+from typing import Any, get_args
 
-from stallscope.model.snapshot import Membership, Operation, Process, Step, Wait
-from stallscope.peers.lazy_steps import LazySteps
+from stallscope.model.snapshot import Membership, Moment, Process, Step
+from stallscope.peers.protocol import StepColumns, sent_fields
 
 _RECENT_STEPS = 40  # more than lie between two meetings of the DP engines
 
 
 def in_brief(process: Process, parted_at: Mapping[str, int]) -> Process:
-    """With its newest operations, and those at which its groups diverged, for nodes with no member there."""
+    """Keeps a process's newest operations, and those at which its groups diverged, for nodes with no member there."""
 
     def briefly(side: Membership) -> Membership:
         number = parted_at.get(side.id or "", 0)
-        around = (each for each in side.operations[:-2] if each.number in (number - 1, number))
+        around = (operation for operation in side.operations[:-2] if operation.number in (number - 1, number))
         return side._replace(operations=(*around, *side.operations[-2:]))
 
     return process._replace(groups=tuple(map(briefly, process.groups)), steps=process.steps[-_RECENT_STEPS:])
 
 
 def as_remote(process: Process, origin: str, offset: float, slack: float, seen: float) -> Process:
-    """With its times on our clock, and its PID where nothing that traces or signals will look.
+    """Puts a peer's process on our clock, and its PID where nothing that traces or signals will look.
 
     Times may be up to `slack` late. A stop signal is put at its earliest, so that no stop looks like a crash.
     """
-
-    def moved(wait: Wait | None) -> Wait | None:
-        return wait and wait._replace(since=wait.since + offset)
-
-    backlog, vitals = process.backlog, process.vitals
-    return process._replace(
-        identity=replace(process.identity, started=process.identity.started + offset),
-        origin=origin,
-        seen=seen,
-        pid=None,
-        remote_pid=process.pid,
-        heartbeat=process.heartbeat + offset,
-        progress=process.progress + offset,
-        left_real_step=process.left_real_step and process.left_real_step + offset,
-        task_since=process.task_since and process.task_since + offset,
-        computed_at=process.computed_at and process.computed_at + offset,
-        outside_at=process.outside_at and process.outside_at + offset,
-        wait=moved(process.wait),
-        broken_wait=moved(process.broken_wait),
-        groups=tuple(side._replace(operations=moved_operations(side.operations, offset)) for side in process.groups),
-        steps=LazySteps(partial(moved_steps, process.steps, offset)),
-        backlog=backlog._replace(
-            starved_since=backlog.starved_since and backlog.starved_since + offset,
-            thrashing_since=backlog.thrashing_since and backlog.thrashing_since + offset,
-            nothing_to_run_at=backlog.nothing_to_run_at and backlog.nothing_to_run_at + offset,
-        ),
-        hand_overs={name: since and since + offset for name, since in process.hand_overs.items()},
-        marks=tuple(replace(mark, at=mark.at + offset - slack * (mark.cause == "signal")) for mark in process.marks),
-        vitals=vitals and vitals._replace(last_work=vitals.last_work + offset),
-    )
+    marks = tuple(replace(mark, at=mark.at - slack) if mark.cause == "signal" else mark for mark in process.marks)
+    remote: Process = shifted(process._replace(marks=marks), offset)
+    return remote._replace(origin=origin, seen=seen, pid=None, remote_pid=process.pid)
 
 
-def moved_operations(operations: Iterable[Operation], offset: float) -> tuple[Operation, ...]:
-    return tuple(operation._replace(entered=operation.entered + offset) for operation in operations)
+def shifted(value: Any, offset: float) -> Any:
+    """Adds `offset` to every `Moment` in a part of the model. A moment of 0 means never, and stays 0."""
+    if isinstance(value, float):
+        return value and value + offset
+    if isinstance(value, StepColumns):
+        times = {name: [time and time + offset for time in value.columns[name]] for name in _timed_fields(Step)}
+        return StepColumns({**value.columns, **times})
+    kind: type = type(value)
+    if names := _timed_fields(kind):
+        changes = {name: shifted(field, offset) for name in names if (field := getattr(value, name))}
+        return value._replace(**changes) if hasattr(value, "_replace") else replace(value, **changes)
+    if isinstance(value, dict):
+        return {key: shifted(item, offset) for key, item in value.items()}
+    return tuple(shifted(item, offset) for item in value) if kind is tuple else value
 
 
-def moved_steps(steps: Iterable[Step], offset: float) -> tuple[Step, ...]:
-    return tuple(Step(*step[:5], step.opened + offset, *step[6:]) for step in steps)
+@cache
+def _timed_fields(kind: Any) -> tuple[str, ...]:
+    def holds_moment(hint: Any) -> bool:
+        is_record = isinstance(hint, type) and bool(_timed_fields(hint))
+        return hint == Moment or is_record or any(map(holds_moment, get_args(hint)))
+
+    return tuple(name for name, hint in sent_fields(kind).items() if holds_moment(hint))

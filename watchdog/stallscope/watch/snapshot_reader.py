@@ -17,7 +17,7 @@ from stallscope.rules.verdicts import straggler
 from stallscope.rules.waits import is_idle, owes_reply
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
-from stallscope.sources.reading import Reading, Rings
+from stallscope.sources.reading import Reading
 from stallscope.sources.vitals import VitalsSampler
 
 _QUIET_SECONDS = 1.0
@@ -34,7 +34,6 @@ class SnapshotReader:
         self._limits = limits
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._vitals: Mapping[str, Vitals] = {}
-        self._peer_has_asked = threading.Event()
         # These four belong to whichever thread samples the vitals.
         self._sampling = threading.Lock()
         self._sampler = VitalsSampler(self._noted_stack, limits.stall_seconds)
@@ -46,14 +45,6 @@ class SnapshotReader:
         return self.latest.snapshot
 
     @property
-    def local(self) -> Snapshot:
-        return self.latest.local
-
-    @property
-    def rings(self) -> Rings:
-        return self.latest.rings
-
-    @property
     def alarmed(self) -> frozenset[str]:
         return self.latest.alarmed
 
@@ -61,18 +52,10 @@ class SnapshotReader:
     def alarmed(self, runs: frozenset[str]) -> None:
         self.latest = replace(self.latest, alarmed=runs)
 
-    @property
-    def has_peers(self) -> bool:
-        return self.mesh.discovery.is_configured or self._peer_has_asked.is_set()
-
-    @has_peers.setter
-    def has_peers(self, has_asked: bool) -> None:
-        (self._peer_has_asked.set if has_asked else self._peer_has_asked.clear)()
-
     def next(self) -> list[RuleContext]:
         before = {deployment.run: deployment for deployment in self.snapshot.deployments}
         read = self.folder.read()
-        rings = self.folder.rings() if self.has_peers else {}
+        rings = self.folder.rings() if self.mesh.has_peers else {}
         local = replace(read, deployments=tuple(map(self._with_vitals, read.deployments))) if self._vitals else read
         whole = tuple(map(self._with_peers, local.deployments))
         snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
@@ -98,9 +81,6 @@ class SnapshotReader:
     def replaced(self) -> list[RuleContext]:
         """The deployments that the last reading found started again."""
         return [RuleContext(each, limits=self._limits) for each in self.snapshot.replaced]
-
-    def compare_with_peers(self) -> None:
-        self.mesh.compare(self.local.deployments, self.rings, self.alarmed)
 
     def sample_vitals(self) -> None:
         self.adopt_vitals(self.vitals_of(self.latest))
