@@ -176,9 +176,8 @@ def _peer_routes(backend: Backend) -> APIRouter:
             raise HTTPException(400, "This route is for other sidecars, and this is no request of theirs.") from None
 
     @routes.get("/snapshot")
-    async def snapshot(version: int | None = None) -> Response:
-        body = backend.peers.snapshot() if version is None else backend.peers.snapshot(version)
-        return Response(body, media_type="application/json")
+    async def snapshot() -> Response:
+        return Response(backend.peers.snapshot(), media_type="application/json")
 
     @routes.post("/operations")
     async def operations(request: Request) -> Response:

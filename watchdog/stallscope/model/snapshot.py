@@ -5,12 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Final, Literal, NamedTuple
+from typing import Annotated, Final, Literal, NamedTuple
 
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.observed import Observed
 from stallscope_probe.journal.layout import SPLIT_SHIFT
 
+Moment = Annotated[float, "monotonic"]
+"""A time on the monotonic clock, or 0 for never. Fields of this type are moved to our clock when a peer sends them."""
 Config = Mapping[str, bool | int | str]
 Phase = Literal["loading", "compiling", "capturing", "serving", "sleeping"]
 ENGINE_GROUP = "dp_engines"
@@ -60,7 +62,7 @@ class Operation(NamedTuple):
     openings: int | None
     """Of the numbers of the operations that were the group's first in a step."""
     opens_step: bool
-    entered: float
+    entered: Moment
     step: int
     draft_pass: int = 0
     round: int = 0
@@ -86,7 +88,7 @@ class Step(NamedTuple):
     requests: int
     received: int
     """The number of the RPC that it ran in."""
-    opened: float
+    opened: Moment
     target_passes: int = 0
     draft_passes: int = 0
     empty_steps: int = 0
@@ -143,7 +145,7 @@ class Wait(NamedTuple):
     target: str | None
     """The id of the group or channel."""
     number: int
-    since: float
+    since: Moment
     blocking: bool = True
 
 
@@ -152,7 +154,7 @@ class Mark:
     """The first time that a process got a stop signal, ended others, exited, or raised; and who lived then."""
 
     cause: Literal["signal", "teardown", "exit", "raise"]
-    at: float
+    at: Moment
     alive: frozenset[str] | None = None
     """The keys of the other processes that lived at that moment, if known."""
     error: str | None = None
@@ -181,14 +183,14 @@ class Backlog(NamedTuple):
     """An engine's unfinished requests."""
 
     requests: int = 0
-    starved_since: float | None = None
+    starved_since: Moment | None = None
     remote_kv: int = 0
     oldest_seconds: float = 0.0
     schedules: int = 0
     stalled: tuple[StalledRequest, ...] = ()
-    nothing_to_run_at: float = 0.0
+    nothing_to_run_at: Moment = 0.0
     """When the scheduler last ran with none but requests that it is known to leave aside."""
-    thrashing_since: float | None = None
+    thrashing_since: Moment | None = None
     """Since when the scheduler has only preempted and recomputed."""
 
 
@@ -207,7 +209,7 @@ class Vitals(NamedTuple):
 
     state: str
     """As psutil names it, or `paused` by a profiler, or one of `Occupation`."""
-    last_work: float
+    last_work: Moment
     """The last sign of work in its stack, I/O, memory or children; at the earliest, when sampling began."""
 
     @property
@@ -235,7 +237,7 @@ class Identity:
     """No probed process started it."""
     supervisor: str | None = None
     host: str = ""
-    started: float = 0.0
+    started: Moment = 0.0
     config: Config = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
     runner: str | None = None
@@ -293,8 +295,8 @@ class Process(NamedTuple):
     blind: frozenset[str] = frozenset()
     steady: bool = True
     """Its counters stood still while they were read, so they belong to one moment."""
-    heartbeat: float = 0.0
-    progress: float = 0.0
+    heartbeat: Moment = 0.0
+    progress: Moment = 0.0
     busy: bool = False
     wait: Wait | None = None
     broken_wait: Wait | None = None
@@ -305,7 +307,7 @@ class Process(NamedTuple):
     real_steps: int = 0
     dummy_steps: int = 0
     empty_steps: int = 0
-    left_real_step: float = 0.0
+    left_real_step: Moment = 0.0
     """When an empty or a dummy step last followed a real one."""
     backlog: Backlog = Backlog()
     marks: tuple[Mark, ...] = ()
@@ -320,15 +322,15 @@ class Process(NamedTuple):
     remote_pid: int | None = None
     observed: Observed | None = None
     """For a process without the probe. Its counters are unused, and its times are UNTIMED unless a log has them."""
-    hand_overs: Mapping[str, float | None] = _NO_HAND_OVERS
+    hand_overs: Mapping[str, Moment | None] = _NO_HAND_OVERS
     """Those on a request's way that its probe watches, each with the time since which it has been held."""
     rpc: str | None = None
     """Of a worker: the last RPC that it read."""
-    task_since: float | None = None
+    task_since: Moment | None = None
     """When that RPC began, while it runs and if it is no part of a step. Such an RPC is called a task."""
-    computed_at: float = 0.0
+    computed_at: Moment = 0.0
     """When its probe last saw it use the CPU, as far as it could tell for something other than a wait."""
-    outside_at: float = 0.0
+    outside_at: Moment = 0.0
     """When a task last queued an operation on a communicator that is not one of vLLM's groups."""
     paused: bool = False
 

@@ -129,7 +129,7 @@ class Loop:
 
     def _is_alarming(self, assessment: Assessment) -> bool:
         """An old proof needs no more readings, unless the ranks have outlived it and may stall anew."""
-        if not self._reader.has_peers:
+        if not self._reader.mesh.has_peers:
             return False
         present = [finding for finding in assessment.findings if not finding.outlived]
         if any(map(is_proof, assessment.findings)):

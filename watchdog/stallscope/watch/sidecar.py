@@ -61,7 +61,7 @@ class Sidecar:
         self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries)
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
-        self.peers = PeerAnswers(reader, self._local_evidence, lambda: self._loop.view.reading)
+        self.peers = PeerAnswers(reader.mesh, self._local_evidence, lambda: self._loop.view.reading)
         self._reader, self._attacher, self._gpus = reader, attacher, gpus.GpuSampler()
         self._local_cache, self._remote_cache = _EvidenceCache(), _EvidenceCache()
         self._compared: Reading | None = None
