@@ -82,7 +82,7 @@ def _of_replica(diagnosis: Diagnosis, replica: int) -> dict[str, object]:
 def _open_routes(backend: Backend) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
-    brief: Callable[[], Diagnosis] = getattr(backend, "brief_diagnosis", backend.diagnosis)
+    brief = backend.brief_diagnosis
 
     @routes.get("/health")
     async def health() -> Response:
@@ -104,7 +104,7 @@ def _open_routes(backend: Backend) -> APIRouter:
     @routes.api_route("/ready", methods=["GET", "HEAD", "OPTIONS"])  # HAProxy asks with OPTIONS by default
     async def ready(deployment: str | None = None, replica: int | None = None) -> Response:
         asked, body = narrowed(deployment, replica)
-        is_ready = not backend.works or all(_is_ready(each, replica) for each in _counted(asked))
+        is_ready = all(_is_ready(each, replica) for each in _counted(asked))
         return JSONResponse({"ready": is_ready, **body}, 200 if is_ready else 503)
 
     @routes.get("/metrics")
@@ -115,6 +115,7 @@ def _open_routes(backend: Backend) -> APIRouter:
         ended = {key: n for key, n in tally.terminations.items() if deployment in (None, key[0])}
         outages = tuple(each for each in tally.outages if deployment in (None, each.deployment))
         tally = replace(tally, terminations=ended, outages=outages)
+        tally = replace(tally, ongoing=tuple(i for i in tally.ongoing if deployment in (None, i.deployment)))
         diagnosis = brief() if deployment is None else brief().only(deployment)
         return Response(prometheus.scrape(diagnosis, tally), media_type=CONTENT_TYPE_LATEST)
 

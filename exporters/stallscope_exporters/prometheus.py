@@ -82,11 +82,22 @@ class _Families(Collector):
             (((name, process), 1) for name, cause in causes.items() for process in cause.culprits),
         )
         runs = {each.name: each.run for each in diagnosis.deployments}
+        incidents = {name: (runs.get(name, ""), cause) for name, cause in causes.items()}
+        # Through restarts, an outage keeps the labels that it began with.
+        lasting = (outage for outage in self._tally.ongoing if outage.restarts or outage.deployment not in causes)
+        incidents |= {outage.deployment: (outage.shared_run, outage.diagnosis.findings[0]) for outage in lasting}
         yield _family(
             "incident_info",
-            "1 for the open incident, with its cause. `run` is the same on every node, and new after a restart.",
+            "1 for the open incident, with its cause. `run` is the start in which it began, on every node.",
             "deployment run incident verdict confidence culprits known_bug",
-            (((name, runs.get(name, ""), *_cause(cause)), 1) for name, cause in causes.items()),
+            (((name, run, *_cause(cause)), 1) for name, (run, cause) in incidents.items()),
+        )
+        down = {outage.deployment: 1 for outage in self._tally.ongoing}
+        yield _family(
+            "outage",
+            "1 from when a deployment hangs, crashes or has been drained for long, until it serves again.",
+            "deployment",
+            (((name,), value) for name, value in (dict.fromkeys(runs, 0) | down).items()),
         )
         yield _family(
             "deployment_info",
@@ -140,9 +151,13 @@ class _Families(Collector):
         )
         yield _family(
             "outage_timestamp_seconds",
-            "When each incident of the last hour turned hung or crashed. It outlasts the incident, and the sidecar.",
+            "When each start of the last hour turned hung or crashed. It outlasts the incident, and the sidecar.",
             "deployment run incident verdict",
-            (((o.deployment, o.shared_run, o.id, str(o.verdict)), o.stopped_serving or 0) for o in tally.outages),
+            (
+                ((o.deployment, run, o.id, str(o.verdict)), at)
+                for o in tally.outages
+                for run, at in o.failed_starts.items()
+            ),
         )
         local = {(each.deployment, each.name) for each in diagnosis.processes if not each.peer}
         causes = {finding.deployment: finding for finding in reversed(diagnosis.findings)}

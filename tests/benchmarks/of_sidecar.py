@@ -24,7 +24,7 @@ from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
 from tests.benchmarks.rows import Row
 from tests.support.processes import Sidecar
-from tests.support.simulation import Job
+from tests.support.simulation import Job, findings_of
 
 SECONDS = 20
 
@@ -165,7 +165,7 @@ def _milliseconds(scene, ranks):
     for _ in range(5):
         wide = _widened(scene, ranks)
         began = time.perf_counter()
-        rules.status_of(wide, rules.findings_of(wide))
+        rules.assess(wide)
         times.append(1000 * (time.perf_counter() - began))
     return statistics.median(times)
 
@@ -188,7 +188,7 @@ def the_rules(folder):
                     (last.gathers() if state == "healthy" else last.issue()).waits()
             job.scene()
             scene = job.scene(after=1)
-        assert bool(rules.findings_of(_widened(scene, 8))) == (state in ("mismatch", "deadlock"))
+        assert bool(findings_of(_widened(scene, 8))) == (state in ("mismatch", "deadlock"))
         quarter, whole = _milliseconds(scene, 256), _milliseconds(scene, 1024)
         yield Row(
             f"rules over 256 and 1,024 ranks, {state}",

@@ -5,8 +5,6 @@ import time
 import pytest
 
 from stallscope import rules
-from stallscope.model.finding import Confidence, Finding, Status, Verdict
-from stallscope.rules import serving
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver, Phase
 from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
@@ -38,7 +36,7 @@ def test_a_stopped_rank_drains_before_it_is_suspected(a_job, state, expected):
     job = stalled(a_job(tp=2))
     job.ranks[1].is_seen(state)
 
-    assert [rules.assess(job.scene(after)).is_ready for after in (0.5, 2)] == expected
+    assert [rules.assess(job.scene(after)).state.is_ready for after in (0.5, 2)] == expected
 
 
 def test_a_mismatch_drains_only_if_it_hangs(a_job):
@@ -63,29 +61,13 @@ def test_one_lost_request_drains_nothing(a_job):
     assert ready(SteppedSidecar(job), 71) == (200, "degraded")
 
 
-@pytest.mark.parametrize(("verdict", "expected"), [(Verdict.STRAGGLER, True), (Verdict.RANK_STALLED, False)])
-def test_a_straggler_still_serves(a_job, verdict, expected):
-    finding = Finding(
-        deployment="tiny",
-        verdict=verdict,
-        confidence=Confidence.SUSPECTED,
-        summary="",
-        advice="",
-        culprits=("rank1",),
-        waiting=(),
-    )
-
-    assert serving.is_ready(a_job(tp=2).warm().scene(), [finding], Status.DEGRADED) is expected
-
-
 def test_one_blocked_api_server_of_two_drains_nothing(a_job):
     job = at_rest(a_job(tp=2))
     watches(Process(job, ["frontend"]), HandOver.ACCEPT, held=True)
 
     beats(job, 6)
-    status, findings = job.diagnose(6)
 
-    assert (status, serving.is_ready(job.scene(6), findings, status)) == ("degraded", True)
+    assert rules.assess(job.scene(6)).state == ("degraded", True, False)
 
 
 def test_only_the_stalled_replica_is_drained(a_job):

@@ -164,7 +164,7 @@ def test_a_sidecar_leaves_the_incidents_of_another_folder_open(a_job, tmp_path):
         Sidecar(SnapshotReader(JournalFolder(job.folder), Limits()), IncidentTracker(store, str(job.folder))).stop()
 
     for folder, is_closed in (("/elsewhere", False), (str(job.folder), True)):
-        IncidentTracker(store, folder).close_absent([], lambda run: False)
+        IncidentTracker(store, folder).close_gone([], lambda run: True)
         assert [each.closed is not None for each in store.summaries()] == [is_closed]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from stallscope import rules
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Frame
-from stallscope.probeless.conclusion import Assessable, conclude
+from stallscope.probeless.conclusion import Assessable
 from stallscope.probeless.text import inputs
 from stallscope.vllm import frames
 from tests.probeless.explaining import IN_ALL_REDUCE, ON_LOCK, dump, timeout
@@ -19,7 +19,7 @@ def observed(text, sampled_seconds=None):
 
 
 def test_a_stack_gives_no_number_digest_or_time():
-    rank = conclude(observed(dump(IN_ALL_REDUCE, ON_LOCK) * 2), rules.Limits()).deployment.by_name["rank0"]
+    rank = Assessable(observed(dump(IN_ALL_REDUCE, ON_LOCK) * 2)).deployment.by_name["rank0"]
 
     [side] = rank.groups
     [operation] = side.operations
@@ -33,7 +33,7 @@ def test_a_stack_gives_no_number_digest_or_time():
 
 
 def test_a_watchdogs_number_is_kept():
-    [side] = conclude(observed(timeout(0, number=11)), rules.Limits()).deployment.by_name["rank0"].groups
+    [side] = Assessable(observed(timeout(0, number=11))).deployment.by_name["rank0"].groups
 
     assert (side.is_counted, side.issued, side.operations[0].digest) == (True, 11, None)
 
@@ -49,9 +49,12 @@ def test_a_watchdogs_number_is_kept():
     ],
 )
 def test_the_same_stacks_from_files_by_pid_and_round_after_round(sampled_seconds, rounds, status):
-    found = Assessable(observed(dump(IN_ALL_REDUCE, ON_LOCK) * 2, sampled_seconds)).conclude(rules.Limits(), **rounds)
+    found, *_ = Assessable(observed(dump(IN_ALL_REDUCE, ON_LOCK) * 2, sampled_seconds)).explain(
+        rules.Limits(), **rounds
+    )
 
     assert (found.status, [each.culprits for each in found.findings]) == (status, [("rank1",)] * (status != "unknown"))
+    assert found.state.is_ready == (status == "unknown")
 
 
 def test_the_probes_folder_of_vllm_hooks_is_not_taken_for_vllm():

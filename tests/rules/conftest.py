@@ -9,11 +9,11 @@ def _golden_diagnoses(request, monkeypatch):
     """Holds every assessment that a test makes to the saved one."""
     lines, assess = [], rules.assess
 
-    def assess_and_note(context):
-        assessment = assess(context)
-        lines.extend(
-            golden.lines_of(reports.diagnosis([reports.assessment(context, assessment, reports.Evidence())], (), 0, 0))
-        )
+    def assess_and_note(context, *of_a_sidecar):
+        assessment = assess(context, *of_a_sidecar)
+        if of_a_sidecar:  # how often a sidecar asks depends on its threads
+            return assessment
+        lines.extend(golden.lines_of(reports.diagnosis([assessment], (), 0, 0)))
         return assessment
 
     if not request.node.get_closest_marker("hypothesis"):

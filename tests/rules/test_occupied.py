@@ -82,7 +82,7 @@ def test_a_single_look_does_not_take_its_own_beginning_for_work(a_job):
     job = in_task(a_job(tp=1))
     job.ranks[0].is_seen(last_work=time.monotonic() + 100)
 
-    assert [rules.assess(job.scene(100, is_glance=glance)).status for glance in (False, True)] == [
+    assert [rules.assess(job.scene(100, is_one_shot=glance)).status for glance in (False, True)] == [
         "healthy",
         "degraded",
     ]

@@ -27,7 +27,7 @@ def test_a_pause_after_a_mismatch_that_did_not_hang_is_judged_by_itself(a_job, s
     job.ranks[1].runs().is_seen("stopped")
 
     assert gist(job, after=2) == ("degraded", [("collective_mismatch", True)])
-    assert gist(job, after=6) == ("degraded", [("collective_mismatch", True), ("rank_stalled", False)])
+    assert gist(job, after=6) == ("degraded", [("rank_stalled", False), ("collective_mismatch", True)])
     assert gist(job, after=61)[0] == "hung"
 
 
@@ -44,7 +44,7 @@ def test_a_later_mismatch_is_a_new_proof_with_its_own_culprit(a_job):
     job.ranks[0].opens().forward().opens().issue(site="embedding").waits()
     job.ranks[1].opens().forward().gathers().waits()
 
-    status, [old, new] = job.diagnose(after=2)
+    status, [new, old] = job.diagnose(after=2)
 
     assert (status, old.culprits, new.culprits, new.outlived) == ("hung", ("rank1",), ("rank0",), False)
 

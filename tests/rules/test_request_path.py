@@ -167,10 +167,10 @@ def test_a_blocked_api_server_holds_up_every_replica(a_job):
     watches(job.frontend, HandOver.ACCEPT, held=True)
     beats(job, 61)
 
-    assert rules.assess(job.scene(61)).replicas == {0: "hung", 1: "hung"}
+    assert rules.assess(job.scene(61)).replicas == dict.fromkeys((0, 1), ("hung", False, True))
 
 
 def test_replicas_in_lockstep_share_their_fate(a_job):
     job = with_wrong_dtype(a_job(tp=2, dp=2))
 
-    assert rules.assess(job.scene()).replicas == {0: "degraded", 1: "degraded"}
+    assert rules.assess(job.scene()).replicas == dict.fromkeys((0, 1), ("degraded", True, False))

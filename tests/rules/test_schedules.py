@@ -3,15 +3,15 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallscope import rules
 from tests.support.schedules import ROUNDS, layouts, running
+from tests.support.simulation import findings_of
 
 
 def readings(schedule):
     """Every wait looks a second old, so that nothing but the rules' logic stands in the way of a false proof."""
     while schedule.advance(schedule.chance.choice((0, 1, 3, 20))):
-        yield rules.findings_of(schedule.job.scene(after=1))
-    yield rules.findings_of(schedule.job.scene(after=1))
+        yield findings_of(schedule.job.scene(after=1))
+    yield findings_of(schedule.job.scene(after=1))
 
 
 @settings(max_examples=60)

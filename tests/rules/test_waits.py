@@ -7,6 +7,7 @@ from stallscope.rules.verdicts import straggler
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
 from stallscope_probe.recording.lanes import wait_word
+from tests.support.simulation import findings_of
 
 # V0's ranks do not mark their steps alike, so there the waits are all that there is to go by.
 WAITS_ALONE = {"runner": "v0"}
@@ -43,7 +44,7 @@ def test_a_rank_that_waits_in_a_gather_of_its_own_is_the_culprit(a_job):
 
 
 def test_one_reading_proves_no_deadlock(a_job):
-    assert rules.findings_of(skipped_gather(a_job(tp=2, **WAITS_ALONE)).scene(after=1)) == []
+    assert findings_of(skipped_gather(a_job(tp=2, **WAITS_ALONE)).scene(after=1)) == []
 
 
 def test_a_message_that_has_been_begun_breaks_the_cycle(a_job):
@@ -226,7 +227,8 @@ def test_a_straggler_is_last_steadily_and_not_by_turns(a_job, late, expected):
 
     scene = job.scene(arrivals=tuple(arrivals))
 
-    assert [(finding.verdict, finding.culprits) for finding in rules.findings_of(scene)] == expected
+    assert [(finding.verdict, finding.culprits) for finding in findings_of(scene)] == expected
+    assert rules.assess(scene).state.is_ready
 
 
 def on_gpus(job):

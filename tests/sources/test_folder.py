@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stallscope import reports, rules
 from stallscope.sources.folder import JournalFolder
 from stallscope_probe.journal import layout
-from tests.support.simulation import Job, Process
+from tests.support.simulation import Job, Process, findings_of
 
 
 def read(job, *others):
@@ -30,7 +30,7 @@ def test_two_deployments_whose_groups_have_one_name_stay_apart(a_job):
     snapshot = read(one, other)
 
     assert names(snapshot) == dict.fromkeys(("tiny", "tiny-2"), ["rank0", "rank1", "engine0", "frontend0"])  # noqa: RUF024
-    assert not any(rules.findings_of(rules.RuleContext(each)) for each in snapshot.deployments)
+    assert not any(findings_of(rules.RuleContext(each)) for each in snapshot.deployments)
 
 
 def test_a_restart_takes_the_place_of_its_predecessor_even_if_a_worker_lives_on(a_job):
@@ -112,8 +112,7 @@ def judge_everything(job):
     for _ in range(2):
         snapshot = read(job)
         scenes = [rules.RuleContext(each, each, rules.Limits(stall_seconds=1e-9)) for each in snapshot.deployments]
-        found = [(scene, tuple(rules.findings_of(scene))) for scene in scenes]
-        assessed = [reports.Assessment(s, f, rules.status_of(s, f), reports.Evidence()) for s, f in found]
+        assessed = [rules.assess(scene) for scene in scenes]
         diagnosis = reports.diagnosis(assessed, snapshot.problems, snapshot.taken, snapshot.wall_offset)
     return {process.name for process in diagnosis.processes}
 

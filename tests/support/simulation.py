@@ -13,6 +13,7 @@ from unittest import mock
 
 from stallscope import rules
 from stallscope.model.snapshot import Vitals
+from stallscope.rules import verdicts
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope_probe.journal import layout
@@ -31,6 +32,10 @@ def _frame(site):
     file, _, function = site.rpartition(":")
     code = SimpleNamespace(co_name=function, co_filename=f"/vllm/{file or 'llama.py'}")
     return SimpleNamespace(f_code=code, f_lasti=0, f_lineno=1)
+
+
+def findings_of(context):
+    return [cause.finding for cause in verdicts.find(context)]
 
 
 class Process:

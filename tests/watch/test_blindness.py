@@ -121,7 +121,7 @@ def test_each_kind_of_error_in_the_rules_is_logged_once(a_job, caplog):
     sidecar = SteppedSidecar(a_job())
 
     for error in (KeyError, KeyError, ValueError):
-        with mock.patch.object(rules, "findings_of", side_effect=error):
+        with mock.patch.object(rules.verdicts, "find", side_effect=error):
             assert sidecar.step()["status"] == "unknown"
 
     assert [record.exc_info[0] for record in caplog.records if record.levelno == logging.ERROR] == [

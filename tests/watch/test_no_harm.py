@@ -49,7 +49,7 @@ def test_a_pid_that_a_journal_claims_is_neither_traced_nor_signalled(a_job):
         mock.patch("os.pidfd_open") as signalled,
         mock.patch.object(recovery, "_FRONT_END_SECONDS", 0),
         mock.patch.object(recovery, "_kill_holder", wraps=recovery._kill_holder) as tried,
-        mock.patch("stallscope.rules.status._PROOF_HANG_SECONDS", 0),
+        mock.patch("stallscope.rules.causes._PROOF_HANG_SECONDS", 0),
     ):
         until(lambda: sidecar.step() and tried.called)
 

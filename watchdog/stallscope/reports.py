@@ -1,11 +1,10 @@
-"""Puts readings, findings and evidence together as a Diagnosis."""
+"""Copies assessments into a Diagnosis. It decides nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from stallscope import rules
 from stallscope.evidence import stacks
-from stallscope.model.blind_spots import BlindSpot, Unseen
+from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.diagnosis import (
     DeploymentReport,
     Diagnosis,
@@ -14,11 +13,10 @@ from stallscope.model.diagnosis import (
     ProcessReport,
     StepReport,
 )
-from stallscope.model.evidence import Evidence
-from stallscope.model.finding import Confidence, Finding, Status, in_order, worst
+from stallscope.model.finding import Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
-from stallscope.rules import coverage, messages, occupied, serving, whereabouts
-from stallscope.vllm import exposure, known_bugs
+from stallscope.rules import Assessment, activity, messages
+from stallscope.vllm import exposure
 from stallscope_probe.journal.codes import PatchReason
 
 # A patch that is missing on one rank matters more than that it is on the others.
@@ -26,34 +24,6 @@ _PATCH_STATES = ("refused", "off", "applied", "not_needed")
 _RECENT_STEPS = 32
 _MAX_WAITS = 16
 _NO_EVIDENCE = ProcessEvidence()
-
-
-@dataclass(frozen=True)
-class Assessment:
-    context: rules.RuleContext
-    findings: tuple[Finding, ...]
-    status: Status
-    evidence: Evidence
-    activities: Mapping[str, str] | None = None
-    """Only for a vLLM that has no probe, and so no counters."""
-    held: tuple[Process, ...] = ()
-    """The engines and workers of a hang that this very reading proves."""
-    phase: str | None = None
-    """As the rules judged it. If it is left out, they are asked."""
-    replicas: Mapping[int, Status] = field(default_factory=dict)
-    is_ready: bool | None = None
-    """If it is left out, the status decides."""
-    unready_replicas: tuple[int, ...] = ()
-    confirmed: tuple[Process, ...] = ()
-
-
-def assessment(context: rules.RuleContext, judged: rules.Judgement, evidence: Evidence) -> Assessment:
-    taken = {name: (*(each.stack or ()), *(each.native_stack or ())) for name, each in evidence.processes.items()}
-    findings = whereabouts.added_to(
-        known_bugs.name(context.now, judged.findings, taken), context.now, evidence.processes, judged.replicas
-    )
-    same = ("held", "phase", "replicas", "is_ready", "unready_replicas", "confirmed")
-    return Assessment(context, findings, judged.status, evidence, **{name: getattr(judged, name) for name in same})
 
 
 def diagnosis(
@@ -68,47 +38,28 @@ def diagnosis(
 
     `problems` keep the whole sidecar from seeing, so while there are any, it vouches for no deployment.
     """
-    at_best = Status.UNKNOWN if problems else Status.HEALTHY
-    ranked = sorted((_no_better_than(at_best, each) for each in assessments), key=_urgency)
-    counted = [each for each in ranked if not each.context.now.succeeded] or ranked
-    processes = tuple(report for each in ranked for report in _processes(each, wall_offset, with_peers))
-    own = [(each, _blind_spots(each)) for each in ranked]
-    spots = list(problems)
-    for each, texts in own:
-        prefix = f"{each.context.now.name}: " * (len(own) > 1)
-        spots += (replace(spot, text=prefix + spot.text) for spot in texts)
+    ranked = sorted((found.unvouched() if problems else found for found in assessments), key=_urgency)
+    counted = [found for found in ranked if not found.context.now.succeeded] or ranked
+    processes = tuple(report for found in ranked for report in _processes(found, wall_offset, with_peers))
+    spots, deployments = list(problems), []
+    for found in ranked:
+        own = (*found.blind_spots, *found.context.evidence.problems)
+        prefix = f"{found.context.now.name}: " * (len(ranked) > 1)
+        spots += (replace(spot, text=prefix + spot.text) for spot in own)
+        deployments.append(_deployment(found, (*problems, *own)))
     return Diagnosis(
-        status=worst(each.status for each in counted),
-        findings=tuple(finding for each in ranked for finding in each.findings),
+        status=worst(found.status for found in counted),
+        findings=tuple(finding for found in ranked for finding in found.findings),
         processes=processes,
-        patches=tuple(patch for each in ranked for patch in patches(each.context.now)),
-        blind_spots=tuple(spot.text for spot in spots),
-        blind_spot_details=tuple(spots),
-        deployments=tuple(_deployment(each, (*problems, *texts)) for each, texts in own),
+        patches=tuple(patch for found in ranked for patch in patches(found.context.now)),
+        deployments=tuple(deployments),
         stack_groups=stacks.grouped(processes),
         taken=taken + wall_offset,
-    )
-
-
-def _no_better_than(status: Status, assessment: Assessment) -> Assessment:
-    replicas = {number: worst((own, status)) for number, own in assessment.replicas.items()}
-    return replace(assessment, status=worst((assessment.status, status)), replicas=replicas)
+    ).with_blind_spots(spots)
 
 
 def _urgency(assessment: Assessment) -> tuple[bool, int, bool]:
-    proved = any(finding.confidence is Confidence.PROVED for finding in assessment.findings)
-    return assessment.context.now.succeeded, list(Status).index(assessment.status), not proved
-
-
-def _phase(assessment: Assessment) -> str:
-    return assessment.phase or rules.phase_of(assessment.context)
-
-
-def _blind_spots(assessment: Assessment) -> tuple[BlindSpot, ...]:
-    deployment = assessment.context.now
-    has_ended = _phase(assessment) in ("stopping", "stopped")
-    gaps = () if has_ended or assessment.activities is not None else coverage.gaps(deployment)
-    return *gaps, *coverage.blind_spots(deployment), *_uneven_patches(deployment), *assessment.evidence.problems
+    return assessment.context.now.succeeded, list(Status).index(assessment.status), not assessment.is_proved
 
 
 def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> DeploymentReport:
@@ -117,27 +68,22 @@ def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> Deploym
     return DeploymentReport(
         name=deployment.name,
         status=assessment.status,
-        phase=_phase(assessment),
+        phase=assessment.phase,
         versions=identity.versions,
         config=identity.config,
         runner=identity.runner,
         blind_spots=tuple(spot.text for spot in spots),
-        blind_spot_details=tuple(spots),
-        nccl_ras=assessment.evidence.nccl_ras,
+        blind_spot_details=spots,
+        nccl_ras=assessment.context.evidence.nccl_ras,
         run=deployment.shared_run,
         succeeded=deployment.succeeded,
         replaced_by=deployment.replaced_by,
-        replicas=assessment.replicas,
-        ready=_is_ready(assessment),
-        unready_replicas=assessment.unready_replicas,
+        replicas={number: state.status for number, state in assessment.replicas.items()},
+        ready=assessment.state.is_ready,
+        unready_replicas=tuple(number for number, state in assessment.replicas.items() if not state.is_ready),
         canary=assessment.context.canary,
         known_bugs=exposure.of_deployment(deployment),
     )
-
-
-def _is_ready(assessment: Assessment) -> bool:
-    by_status = assessment.status not in serving.NEVER_READY
-    return by_status if assessment.is_ready is None else assessment.is_ready
 
 
 def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> Iterator[ProcessReport]:
@@ -167,7 +113,7 @@ def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> 
             pid=process.pid or process.remote_pid,
             peer=process.origin,
             alive=process.alive,
-            phase=occupied.phase(assessment.context, process),
+            phase=activity.phase(process, deployment),
             steps={"real": process.real_steps, "dummy": process.dummy_steps, "empty": process.empty_steps},
             collectives=collectives,
             transfers={
@@ -179,7 +125,7 @@ def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> 
             if process.device_issued
             else None,
             last_progress=process.progress + wall_offset,
-            activity=messages.activity(process),
+            activity=messages.doing(process, assessment.context.activities[process.name]),
             waits_for=in_order(edge.target for edge in edges.get(process.name, ()))[:_MAX_WAITS],
             recent_steps=tuple(
                 StepReport(step.serial, step.kind, step.opened + wall_offset, step.tokens, step.requests)
@@ -188,14 +134,14 @@ def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> 
             requests=process.backlog.requests if process.is_engine else None,
             oldest_request_seconds=process.backlog.oldest_seconds if process.is_engine else None,
             rpc=process.rpc,
-            hot_path=None if process.observed else process.identity.hot_path,
+            hot_path=process.identity.hot_path,
             hand_overs={name: deployment.taken - since if since else 0.0 for name, since in process.hand_overs.items()},
-            **vars(assessment.evidence.processes.get(process.name, _NO_EVIDENCE)),
+            **vars(assessment.context.evidence.processes.get(process.name, _NO_EVIDENCE)),
         )
         if assessment.activities is not None:
-            activity = assessment.activities.get(process.name, "")
-            report = replace(report, steps={}, transfers={}, last_progress=None, activity=activity)
-            report = replace(report, requests=None, oldest_request_seconds=None)
+            words = assessment.activities.get(process.name, "")
+            report = replace(report, steps={}, transfers={}, last_progress=None, activity=words)
+            report = replace(report, requests=None, oldest_request_seconds=None, hot_path=None)
         yield report
     yield from _coordinator(deployment)
 
@@ -217,27 +163,15 @@ def _coordinator(deployment: Deployment) -> Iterator[ProcessReport]:
         )
 
 
-def _patch_states(deployment: Deployment) -> dict[str, dict[PatchState, list[str]]]:
-    """By patch, the processes that have each state of it."""
-    states: dict[str, dict[PatchState, list[str]]] = {}
+def patches(deployment: Deployment) -> Iterator[PatchReport]:
+    holders: dict[str, dict[PatchState, list[str]]] = {}
     for process in deployment.core:
         for patch in process.identity.patches:
-            states.setdefault(patch.id, {}).setdefault(patch, []).append(process.name)
-    return states
-
-
-def patches(deployment: Deployment) -> Iterator[PatchReport]:
-    for by_state in _patch_states(deployment).values():
-        first, *_ = ordered = sorted(by_state, key=lambda each: _PATCH_STATES.index(each.state))
+            holders.setdefault(patch.id, {}).setdefault(patch, []).append(process.name)
+    for by_state in holders.values():
+        first, *_ = ordered = sorted(by_state, key=lambda patch: _PATCH_STATES.index(patch.state))
         reason, code = first.reason, first.code
-        if len({each.state for each in ordered}) > 1:
-            told = (f"{each.state} on {messages.names(by_state[each])} ({each.reason})" for each in ordered)
+        if len({patch.state for patch in ordered}) > 1:
+            told = (f"{patch.state} on {messages.names(by_state[patch])} ({patch.reason})" for patch in ordered)
             reason, code = f"uneven: {'; '.join(told)}", str(PatchReason.RANKS_DIFFER)
         yield PatchReport(deployment.name, first.id, first.state, reason, code)
-
-
-def _uneven_patches(deployment: Deployment) -> Iterator[BlindSpot]:
-    for patch, by_state in _patch_states(deployment).items():
-        if len({each.state for each in by_state}) > 1:
-            advice = "Give all of them the same vLLM and STALLSCOPE_PATCHES."
-            yield Unseen.PATCHES_DIFFER.says(f"The ranks differ over the patch {patch}. {advice}")

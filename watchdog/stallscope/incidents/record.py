@@ -1,26 +1,25 @@
 """An incident is a record. Once it has its evidence, what happens later is only added to it."""
 
+import itertools
 import time
 from dataclasses import replace
 
 from stallscope.evidence import stacks
-from stallscope.model.diagnosis import Diagnosis, Event, Incident, ProcessEvidence, ProcessReport
+from stallscope.model.diagnosis import Diagnosis, Event, Incident, ProcessEvidence, ProcessReport, Restart
 from stallscope.model.finding import Status
-from stallscope.rules.earlier import is_proof, subject
 
-# A deployment may go in and out of a stall for months under one outlived proof.
+# A deployment may go in and out of a hang, or fail to start, for months under one incident.
 _MAX_FINDINGS = 16
 _MAX_STATUS_CHANGES = 100
 _MAX_BLIND_SPOTS = 64
+_MAX_RESTARTS = 100
 
 
 def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
     """The stored cause and evidence, with the status of now, later findings, and evidence that was still lacking."""
     cause, *beneath = stored.findings
-    if is_proof(cause) and subject(now.findings[0]) == subject(cause):  # the same proof, perhaps with a majority by now
+    if cause.is_proof and now.findings[0].subject == cause.subject:  # the same proof, perhaps with a majority by now
         cause = replace(now.findings[0], outlived=cause.outlived, deployment=cause.deployment)
-    known = {subject(finding) for finding in stored.findings}
-    later = (finding for finding in now.findings if subject(finding) not in known)
     latest = {process.name: process for process in now.processes}
     processes = (
         *(_completed(process, latest.pop(process.name, process)) for process in stored.processes),
@@ -30,9 +29,7 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
     canary = next((each.canary for each in now.deployments), None)
     details = dict.fromkeys((*stored.blind_spot_details, *now.blind_spot_details))
     return replace(
-        stored,
-        status=now.status,
-        findings=(cause, *beneath, *later)[:_MAX_FINDINGS],
+        with_later_findings(replace(stored, findings=(cause, *beneath)), now),
         processes=processes,
         stack_groups=stacks.grouped(processes),
         blind_spots=tuple(dict.fromkeys((*stored.blind_spots, *now.blind_spots)))[:_MAX_BLIND_SPOTS],
@@ -42,6 +39,19 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
             for each in stored.deployments
         ),
     )
+
+
+def with_later_findings(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
+    known = {finding.subject for finding in stored.findings}
+    later = (finding for finding in now.findings if finding.subject not in known)
+    return replace(stored, status=now.status, findings=(*stored.findings, *later)[:_MAX_FINDINGS])
+
+
+def restarted(incident: Incident, restart: Restart) -> Incident:
+    """Past the limit, a new start takes the place of the last, so that a restart loop cannot fill the disk."""
+    if len(incident.restarts) < _MAX_RESTARTS:
+        return replace(with_event(incident, "restarted", Status.STARTING), restarts=(*incident.restarts, restart))
+    return replace(incident, restarts=(*incident.restarts[:-1], restart))
 
 
 def _completed(stored: ProcessReport, now: ProcessReport) -> ProcessReport:
@@ -55,7 +65,8 @@ def with_event(incident: Incident, event: str, status: Status | None = None, det
 
 def with_changes(incident: Incident, now: Diagnosis) -> Incident:
     """With an event for each process that has ended, and for a change of status."""
-    listed = {event.process for event in incident.events}
+    this_start = itertools.takewhile(lambda event: event.event != "restarted", reversed(incident.events))
+    listed = {event.process for event in this_start}
     ended = (process.name for process in now.processes if not process.alive and process.name not in listed)
     at = _next_time(incident)
     events = [*incident.events, *(Event(at, "process_ended", process=name) for name in ended)]

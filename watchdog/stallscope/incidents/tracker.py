@@ -1,30 +1,34 @@
-"""One cause gives one incident: this opens it, adds what follows, and closes it."""
+"""Opens an incident for each cause, adds what follows, and closes it.
+
+An incident that keeps its deployment from serving stays open, also through restarts, until the deployment serves again.
+"""
 
 import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from stallscope.incidents import record
 from stallscope.incidents.event_log import log_event
 from stallscope.incidents.store import IncidentStore
-from stallscope.model.diagnosis import Diagnosis, Event, Incident
+from stallscope.model.diagnosis import Diagnosis, Event, Incident, Restart
 from stallscope.model.finding import Finding, Status, Verdict
 from stallscope.model.snapshot import Deployment
-from stallscope.rules.earlier import Carried, Recorded, Seen, carry_over, is_proof
+from stallscope.rules import Assessment
+from stallscope.rules.open_incident import OpenIncident, Remembered
+
+_GONE_SECONDS = 24 * 3600
+"""A deployment that has not come back from an outage after this long is taken to have been removed."""
 
 
 @dataclass
 class _Open:
     incident: Incident
-    proofs: list[Seen]
     has_evidence: bool
-
-    @property
-    def cause(self) -> Seen:
-        return _as_stored(self.incident.diagnosis)[0]
+    cause: Remembered | None
+    """The cause in the present start. None after a restart, until that start has a finding of its own."""
 
 
 class IncidentTracker:
@@ -42,46 +46,62 @@ class IncidentTracker:
         self.opened: Counter[tuple[str, Verdict]] = Counter()
         self.hangs: Counter[str] = Counter()
         self._open: dict[str, _Open] = {}
-        for incident in (store.get(each.id) for each in reversed(store.summaries()) if each.closed is None):
+        self._outlived: dict[str, list[_Open]] = {}
+        """By run, the open incidents of proofs that the ranks outlived before a later fault began."""
+        self._proofs: dict[str, tuple[Remembered, ...]] = {}
+        for incident in (store.get(listed.id) for listed in reversed(store.summaries()) if listed.closed is None):
             if incident and incident.diagnosis.findings and (not journals or incident.journals in (None, journals)):
-                proofs = [seen for seen in _as_stored(incident.diagnosis) if is_proof(seen.finding)]
-                has_stacks = any(process.stack for process in incident.diagnosis.processes)
-                self._open[incident.run] = _Open(incident, proofs, has_stacks)
-                store.in_use.add(incident.id)
+                self._resume(incident)
 
     def open_incident(self, run: str) -> Incident | None:
         return case.incident if (case := self._open.get(run)) else None
 
-    def has_closed(self, run: str, finding: Finding) -> bool:
-        """Whether an incident that is closed already covers this finding about a run that has ended."""
+    @property
+    def down(self) -> list[Incident]:
+        """The open incidents whose deployments have yet to serve again."""
+        return [case.incident for case in self._open.values() if case.incident.down_since]
+
+    def has_covered(self, run: str, finding: Finding) -> bool:
+        """Whether an incident that is closed, or has gone on to a later start, covers this finding."""
         return any(
-            any(event.process for event in each.events) or (finding.since is not None and each.closed >= finding.since)
-            for each in self.store.summaries()
-            if each.run == run and each.closed
+            run != listed.runs[-1]
+            or (listed.closed and any(event.process for event in listed.events))
+            or (listed.closed and finding.since is not None and listed.closed >= finding.since)
+            for listed in self.store.summaries()
+            if run in listed.runs
         )
 
-    def has_moved_on(self, deployment: Deployment) -> bool:
-        """Whether it has served since its open incident was recorded."""
-        case = self._open.get(deployment.run)
-        return case is None or case.cause.is_left_behind(deployment)
-
-    def recorded(self, run: str) -> Recorded:
+    def remembered(self, run: str) -> OpenIncident:
         """What the rules need to know of the run's open incident."""
-        return Recorded(case.cause, tuple(case.proofs)) if (case := self._open.get(run)) else Recorded()
+        return OpenIncident(case.cause if (case := self._open.get(run)) else None, self._proofs.get(run, ()))
 
-    def settle(self, deployment: Deployment, findings: Sequence[Finding]) -> list[Finding]:
-        """The findings to report, with those of the open incident. One that they show to be over is closed."""
-        return self.keep(deployment, carry_over(self.recorded(deployment.run), deployment, findings))
-
-    def keep(self, deployment: Deployment, carried: Carried) -> list[Finding]:
-        """The same for findings that the rules have joined to the incident's already. Each gets the incident's id."""
-        if carried.ends_incident:
-            self.close(deployment.run, "the suspicion cleared")
-        case, found = self._open.get(deployment.run), carried.findings
-        if case:
-            case.proofs = [seen for seen in found if is_proof(seen.finding)]
-        incident_id = case.incident.id if case else _new_id() if found else None
-        return [replace(seen.finding, deployment=deployment.name, incident=incident_id) for seen in found]
+    def follow(self, assessment: Assessment) -> Assessment:
+        """Finds the incident that each finding belongs to, and returns the findings with their incidents' ids."""
+        run, joined = assessment.context.now.run, assessment.joined
+        if joined.ends_incident:
+            self._close(self._open.pop(run), "the suspicion cleared")
+        elif joined.is_later_fault:
+            self.set_down(run, False)  # the later fault's incident is the outage now
+            self._outlived.setdefault(run, []).append(self._open.pop(run))
+        if not assessment.findings:
+            return assessment
+        head, earlier = assessment.findings[0], self._outlived.get(run, [])
+        if run not in self._open and earlier:
+            same = next((case for case in earlier if case.incident.diagnosis.findings[0].fault == head.fault), None)
+            if resumed := same or (earlier[-1] if head.outlived else None):
+                earlier.remove(resumed)
+                self._open[run] = resumed
+        self._proofs[run] = tuple(remembered for remembered in joined.findings if remembered.finding.is_proof)
+        ids = {case.incident.diagnosis.findings[0].subject: case.incident.id for case in earlier}
+        current = self._open[run].incident.id if run in self._open else _new_id()
+        name = assessment.context.now.name
+        findings = (
+            replace(
+                finding, deployment=name, incident=current if finding is head else ids.get(finding.subject, current)
+            )
+            for finding in assessment.findings
+        )
+        return replace(assessment, findings=tuple(findings))
 
     def record(self, deployment: Deployment, diagnosis: Diagnosis, *, has_evidence: bool = True) -> None:
         """Opens the deployment's incident with this diagnosis of it, or adds to the one that is open.
@@ -89,18 +109,30 @@ class IncidentTracker:
         `has_evidence` says that the evidence for the diagnosis's cause is in, after which that cause stands.
         """
         case = self._open.get(deployment.run) or self._begin(deployment, diagnosis)
-        stored = case.incident.diagnosis
-        if case.has_evidence and (is_proof(stored.findings[0]) or not is_proof(diagnosis.findings[0])):
-            stored = record.added_to(stored, diagnosis)
+        incident, before = case.incident, case.incident.status
+        stored = incident.diagnosis
+        if incident.restarts:
+            stored, case.cause = record.with_later_findings(stored, diagnosis), _remembered(diagnosis)[0]
+            incident = replace(
+                incident, restarts=(*incident.restarts[:-1], Restart(deployment.run, deployment.shared_run))
+            )
         else:
-            stored, case.has_evidence = diagnosis, has_evidence
+            if case.has_evidence and (stored.findings[0].is_proof or not diagnosis.findings[0].is_proof):
+                stored = record.added_to(stored, diagnosis)
+            else:
+                stored, case.has_evidence = diagnosis, has_evidence
+            case.cause = _remembered(stored)[0]
         cause = stored.findings[0]
-        incident = replace(case.incident, verdict=cause.verdict, summary=cause.summary, diagnosis=stored)
-        before = case.incident.diagnosis.status
+        incident = replace(incident, verdict=cause.verdict, summary=cause.summary, diagnosis=stored)
         self._put(case, record.with_changes(incident, diagnosis))
         if diagnosis.status is Status.HUNG and before is not Status.HUNG:
             self.hangs[deployment.name] += 1
-            _announce(logging.ERROR, "status_changed", case.incident, status=diagnosis.status, previous=before)
+            _announce(logging.ERROR, "status_changed", case.incident, status=diagnosis.status, previous=str(before))
+
+    def set_down(self, run: str, is_down: bool) -> None:
+        """Notes that the run's incident keeps it from serving, or that it has been seen to serve."""
+        if (case := self._open.get(run)) and is_down != bool(case.incident.down_since):
+            self._put(case, replace(case.incident, down_since=time.time() if is_down else None))
 
     def mark_terminated(self, run: str, reason: str = "") -> None:
         case = self._open[run]
@@ -108,23 +140,45 @@ class IncidentTracker:
         self._put(case, replace(incident, terminated=incident.events[-1].time))
 
     def close(self, run: str, reason: str) -> None:
-        if case := self._open.pop(run, None):
-            incident = record.with_event(case.incident, "incident_closed", detail=reason)
-            self._put(case, replace(incident, closed=incident.events[-1].time))
-            self.store.in_use.discard(incident.id)
-            _announce(logging.INFO, "incident_closed", incident, reason=reason)
+        """Closes the run's incidents, except one whose deployment has yet to serve again."""
+        self._proofs.pop(run, None)
+        for case in self._outlived.pop(run, ()):
+            self._close(case, reason)
+        if run in self._open and not self._open[run].incident.down_since:
+            self._close(self._open.pop(run), reason)
 
-    def close_restarted(self, deployments: Sequence[Deployment]) -> None:
-        names = {deployment.name for deployment in deployments}
-        self.close_absent(deployments, lambda run: self._open[run].incident.deployment not in names)
+    def hand_over_outage(self, deployment: Deployment, is_gone: Callable[[str], bool]) -> None:
+        """If this is a new start of a deployment that is down, its incident goes on with this start."""
+        for incident in self.down if deployment.run not in self._open else ():
+            earlier = incident.runs[-1]
+            if incident.deployment == deployment.name and deployment.run not in incident.runs and is_gone(earlier):
+                self.close(earlier, "the deployment was started again")
+                case = self._open[deployment.run] = self._open.pop(earlier)
+                case.cause = None
+                self._put(case, record.restarted(incident, Restart(deployment.run, deployment.shared_run)))
+                return
 
-    def close_absent(self, deployments: Sequence[Deployment], may_be_there: Callable[[str], bool]) -> None:
-        """Closes the incidents whose runs are not among these deployments, unless they may only be out of sight."""
-        runs, names = {each.run for each in deployments}, {each.name for each in deployments}
+    def close_gone(self, names: Collection[str], is_gone: Callable[[str], bool]) -> None:
+        """Closes the incidents of runs that are gone. `names` are those of the deployments in sight."""
         for run, case in list(self._open.items()):
-            if run not in runs and not may_be_there(run):
+            if is_gone(run):
                 is_back = case.incident.deployment in names
+                last = case.incident.events[-1].time if case.incident.events else case.incident.opened
+                if is_back or time.time() - last > _GONE_SECONDS:
+                    self.set_down(run, False)
                 self.close(run, "the deployment was started again" if is_back else "the deployment is gone")
+
+    def _resume(self, incident: Incident) -> None:
+        run, found = incident.runs[-1], [] if incident.restarts else _remembered(incident.diagnosis)
+        if incident.down_since is None and incident.status in (Status.HUNG, Status.CRASHED):
+            incident = replace(incident, down_since=incident.stopped_serving)  # an earlier release stored it
+        if run in self._open:
+            self._outlived.setdefault(run, []).append(self._open[run])
+        has_stacks = any(process.stack for process in incident.diagnosis.processes)
+        self._open[run] = _Open(incident, has_stacks, found[0] if found else None)
+        proofs = {known.finding.subject: known for known in (*self._proofs.get(run, ()), *found)}
+        self._proofs[run] = tuple(known for known in proofs.values() if known.finding.is_proof)
+        self.store.in_use.add(incident.id)
 
     def _begin(self, deployment: Deployment, diagnosis: Diagnosis) -> _Open:
         head, now = diagnosis.findings[0], time.time()
@@ -140,15 +194,21 @@ class IncidentTracker:
             journals=self._journals,
             shared_run=deployment.shared_run,
         )
-        proofs = [seen for seen in _as_stored(diagnosis) if is_proof(seen.finding)]
-        case = self._open[deployment.run] = _Open(incident, proofs, has_evidence=False)
+        case = self._open[deployment.run] = _Open(incident, has_evidence=False, cause=None)
         self.store.in_use.add(incident.id)
         self.opened[deployment.name, head.verdict] += 1
         self.hangs[deployment.name] += diagnosis.status is Status.HUNG
-        level = logging.ERROR if is_proof(head) else logging.WARNING
-        _announce(level, "incident_opened", incident, status=diagnosis.status)
+        _announce(
+            logging.ERROR if head.is_proof else logging.WARNING, "incident_opened", incident, status=diagnosis.status
+        )
         self._tell(incident, incident.events)
         return case
+
+    def _close(self, case: _Open, reason: str) -> None:
+        incident = record.with_event(case.incident, "incident_closed", detail=reason)
+        self._put(case, replace(incident, closed=incident.events[-1].time, down_since=None))
+        self.store.in_use.discard(incident.id)
+        _announce(logging.INFO, "incident_closed", incident, reason=reason)
 
     def _put(self, case: _Open, incident: Incident) -> None:
         known, case.incident = len(case.incident.events), incident
@@ -161,9 +221,9 @@ class IncidentTracker:
                 self._on_event(incident, event)
 
 
-def _as_stored(diagnosis: Diagnosis) -> list[Seen]:
+def _remembered(diagnosis: Diagnosis) -> list[Remembered]:
     steps = {process.name: process.steps.get("real", 0) for process in diagnosis.processes}
-    return [Seen(finding, steps) for finding in diagnosis.findings]
+    return [Remembered(finding, steps) for finding in diagnosis.findings]
 
 
 def _new_id() -> str:

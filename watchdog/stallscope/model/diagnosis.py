@@ -132,7 +132,7 @@ class Event:
 
     time: float
     event: str
-    """`incident_opened`, `status_changed`, `terminating`, `process_ended` or `incident_closed`."""
+    """`incident_opened`, `status_changed`, `terminating`, `process_ended`, `restarted` or `incident_closed`."""
     status: Status | None = None
     process: str | None = None
     detail: str = ""
@@ -190,6 +190,14 @@ class Diagnosis:
         return replace(self, blind_spots=tuple(spot.text for spot in spots), blind_spot_details=tuple(spots))
 
 
+@dataclass(frozen=True)
+class Restart:
+    """A start of the deployment that came during an outage."""
+
+    run: str
+    shared_run: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class IncidentSummary:
     id: str
@@ -203,12 +211,34 @@ class IncidentSummary:
     events: tuple[Event, ...] = ()
     shared_run: str = ""
     """As `deployments[].run`."""
+    down_since: float | None = None
+    """Since when it has kept the deployment from serving. None once the deployment has been seen to serve."""
+    restarts: tuple[Restart, ...] = ()
+    """One for each `restarted` event."""
+
+    @property
+    def runs(self) -> tuple[str, ...]:
+        return self.run, *(restart.run for restart in self.restarts)
+
+    @property
+    def status(self) -> Status | None:
+        return next((event.status for event in reversed(self.events) if event.status), None)
+
+    @property
+    def failed_starts(self) -> Mapping[str, float]:
+        """By shared run, when each start that it covers turned hung or crashed."""
+        runs, found = iter(restart.shared_run for restart in self.restarts), dict[str, float]()
+        run = self.shared_run
+        for event in self.events:
+            run = next(runs, run) if event.event == "restarted" else run
+            if event.status in (Status.HUNG, Status.CRASHED):
+                found.setdefault(run, event.time)
+        return found or ({run: self.terminated} if self.terminated else {})
 
     @property
     def stopped_serving(self) -> float | None:
         """When it first turned hung or crashed."""
-        times = (each.time for each in self.events if each.status in (Status.HUNG, Status.CRASHED))
-        return next(times, self.terminated)
+        return min(self.failed_starts.values(), default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,6 +267,8 @@ class Tally:
     """By deployment and result: `ended`, or the reason for a refusal."""
     outages: tuple[IncidentSummary, ...] = ()
     """The stored incidents that turned hung or crashed in the last hour, also under an earlier sidecar."""
+    ongoing: tuple[Incident, ...] = ()
+    """The outages that last until now, also of deployments that are no longer in sight."""
 
 
 DIAGNOSIS = TypeAdapter(Diagnosis)

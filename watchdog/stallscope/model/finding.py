@@ -30,9 +30,6 @@ class Verdict(_Word):
     OUTSIDE_WAIT = "outside_wait"
 
 
-PROOFS = frozenset({Verdict.COLLECTIVE_MISMATCH, Verdict.STEP_SKEW, Verdict.DEADLOCK, Verdict.RANK_FAILED})
-"""The verdicts that need no timeout. The others are suspicions."""
-
 ADVICE = {
     Verdict.COLLECTIVE_MISMATCH: (
         "These ranks will not get back in step, and where nothing hangs their outputs are wrong. Restart the "
@@ -201,3 +198,28 @@ class Finding:
     """Of a proof: the ranks have all finished steps since, so it does not explain a later wait."""
     requests: tuple[StalledRequest, ...] = ()
     """Of `request_stalled`: those that have stood still the longest."""
+
+    @property
+    def is_proof(self) -> bool:
+        return self.confidence is Confidence.PROVED
+
+    @property
+    def holds_as_proof(self) -> bool:
+        return self.is_proof and not self.outlived
+
+    @property
+    def kind(self) -> tuple[Verdict, str | None]:
+        """The verdict, and the group that diverged."""
+        return self.verdict, self.divergence.group if self.divergence and self.verdict is not Verdict.DEADLOCK else None
+
+    @property
+    def fault(self) -> tuple[object, ...]:
+        """What stays the same when the same ranks go wrong in the same way again."""
+        return *self.kind, self.culprits
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """What tells one finding of an incident from another."""
+        if not self.is_proof:
+            return self.verdict, self.culprits
+        return *self.kind, self.divergence.number if self.divergence else None

@@ -26,9 +26,6 @@ class Observed:
     timed_out_at_rendezvous: bool = False
     numbered_groups: frozenset[str] = frozenset()
     """The groups of which NCCL's watchdog or the Flight Recorder gave its operations, with their numbers."""
-    waits_for_device: bool = False
-    may_follow_empty_step: bool = False
-    """It asks whether any DP rank is unfinished, and is not known to have run a token before that."""
     stack: tuple[Any, ...] = ()
     """The frames of its last dump, or of its traceback."""
 

@@ -340,9 +340,15 @@ class Process(NamedTuple):
 
     @property
     def device_is_behind(self) -> bool:
-        if self.observed:
-            return self.observed.waits_for_device
         return self.device_finished < self.device_issued
+
+    @property
+    def runs_step(self) -> bool:
+        return self.busy or self.device_is_behind
+
+    @property
+    def owes_reply(self) -> bool:
+        return any(channel.writes and channel.begun > channel.passed for channel in self.channels)
 
     @property
     def is_worker(self) -> bool:
@@ -444,6 +450,11 @@ class Deployment:
     def is_alive(self) -> bool:
         """Some process of it lives, on any node."""
         return any(process.alive for process in self.processes)
+
+    @cached_property
+    def ports(self) -> frozenset[int]:
+        """The ports on which its front ends are to serve HTTP."""
+        return frozenset(process.identity.port for process in self.processes if process.identity.port)
 
     @cached_property
     def was_terminated(self) -> bool:

@@ -1,31 +1,36 @@
-"""Has the rules assess the observations, and adds what a reader needs: quotes, blind spots and next steps."""
+"""Has the observations assessed, and adds what a reader needs: quotes, blind spots and next steps."""
 
-from dataclasses import dataclass, field, replace
+import time
+from dataclasses import replace
+from typing import NamedTuple
 
-from stallscope import rules
-from stallscope.model.blind_spots import BlindSpot, Unseen
-from stallscope.model.diagnosis import Quote
-from stallscope.model.finding import Confidence, Finding, Status
+from stallscope import reports, rules
+from stallscope.model.blind_spots import Unseen
+from stallscope.model.diagnosis import Diagnosis, ProcessEvidence, Quote
+from stallscope.model.evidence import Evidence
+from stallscope.model.finding import in_order
 from stallscope.model.snapshot import Deployment, Identity, Process
 from stallscope.probeless import inferences, messages
+from stallscope.probeless.assess import ObservedContext, assess
 from stallscope.probeless.context import DeploymentBuilder, period_of
 from stallscope.probeless.observations import Observations
-from stallscope.probeless.topology import ObservedProcess, topology_of
+from stallscope.probeless.topology import topology_of
+from stallscope.rules.status import phase_of
+from stallscope.vllm import frames
 
 
-@dataclass(frozen=True)
-class Conclusion:
-    deployment: Deployment
-    processes: list[ObservedProcess]
-    status: Status
-    findings: tuple[Finding, ...]
-    blind_spots: tuple[BlindSpot, ...]
+class Explanation(NamedTuple):
+    assessment: rules.Assessment
+    doubt: Unseen | None
+    """Why the status is `unknown`."""
     quotes: tuple[Quote, ...]
     next_steps: tuple[str, ...]
-    doubt: Unseen | None = None
-    """Why the status is `unknown`."""
-    front_end: Process = field(default_factory=lambda: Process("frontend0", Identity("frontend0", ("frontend",))))
-    """It carries the release and the config where no engine or worker was seen."""
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        whole = reports.diagnosis([self.assessment], (), time.time(), 0)
+        processes = whole.processes if self.assessment.activities else ()
+        return replace(whole, processes=processes, quotes=self.quotes, next_steps=self.next_steps)
 
 
 class Assessable:
@@ -38,45 +43,66 @@ class Assessable:
         self._failures = inferences.own_failures(topology, observations)
         self._period = period_of(topology, observations)
         builder = DeploymentBuilder(topology, observations, self._failures)
-        self._deployment = builder.deployment(observations.name or "vllm", inferences.backlogs(topology, observations))
+        self.deployment = builder.deployment(observations.name or "vllm", inferences.backlogs(topology, observations))
 
-    def conclude(
-        self, limits: rules.Limits, *, unchanged_seconds: float | None = None, needs_second_round: bool = False
-    ) -> Conclusion:
+    def explain(
+        self,
+        limits: rules.Limits,
+        *,
+        run: str = "",
+        unchanged_seconds: float | None = None,
+        needs_second_round: bool = False,
+    ) -> Explanation:
         topology, observations = self.topology, self._observations
         period = replace(self._period, unchanged_seconds=unchanged_seconds, needs_second_round=needs_second_round)
-        judged = rules.assess(rules.RuleContext(self._deployment, limits=limits, period=period))
-        cause = next(iter(judged.findings), None)
+        # The waits count as seen twice. Whether the stacks are enough for that is for `assess` to say.
+        context = ObservedContext(self.deployment, self.deployment, limits, period=period)
+        findings, state, doubt = assess(context)
+        cause = next(iter(findings), None)
 
         notes, steps = [*observations.notes, *topology.notes], tuple[str, ...]()
-        if cause and cause.confidence is not Confidence.PROVED and not cause.known_bug:
+        if cause and not cause.is_proof and not cause.known_bug:
             steps = (messages.USE_PROBE,) if cause.culprits else (messages.TAKE_STACKS, messages.USE_PROBE)
-        elif judged.doubt in messages.DOUBTS:
-            why, steps = messages.DOUBTS[judged.doubt]
-            notes.append(judged.doubt.says(f"{why} {messages.what_was_seen(topology, observations)}".strip()))
-        is_suspect = cause or judged.doubt in (*messages.DOUBTS, Unseen.UNCONFIRMED)
+        elif doubt in messages.DOUBTS:
+            why, steps = messages.DOUBTS[doubt]
+            notes.append(doubt.says(f"{why} {messages.what_was_seen(topology, observations)}".strip()))
+        is_suspect = cause or doubt in (*messages.DOUBTS, Unseen.UNCONFIRMED)
         if is_suspect and not (cause and (cause.known_bug or self._failures)):
             notes += messages.bugs_to_rule_out(topology, observations)
-        by_relevance = sorted(topology.processes, key=lambda each: not (cause and each.name in cause.culprits))
-        quotes = messages.quotes(by_relevance, observations)
-        return Conclusion(
-            self._deployment,
-            topology.processes,
-            judged.status,
-            judged.findings,
-            tuple(notes),
-            quotes,
-            steps,
-            judged.doubt,
-            self._front_end(),
+        if observations.sampled_seconds and doubt is not Unseen.EVIDENCE_FAILED:
+            notes.append(messages.NO_WORKER if doubt is Unseen.NO_WORKER else messages.STACKS_ONLY)
+
+        shown = self._without_counters(run)
+        assessment = rules.Assessment(
+            rules.RuleContext(shown, evidence=self._evidence()),
+            tuple(findings),
+            state,
+            phase_of(context) if topology.processes else shown.processes[0].phase,
+            blind_spots=tuple(notes),
+            activities={p.name: f"is {messages.activity(p).partition(', at ')[0]}" for p in topology.processes},
         )
+        by_relevance = sorted(topology.processes, key=lambda process: not (cause and process.name in cause.culprits))
+        return Explanation(assessment, doubt, messages.quotes(by_relevance, observations), steps)
 
-    def _front_end(self) -> Process:
-        observations = self._observations
-        versions = {"vllm": observations.version} if observations.version else {}
-        identity = Identity("frontend0", ("frontend",), config=self.topology.config, versions=versions)
-        return Process(identity.key, identity, phase="serving" if observations.ready else "loading")
+    def _without_counters(self, run: str) -> Deployment:
+        """Where no engine or worker was seen, a front end carries the release and the config."""
+        whole, version = self.deployment, self._observations.version
+        identity = Identity(
+            "", ("frontend",), config=self.topology.config, versions={"vllm": version} if version else {}
+        )
+        front_end = Process("frontend0", identity, phase="serving" if self._observations.ready else "loading")
+        seen = [whole.by_name[name] for name in in_order(whole.by_name)] or [front_end]
+        processes = (Process(p.name, replace(p.identity, key=run + p.name), p.alive, p.pid, p.phase) for p in seen)
+        return Deployment(whole.name, tuple(processes), time.monotonic())
 
-
-def conclude(observations: Observations, limits: rules.Limits) -> Conclusion:
-    return Assessable(observations).conclude(limits)
+    def _evidence(self) -> Evidence:
+        found = {}
+        for process in self.topology.processes:
+            seen = process.sighting
+            dumped = frames.main_thread(seen.samples[-1]) if seen.samples else None
+            stack = dumped or (seen.ending.stack if seen.ending else None) or None
+            source = "traceback" if not dumped else "py-spy" if self._observations.sampled_seconds else "dump"
+            found[process.name] = ProcessEvidence(
+                stack, source if stack else None, scheduler_output=seen.scheduler_output
+            )
+        return Evidence(found)

@@ -26,9 +26,9 @@ from stallscope.model.snapshot import (
     WaitKind,
 )
 from stallscope.probeless import inferences, messages
+from stallscope.probeless.assess import UNNAMED_GROUP
 from stallscope.probeless.observations import Ending, Issued, Observations
 from stallscope.probeless.topology import ObservedProcess, Topology
-from stallscope.rules.probeless import UNNAMED_GROUP
 from stallscope.vllm import frames
 
 
@@ -163,6 +163,7 @@ class DeploymentBuilder:
         config = {**self._topology.config, "dp_rank": process.replica}
         versions = {"vllm": self._observations.version} if self._observations.version else {}
         state, has_worked = process.sighting.vitals or ("unknown", 0)
+        has_run_tokens = (process.sighting.scheduler_output or {}).get("total_num_scheduled_tokens")
         return Process(
             name=name,
             identity=Identity(name, process.roles, process.rank, config=config, versions=versions, has_loop=True),
@@ -179,13 +180,15 @@ class DeploymentBuilder:
             backlog=backlogs.get(process.replica, Backlog()) if process.is_engine else Backlog(),
             marks=marks,
             vitals=Vitals(state, 0.0 if has_worked or place.doing == "moving" else UNTIMED),
-            observed=_observed(process, waits_for_device=name in self._on_device),
+            device_issued=int(name in self._on_device),
+            # One that asks whether any DP rank is unfinished, and has run no token, may follow an empty step.
+            empty_steps=int(place.purpose == "finish" and not has_run_tokens),
+            observed=_observed(process),
         )
 
 
-def _observed(process: ObservedProcess, *, waits_for_device: bool) -> Observed:
+def _observed(process: ObservedProcess) -> Observed:
     place, sighting, ending = process.place, process.sighting, process.sighting.ending
-    has_run_tokens = (sighting.scheduler_output or {}).get("total_num_scheduled_tokens")
     return Observed(
         doing=place.doing,
         group=place.group,
@@ -194,8 +197,6 @@ def _observed(process: ObservedProcess, *, waits_for_device: bool) -> Observed:
         ending=ending.kind if ending else None,
         timed_out_at_rendezvous=ending is not None and ending.error == "rendezvous",
         numbered_groups=frozenset(sighting.operations),
-        waits_for_device=waits_for_device,
-        may_follow_empty_step=place.purpose == "finish" and not has_run_tokens,
         stack=frames.main_thread(sighting.samples[-1]) if sighting.samples else ending.stack if ending else (),
     )
 
@@ -213,7 +214,8 @@ def _operation(number: int, call: Call, size: int, *, opens_step: bool = False) 
 
 
 def _wait(kind: WaitKind, target: str | None = None) -> Wait:
-    return Wait(kind, target, UNNUMBERED, UNTIMED)
+    """Queues are not counted, so the message that is waited for is taken to be the first, and not to be written yet."""
+    return Wait(kind, target, 1 if kind is WaitKind.READ else UNNUMBERED, UNTIMED)
 
 
 def _end_of(queue: str, *, writes: bool) -> Channel:

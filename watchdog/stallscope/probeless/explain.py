@@ -11,8 +11,8 @@ import psutil
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
-from stallscope.probeless import process_trees, report, sampling
-from stallscope.probeless.conclusion import conclude
+from stallscope.probeless import process_trees, sampling
+from stallscope.probeless.conclusion import Assessable
 from stallscope.probeless.observations import Observations, merged
 from stallscope.probeless.text import inputs
 from stallscope.probeless.text.files import Progress, UnreadableInput
@@ -31,7 +31,7 @@ def of_files(
     # An incident rests on the journals, which say more than any log.
     stored = next((part for part in parts if isinstance(part, Diagnosis)), None)
     if stored is None:
-        return report.diagnosis(conclude(merged(part for part in parts if isinstance(part, Observations)), Limits()))
+        return Assessable(merged(part for part in parts if isinstance(part, Observations))).explain(Limits()).diagnosis
     text = "Only the first incident was read; give the other files by themselves."
     left_out = (Unseen.INPUT_LEFT_OUT.says(text),) * (len(parts) > 1)
     texts = (*stored.blind_spots, *(spot.text for spot in left_out))
@@ -56,8 +56,8 @@ def of_process(pid: int, limits: Limits) -> Diagnosis:
     except (psutil.Error, ValueError, OverflowError):
         advice = "Run this where `ps` shows vLLM, such as in its container."
         raise InputError(f"there is no process {pid}. {advice}") from None
-    observations, conclusion = sampling.look_at(root, limits)
+    observations, explanation = sampling.look_at(root, limits)
     stacks = (sample[0] for each in observations.sightings.values() for sample in each.samples)
     if not observations.has_gaps and not any(frames.is_vllm(frame) for stack in stacks for frame in stack):
         raise InputError(f"process {pid} is not part of a running vLLM. Find one with `{processes.HOW_TO_FIND}`.")
-    return report.diagnosis(conclusion, "py-spy")
+    return explanation.diagnosis

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.diagnosis import Quote
+from stallscope.probeless import assess
 from stallscope.probeless.observations import Observations
 from stallscope.probeless.topology import ObservedProcess, Topology
-from stallscope.rules import messages, probeless
+from stallscope.rules import messages
 from stallscope.vllm import known_bugs
 
 _MAX_QUOTES = 16
@@ -88,8 +89,8 @@ def activity(process: ObservedProcess) -> str:
     return _DOINGS[place.doing] + where
 
 
-def whereabouts(processes: Iterable[ObservedProcess]) -> str:
-    return probeless.whereabouts((process.name, activity(process)) for process in processes)
+def activities_in_words(processes: Iterable[ObservedProcess]) -> str:
+    return assess.activities_in_words((process.name, activity(process)) for process in processes)
 
 
 def quotes(processes: Iterable[ObservedProcess], observations: Observations) -> tuple[Quote, ...]:
@@ -115,7 +116,7 @@ def what_was_seen(topology: Topology, observations: Observations) -> str:
         tokens = "tokens" if last.tokens else f"no token for {last.at.seconds - first.at.seconds:.0f} s"
         told.append(f"Its last statistics show {messages.count(last.running + last.waiting, 'request')} and {tokens}.")
     if heard := [each for each in topology.processes if each.place.doing != "unknown" or each.sighting.ending]:
-        told.append(whereabouts(heard))
+        told.append(activities_in_words(heard))
     return " ".join(told)
 
 

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import psutil
 
 from stallscope.model.blind_spots import Unseen
-from stallscope.probeless import live, messages, process_trees, report
-from stallscope.probeless.conclusion import Assessable, Conclusion, conclude
+from stallscope.probeless import live, process_trees
+from stallscope.probeless.conclusion import Assessable, Explanation
 from stallscope.probeless.observations import Observations
-from stallscope.reports import Assessment
-from stallscope.rules import Limits
+from stallscope.rules import Assessment, Limits
 
 ATTACH_PAUSE_SECONDS = 5.0
 _SAMPLE_SECONDS = 5
@@ -20,22 +19,14 @@ _RATE, _GENTLE_RATE = 40, 20
 _YOUNG_SECONDS = 30
 
 
-def look_at(root: psutil.Process, limits: Limits, rate: int = _RATE) -> tuple[Observations, Conclusion]:
+def look_at(root: psutil.Process, limits: Limits, rate: int = _RATE) -> tuple[Observations, Explanation]:
     seconds = _seconds(limits)
     observations = live.observe(root, seconds, rate)
-    return observations, _with_its_limits(conclude(observations, replace(limits, stall_seconds=seconds)))
+    return observations, Assessable(observations).explain(replace(limits, stall_seconds=seconds))
 
 
 def _seconds(limits: Limits) -> int:
     return max(1, min(_SAMPLE_SECONDS, round(limits.stall_seconds)))
-
-
-def _with_its_limits(conclusion: Conclusion) -> Conclusion:
-    if conclusion.doubt is Unseen.NO_WORKER:
-        return replace(conclusion, blind_spots=(messages.NO_WORKER, *conclusion.blind_spots))
-    if conclusion.doubt is Unseen.EVIDENCE_FAILED:
-        return conclusion
-    return replace(conclusion, blind_spots=(*conclusion.blind_spots, messages.STACKS_ONLY))
 
 
 class _Suspected(NamedTuple):
@@ -60,20 +51,20 @@ class Attacher:
             if is_young or any(member.pid in probed for member in members):
                 continue
             run = f"{int(root.create_time() * 1000):013d}-{root.pid}-"
-            conclusion, now = self._look_at(root, self._suspected.get(run))
-            if conclusion.findings or conclusion.doubt is Unseen.UNCONFIRMED:
+            (assessment, doubt, *_), now = self._look_at(root, run)
+            if assessment.findings or doubt is Unseen.UNCONFIRMED:
                 suspected[run] = now
-            deployment = conclusion.deployment
-            if any(each.context.now.name == deployment.name for each in found):
-                deployment = replace(deployment, name=f"{deployment.name}-{len(found) + 1}")
-            found.append(report.assessment(replace(conclusion, deployment=deployment), run, "py-spy"))
+            context = assessment.context
+            if any(other.context.now.name == context.now.name for other in found):
+                context = replace(context, now=replace(context.now, name=f"{context.now.name}-{len(found) + 1}"))
+            found.append(replace(assessment, context=context))
         self.assessments, self._suspected = found, suspected
 
-    def _look_at(self, root: psutil.Process, earlier: _Suspected | None) -> tuple[Conclusion, _Suspected]:
-        began = time.monotonic()
+    def _look_at(self, root: psutil.Process, run: str) -> tuple[Explanation, _Suspected]:
+        began, earlier = time.monotonic(), self._suspected.get(run)
         observed = Assessable(live.observe(root, _seconds(self._limits), _GENTLE_RATE))
         places = [(process.name, process.place) for process in observed.topology.processes]
         since = earlier.since if earlier and earlier.places == places else began
         unchanged = time.monotonic() - since
-        conclusion = observed.conclude(self._limits, unchanged_seconds=unchanged, needs_second_round=earlier is None)
-        return _with_its_limits(conclusion), _Suspected(places, since)
+        found = observed.explain(self._limits, run=run, unchanged_seconds=unchanged, needs_second_round=earlier is None)
+        return found, _Suspected(places, since)

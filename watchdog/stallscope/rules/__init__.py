@@ -1,66 +1,127 @@
-"""`assess` decides what is wrong with a deployment, with or without the probe. It has no clock and no I/O."""
+"""`assess` decides what is wrong with a deployment, and what that means. It has no clock and no I/O."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from stallscope.model.blind_spots import Unseen
-from stallscope.model.finding import Finding, Status
-from stallscope.model.snapshot import Process
-from stallscope.rules import earlier, probeless, replicas, serving
-from stallscope.rules.context import Limits, RuleContext
-from stallscope.rules.status import held_by_proof, phase_of, status_of
-from stallscope.rules.verdicts import findings_of
+from stallscope.model.blind_spots import BlindSpot
+from stallscope.model.finding import Finding, Status, worst
+from stallscope.model.links import linked, linked_to
+from stallscope.model.snapshot import Deployment, Process
+from stallscope.rules import coverage, messages, open_incident, verdicts
+from stallscope.rules.context import CanaryKind, Cause, Effect, Limits, RuleContext
+from stallscope.rules.status import State, phase_of, state_of, takes_requests
 from stallscope.vllm import known_bugs
 
-__all__ = ["Judgement", "Limits", "RuleContext", "assess", "findings_of", "judge", "phase_of", "status_of"]
+__all__ = ["Assessment", "Limits", "RuleContext", "State", "assess"]
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Assessment:
+    """Everything that is decided about one deployment. Routes, metrics, reports and recovery only read it."""
+
+    context: RuleContext
     findings: tuple[Finding, ...]
-    """The cause first, then what followed from it."""
-    status: Status
+    """The cause that holds now comes first, then what followed from it, then proofs that the ranks have outlived."""
+    state: State
     phase: str
-    carried: earlier.Carried
-    """The findings as the deployment's incident is to keep them."""
+    replicas: Mapping[int, State] = field(default_factory=dict)
+    blind_spots: tuple[BlindSpot, ...] = ()
+    joined: open_incident.Joined = open_incident.Joined()  # noqa: RUF009
+    """How the findings relate to the deployment's open incident."""
     held: tuple[Process, ...] = ()
     """The engines and workers of a hang that this very reading proves."""
-    doubt: Unseen | None = None
-    """Without the probe: why the status is `unknown`."""
-    replicas: Mapping[int, Status] = field(default_factory=dict)
-    is_ready: bool = True
-    unready_replicas: tuple[int, ...] = ()
     confirmed: tuple[Process, ...] = ()
     """The processes of a suspected hang whose canary went unanswered."""
+    canary: CanaryKind | None = None
+    """The kind of canary that should be sent now, if any."""
+    activities: Mapping[str, str] | None = None
+    """What each process is doing, in words. Only a vLLM without the probe has it, in place of counters."""
+
+    @property
+    def status(self) -> Status:
+        return self.state.status
+
+    @property
+    def is_proved(self) -> bool:
+        """Whether a proof holds now."""
+        return any(finding.holds_as_proof for finding in self.findings)
+
+    def unvouched(self) -> "Assessment":
+        """The assessment for a sidecar that cannot see everything. A fault stands, but nothing is called healthy."""
+
+        def capped(state: State) -> State:
+            return state._replace(status=worst((state.status, Status.UNKNOWN)))
+
+        return replace(self, state=capped(self.state), replicas={n: capped(own) for n, own in self.replicas.items()})
+
+    def out_of_date(self) -> "Assessment":
+        """The assessment for a sidecar that is stuck, which must neither vouch for a deployment nor drain it."""
+        unknown = State(Status.UNKNOWN, is_ready=True)
+        return replace(self, state=unknown, replicas=dict.fromkeys(self.replicas, unknown))
 
 
-def assess(context: RuleContext) -> Judgement:
-    found = findings_of(context)
-    if context.period:
-        found = probeless.supported(context, found)
-        if found and context.period.needs_second_round:
-            return Judgement((), Status.UNKNOWN, phase_of(context), earlier.Carried(), doubt=Unseen.UNCONFIRMED)
-    return judge(context, known_bugs.name(context.now, found))
+def assess(context: RuleContext, causes: Sequence[Cause] | None = None) -> Assessment:
+    """`causes` stand in for those that the rules find in this reading."""
+    deployment = context.now
+    causes = verdicts.find(context) if causes is None else causes
+    stacks = {name: (*(p.stack or ()), *(p.native_stack or ())) for name, p in context.evidence.processes.items()}
+    named = known_bugs.name(deployment, open_incident.present_first([cause.finding for cause in causes]), stacks)
+    joined = open_incident.join(context.incident, deployment, named)
+    findings = tuple(remembered.finding for remembered in joined.findings)
+    state = state_of(context, _effects(context, causes, findings))
+    replicas, phase = _replicas(context, findings, state), phase_of(context)
 
-
-def judge(context: RuleContext, found: Sequence[Finding]) -> Judgement:
-    """The second half of `assess`: what these findings amount to, beside those of the open incident."""
-    carried = earlier.carry_over(context.recorded, context.now, found)
-    findings = tuple(seen.finding for seen in carried.findings)
-    held = () if context.period else tuple(held_by_proof(context, found))
-    doubt = probeless.doubt(context) if context.period and not findings else None
-    status = status_of(context, findings)
-    whole = replicas.State(status, serving.is_ready(context, findings, status))
-    by_replica = replicas.states(context, findings, whole)
-    return Judgement(
+    is_proved = any(finding.holds_as_proof for finding in findings)
+    suspected = [] if is_proved else [cause for cause in causes if cause.effect.canary]
+    is_confirmed = state.status is Status.HUNG and context.canary is not None and context.canary.result == "unanswered"
+    hung = [cause for cause in causes if cause.finding.holds_as_proof and cause.effect.hangs]
+    if not is_proved:  # beside a proof, a suspicion is the incident's stored cause, which has been told in full
+        has_healthy = any(replica.status is Status.HEALTHY for replica in replicas.values())
+        findings = tuple(
+            messages.with_details(f, deployment, context.evidence, names_replica=has_healthy) for f in findings
+        )
+    gaps = () if phase in ("stopping", "stopped") else coverage.gaps(deployment)
+    return Assessment(
+        context,
         findings,
-        status,
-        phase_of(context),
-        carried,
-        held,
-        doubt,
-        replicas={number: each.status for number, each in by_replica.items()},
-        is_ready=whole.is_ready,
-        unready_replicas=tuple(number for number, each in by_replica.items() if not each.is_ready),
-        confirmed=tuple(serving.held_by_confirmed_suspicion(context, findings, status)),
+        state,
+        phase,
+        replicas,
+        blind_spots=(*gaps, *coverage.blind_spots(deployment)),
+        joined=joined,
+        held=tuple(process for process in _involved(deployment, hung) if process.is_worker or process.is_engine),
+        confirmed=_involved(deployment, suspected) if is_confirmed else (),
+        canary=suspected[0].effect.canary if suspected and takes_requests(context) else None,
     )
+
+
+def _effects(context: RuleContext, causes: Sequence[Cause], findings: Sequence[Finding]) -> list[Effect]:
+    """A finding that only the incident remembers has an effect too."""
+    found = {cause.finding.subject for cause in causes}
+    remembered = (verdicts.effect_of_remembered(context, f) for f in findings if f.subject not in found)
+    return [*(cause.effect for cause in causes), *remembered]
+
+
+def _replicas(context: RuleContext, findings: Sequence[Finding], whole: State) -> Mapping[int, State]:
+    """DP replicas that share no group are each judged alone."""
+    deployment = context.now
+    states = dict.fromkeys(sorted({process.identity.replica for process in deployment.core}), whole)
+    # vLLM ends every replica after one has crashed.
+    if not findings or len(states) < 2 or whole.status is Status.CRASHED:
+        return states
+    parts = linked(deployment.core)
+    front_ends = [process for process in deployment.processes if not process.is_worker and not process.is_engine]
+    for part in parts if len(parts) == len(states) else ():
+        own = replace(context, now=replace(deployment, processes=(*part, *front_ends)))
+        proofs = [f for f in findings if f.is_proof and not own.now.by_name.keys().isdisjoint(f.culprits)]
+        states[part[0].identity.replica] = state_of(own, _effects(own, verdicts.find(own), proofs))
+    return states
+
+
+def _involved(deployment: Deployment, causes: Sequence[Cause]) -> tuple[Process, ...]:
+    """The processes that these findings name, and the engines and workers that work with them."""
+    if not causes:
+        return ()
+    names = {name for cause in causes for name in (*cause.finding.culprits, *cause.finding.waiting)}
+    front_ends = (p for p in deployment.processes if p.name in names and not (p.is_worker or p.is_engine))
+    return (*(linked_to(deployment, names) or deployment.core), *front_ends)

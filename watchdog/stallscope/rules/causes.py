@@ -1,16 +1,77 @@
-"""Builds findings out of what the rules conclude."""
+"""Builds findings, and their effects on serving, out of what the rules conclude."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from stallscope.model.finding import ADVICE, PROOFS, Confidence, Divergence, Finding, Side, Verdict, in_order
-from stallscope.model.snapshot import Member, Operation, Process, Step
+from stallscope.model.finding import ADVICE, Confidence, Divergence, Finding, Side, Verdict, in_order
+from stallscope.model.links import linked_to
+from stallscope.model.snapshot import Member, Operation, Process
 from stallscope.rules import culprits, messages
-from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.activity import Doing
+from stallscope.rules.context import CanaryKind, Cause, Effect, RuleContext
 from stallscope_probe.bugs import facts
 
+_PROOF_HANG_SECONDS = 1.0
 
-def cause(
+
+def suspicion(
+    context: RuleContext,
+    verdict: Verdict,
+    effect: Effect,
+    *,
+    at: float,
+    summary: str,
+    blamed: Iterable[str],
+    waiting: Iterable[str] = (),
+) -> Cause:
+    """A finding that rests on a timeout."""
+    named = in_order(blamed)
+    finding = Finding(
+        deployment=context.now.name,
+        verdict=verdict,
+        confidence=Confidence.SUSPECTED,
+        summary=summary,
+        culprits=named,
+        waiting=in_order(set(waiting).difference(named)),
+        advice=ADVICE[verdict],
+        since=at + context.now.wall_offset if math.isfinite(at) else None,
+    )
+    return Cause(at, finding, effect)
+
+
+def effect_of_stall(
+    context: RuleContext, suspects: Sequence[Process], since: float | None = None, canary: CanaryKind = "forward"
+) -> Effect:
+    """A stall drains at once, and is a hang once its suspects have shown no work for long enough.
+
+    Give `since` where they keep moving although requests do not. Without suspects, every engine and worker counts.
+    """
+    signs = [
+        max(p.vitals.last_work, context.activities[p.name].last_work if since is None else since)
+        if p.vitals
+        else context.now.taken
+        for p in suspects or context.now.core
+        if p.alive
+    ]
+    hangs = context.age(max(signs, default=context.now.taken)) >= context.limits.hang_seconds
+    return Effect(drains=True, hangs=hangs, canary=canary)
+
+
+def effect_of_proof(context: RuleContext, finding: Finding, patience: float = _PROOF_HANG_SECONDS) -> Effect:
+    """A proof that holds is a hang once a process that works with its ranks has waited for `patience` seconds."""
+    if finding.outlived:
+        return Effect(drains=False)
+    if not finding.is_proof:
+        suspects = [process for process in context.now.processes if process.name in finding.culprits]
+        drains = longest_wait(context, context.now.core) >= context.limits.stall_seconds
+        return effect_of_stall(context, suspects)._replace(drains=drains)
+    names = {*finding.culprits, *finding.waiting}
+    hangs = longest_wait(context, linked_to(context.now, names) if names else context.now.core) >= patience
+    return Effect(drains=hangs, hangs=hangs)
+
+
+def proof(
     context: RuleContext,
     verdict: Verdict,
     *,
@@ -19,22 +80,21 @@ def cause(
     blamed: Iterable[str],
     waiting: Iterable[str] = (),
     divergence: Divergence | None = None,
+    outlived: bool = False,
+    effect: Callable[[RuleContext, Finding], Effect] = effect_of_proof,
 ) -> Cause:
-    groups_may_change = facts.groups_may_change(context.now.identity.config)
-    confidence = Confidence.PROVED if verdict in PROOFS and not groups_may_change else Confidence.SUSPECTED
-    named = in_order(blamed)
-    finding = Finding(
-        deployment=context.now.name,
-        verdict=verdict,
-        confidence=confidence,
-        summary=summary,
-        culprits=named,
-        waiting=in_order(set(waiting).difference(named)),
-        advice=ADVICE[verdict],
-        since=at + context.now.wall_offset if math.isfinite(at) else None,
-        divergence=divergence,
-    )
-    return Cause(at, finding)
+    """A finding that needs no timeout. It is only suspected where ranks may join or leave their groups."""
+    confidence = Confidence.SUSPECTED if facts.groups_may_change(context.now.identity.config) else Confidence.PROVED
+    plain = suspicion(context, verdict, Effect(drains=False), at=at, summary=summary, blamed=blamed, waiting=waiting)
+    finding = replace(plain.finding, confidence=confidence, divergence=divergence, outlived=outlived)
+    return Cause(at, finding, effect(context, finding))
+
+
+def longest_wait(context: RuleContext, processes: Sequence[Process]) -> float:
+    """The longest that one of them has waited for a peer. One that is in a step may wait where no hook sees it."""
+    activities = (context.activities[process.name] for process in processes if process.alive)
+    since = (a.since for a in activities if a.since is not None and (a.doing is not Doing.IN_RPC or a.has_step))
+    return context.age(min(since, default=context.now.taken))
 
 
 def divergence_of(
@@ -72,11 +132,5 @@ def _side(alike: Sequence[Member], number: int, issued: Operation | None) -> Sid
         previous_step_kind=previous.kind if previous else None,
         previous_draft_passes=previous.draft_passes if previous else 0,
         previous_undrafted_length=previous.undrafted_length if previous else 0,
-        follows_empty_step=_follows_empty_step(process, previous),
+        follows_empty_step=bool(previous.empty_steps if previous else process.empty_steps and not process.steps),
     )
-
-
-def _follows_empty_step(process: Process, previous: Step | None) -> bool:
-    if process.observed:
-        return process.observed.may_follow_empty_step
-    return bool(previous.empty_steps if previous else process.empty_steps and not process.steps)

@@ -1,20 +1,24 @@
 """What a rule is given, and what it returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stallscope.model.canary import Canary
+from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Finding
-from stallscope.model.observed import ObservedPeriod
 from stallscope.model.snapshot import Deployment, Process
-from stallscope.rules import outlived, stops, waits
+from stallscope.rules import activity, coverage, outlived, stops, waits
+from stallscope.rules.activity import Activity
 from stallscope.rules.divergence import Difference, first_difference
-from stallscope.rules.earlier import Recorded
+from stallscope.rules.open_incident import OpenIncident
 
 HISTORY_SECONDS = 0.9
 """How long a proof that blames everyone waits for the earlier steps, which are read only once ranks stand still."""
+
+CanaryKind = Literal["forward", "request"]
+"""A canary either runs one forward pass, or is a real request, which also passes through the scheduler."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Limits:
 
 
 class Arrival(NamedTuple):
-    """One reading's answer to: for whom is this group waiting?"""
+    """The member for which a group was waiting at one reading, if any."""
 
     taken: float
     group: str
@@ -39,22 +43,32 @@ class RuleContext:
     """An earlier reading that ended before this one began."""
     limits: Limits = Limits()
     arrivals: tuple[Arrival, ...] = ()
-    """From the readings of the last two stall periods."""
-    recorded: Recorded = Recorded()  # noqa: RUF009
-    period: ObservedPeriod | None = None
-    """Only for a deployment without the probe."""
-    is_glance: bool = False
-    """Nobody has been watching, so a process's vitals say only when this look at it began."""
+    """The arrivals of the last two stall periods."""
+    incident: OpenIncident = OpenIncident()  # noqa: RUF009
+    evidence: Evidence = field(default_factory=Evidence)
+    """What has been gathered for the open incident so far."""
+    is_one_shot: bool = False
+    """True if nothing has been watching, so that a process's vitals say only when their sampling began."""
     canary: Canary | None = None
-    """The last of the stall that is suspected now."""
+    """The latest canary request that was sent during the current stall."""
+
+    @cached_property
+    def activities(self) -> Mapping[str, Activity]:
+        now, before, seconds = self.now, self.before, self.limits.stall_seconds
+        return {p.name: activity.of(p, now, before, seconds, is_one_shot=self.is_one_shot) for p in now.processes}
 
     @cached_property
     def graph(self) -> waits.Graph:
-        return waits.Graph(self.now)
+        return waits.Graph(self.now, self.activities)
 
     @cached_property
     def stopped_at(self) -> float:
         return stops.deliberate_stop(self.now)
+
+    @cached_property
+    def may_lack_a_stop(self) -> bool:
+        """Whether it has ended, and the mark of a deliberate stop may have been in a journal that is gone."""
+        return not self.now.is_alive and coverage.lacks_journals(self.now)
 
     @cached_property
     def differences(self) -> Mapping[str, Difference]:
@@ -64,20 +78,30 @@ class RuleContext:
     @cached_property
     def outlived(self) -> frozenset[str]:
         """The groups whose members have diverged, and have all finished steps since."""
-        return frozenset(key for key, difference in self.differences.items() if outlived.difference(difference))
+        return frozenset(key for key, found in self.differences.items() if outlived.difference(found, self.activities))
 
     def age(self, since: float) -> float:
         return self.now.taken - since
 
     def quiet_for(self, process: Process) -> float:
-        """As far as is known: a process on another node may have moved since it was read."""
+        """For how long the process is known to have made no progress. One on another node may have moved since."""
         return (process.seen or self.now.taken) - process.progress
+
+
+class Effect(NamedTuple):
+    """What a finding means for serving. Status, readiness and recovery follow from this alone."""
+
+    drains: bool
+    """New requests would get no answer or a wrong one, so they should go elsewhere."""
+    hangs: bool = False
+    """The deployment is not expected to serve again by itself."""
+    has_crashed: bool = False
+    canary: CanaryKind | None = None
+    """The kind of canary that takes the way on which requests are stuck. None if no canary can tell."""
 
 
 class Cause(NamedTuple):
     at: float
-    """When it happened; for a stall, when the wait began."""
+    """When it happened. For a stall, this is when the wait began."""
     finding: Finding
-
-    def outlived_if(self, condition: bool) -> "Cause":
-        return self._replace(finding=replace(self.finding, outlived=True)) if condition else self
+    effect: Effect

@@ -1,5 +1,6 @@
 """What keeps a deployment from being called healthy: parts of it that should be in sight and are not."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from stallscope.model.blind_spots import BlindSpot, Unseen
@@ -58,7 +59,7 @@ def _incomplete_groups(deployment: Deployment) -> Iterator[tuple[Member, ...]]:
 
 
 def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
-    """What the probes say they cannot see."""
+    """What the probes say that they cannot see, and the patches over which they differ."""
     by_text: dict[str, list[str]] = {}
     for process in deployment.processes:
         for text in process.identity.blind_spots:
@@ -66,3 +67,8 @@ def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
     for text, names in by_text.items():
         code = deployment.by_name[names[0]].identity.blind_spot_codes.get(text, "other")
         yield BlindSpot(code, f"{messages.names(names)}: {text}.")
+    states = {(patch.id, patch.state) for process in deployment.core for patch in process.identity.patches}
+    for patch_id, count in sorted(Counter(patch_id for patch_id, _ in states).items()):
+        if count > 1:
+            advice = "Give all of them the same vLLM and STALLSCOPE_PATCHES."
+            yield Unseen.PATCHES_DIFFER.says(f"The ranks differ over the patch {patch_id}. {advice}")

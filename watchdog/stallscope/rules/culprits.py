@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stallscope.model.finding import Departure, in_order
 from stallscope.model.snapshot import ACROSS_REPLICAS, Call, Member, Operation, Step, WaitKind
-from stallscope.rules.waits import is_idle
+from stallscope.rules.activity import is_idle
 
 _SAMPLED_MEMBERS, _MAX_CHOICES = 3, 8
 

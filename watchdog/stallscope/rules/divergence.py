@@ -10,11 +10,11 @@ class Difference(NamedTuple):
     members: tuple[Member, ...]
     number: int
     operations: Mapping[str, Operation]
-    """By process, for those that have issued it."""
-    in_form: bool
-    """Otherwise the operations are equal, and only the steps around them differ."""
+    """The operation as each process issued it, for those that have."""
+    operations_differ: bool
+    """False if the operations match and only the step boundaries differ."""
     located: bool
-    """Otherwise they diverged earlier, at an operation that the journals no longer hold."""
+    """False if they diverged earlier, at an operation that the journals no longer hold."""
 
     @property
     def at(self) -> float:
@@ -39,10 +39,10 @@ def first_difference(members: Sequence[Member], before: float) -> Difference | N
         one, *others = operations.values()
         if len(set(map(_fingerprint, operations.values()))) > 1:
             located = any((other.call.form, other.size) != (one.call.form, one.size) for other in others)
-            return Difference(members, number, operations, in_form=True, located=located)
+            return Difference(members, number, operations, operations_differ=True, located=located)
         if sees_steps and any(other.openings != one.openings for other in others):
             located = any(other.opens_step != one.opens_step for other in others)
-            return Difference(members, number, operations, in_form=False, located=located)
+            return Difference(members, number, operations, operations_differ=False, located=located)
     return None
 
 
@@ -56,7 +56,7 @@ def later_differences(difference: Difference, before: float) -> Iterator[Differe
         forms = {operation.call.form for operation in operations.values()}
         sizes = {operation.size for operation in operations.values()}
         if number > difference.number and (len(sizes) > 1 or (len(forms) > 1 and forms != passed)):
-            yield Difference(difference.members, number, operations, in_form=True, located=True)
+            yield Difference(difference.members, number, operations, operations_differ=True, located=True)
 
 
 def _fingerprint(operation: Operation) -> object:

@@ -1,9 +1,14 @@
 """Findings in plain words."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from stallscope.model.finding import Departure, Side, in_order
-from stallscope.model.snapshot import Frame, Occupation, Operation, Process, Wait, WaitKind
+from stallscope.model.diagnosis import ProcessEvidence
+from stallscope.model.evidence import Evidence
+from stallscope.model.finding import Departure, Finding, Side, Verdict, in_order
+from stallscope.model.snapshot import Deployment, Frame, Occupation, Operation, Process, Wait, WaitKind
+from stallscope.rules.activity import Activity, Doing, is_idle
+from stallscope.vllm import frames
 
 _MAX_NAMES = 6
 
@@ -39,8 +44,8 @@ def operation(issued: Operation) -> str:
     return f"{kind(call.kind)} ({', '.join(detail for detail in details if detail)})".removesuffix(" ()")
 
 
-def site(frames: Sequence[Frame]) -> str:
-    return ", called from ".join(f"{f.function} ({f.file.rpartition('/')[2]}:{f.line})" for f in frames[:2])
+def site(stack: Sequence[Frame]) -> str:
+    return ", called from ".join(f"{f.function} ({f.file.rpartition('/')[2]}:{f.line})" for f in stack[:2])
 
 
 def departure(culprits: Sequence[str], found: Departure | None) -> str:
@@ -69,7 +74,7 @@ def place_in_step(side: Side, spec_tokens: object) -> str:
     return f"{who} {verb} in the middle of a {step}"
 
 
-def activity(process: Process) -> str:
+def doing(process: Process, activity: Activity) -> str:
     """What a process is doing, to follow its name."""
     if not process.alive:
         return "has ended"
@@ -85,13 +90,33 @@ def activity(process: Process) -> str:
         return "is in a compiler that shows no work, as when it waits for a dead one's lock"
     if process.task_since is not None:
         return f"is in the RPC {process.rpc or 'that it read last'}"
-    if process.device_is_behind and not process.busy:
+    if activity.doing is Doing.ON_DEVICE:
         return "has work queued on its GPU"
-    if process.busy:
+    if activity.has_step:
         return f"is busy in step {process.steps[-1].serial}" if process.steps else f"is {process.phase}"
     if "accept" in process.hand_overs:
         return "has its event loop blocked" if process.held_since("accept") else "serves HTTP"
     return "is outside any step"
+
+
+def with_details(finding: Finding, deployment: Deployment, evidence: Evidence, *, names_replica: bool) -> Finding:
+    """Adds to a suspicion's summary where its culprit was seen, and which replicas it holds up."""
+    culprits = [deployment.by_name[name] for name in finding.culprits if name in deployment.by_name]
+    if finding.is_proof or not culprits or not all(process.alive for process in culprits):
+        return finding
+    first, added = culprits[0], ""
+    # The culprits of these verdicts keep moving, so one stack of them says nothing.
+    if finding.verdict not in (Verdict.STRAGGLER, Verdict.REQUEST_STALLED) and not is_idle(first, first.wait):
+        own = evidence.processes.get(first.name, ProcessEvidence())
+        if place := frames.own_work(own.stack or ()) if own.stack_source in ("py-spy", "probe") else ():
+            during = f", during the RPC {first.rpc}" if first.rpc else ""
+            added += f" {first.name} was seen in {site(place)}{during}."
+        elif first.rpc:
+            added += f" The last RPC of {first.name} was {first.rpc}."
+    held = [str(number) for number in sorted({p.identity.replica for p in culprits if p.is_worker or p.is_engine})]
+    if names_replica and held:
+        added += f" This holds up only {agree(held, 'replica', 'replicas')} {names(held)}."
+    return replace(finding, summary=finding.summary + added)
 
 
 def how_to_see_workers(engine: Process) -> str:

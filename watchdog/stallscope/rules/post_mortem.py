@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 
-from stallscope.model.finding import Finding, Verdict
-from stallscope.rules.context import RuleContext
-from stallscope.rules.verdicts import findings_of, suspicions
+from stallscope.model.finding import Verdict
+from stallscope.rules import verdicts
+from stallscope.rules.context import Cause, Effect, RuleContext
 
 
-def stall_before_the_end(context: RuleContext) -> list[Finding]:
+def stall_before_the_end(context: RuleContext) -> list[Cause]:
     """For a deployment that is first seen dead: a stall that preceded its end, unless a finding explains that stall."""
-    findings = findings_of(context)
-    stalls = [cause.finding for cause in suspicions(_last_moment(context))]
+    findings = [cause.finding for cause in verdicts.find(context)]
     return [
-        stall
-        for stall in stalls
-        if all(f.verdict is Verdict.RANK_FAILED and not set(f.culprits) <= set(stall.culprits) for f in findings)
+        stall._replace(effect=Effect(drains=stall.effect.drains))
+        for stall in verdicts.suspicions(_last_moment(context))
+        if all(f.verdict is Verdict.RANK_FAILED and not {*f.culprits} <= {*stall.finding.culprits} for f in findings)
     ]
 
 

@@ -1,12 +1,13 @@
 """The wait-for graph. A wait is an edge only to a process that has not begun what is waited for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from stallscope.model.snapshot import Channel, Deployment, Member, Process, Wait, WaitKind
 from stallscope.rules import stops
+from stallscope.rules.activity import Activity, is_idle
 from stallscope.rules.divergence import comparable
 
 NEED_EVERYONE = frozenset(
@@ -23,8 +24,8 @@ class Edge(NamedTuple):
 
 
 class Graph:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
+    def __init__(self, deployment: Deployment, activities: Mapping[str, Activity]) -> None:
+        self._deployment, self._activities = deployment, activities
         self.ended_at = stops.first_ending(deployment)
         self.waits = {p.name: wait for p in deployment.core if (wait := self._wait_of(p))}
         self._behind: dict[tuple[str, int], list[Member]] = {}
@@ -66,12 +67,14 @@ class Graph:
             return False
         same_engine = process.identity.replica == self._deployment.by_name[start].identity.replica
         engines = [self._deployment.by_name[edge.target] for edge in self.edges[process.name]]
-        return same_engine and not any(engine.is_stopped or engine.busy for engine in engines)
+        return same_engine and not any(
+            engine.is_stopped or self._activities[engine.name].has_step for engine in engines
+        )
 
     def _edges_of(self, process: Process) -> Iterator[Edge]:
         wait = self.waits.get(process.name)
-        if wait is None or (self.is_idle(process) and owes_reply(process)):
-            if process.busy or process.device_is_behind or wait is not None:
+        if wait is None or (self.is_idle(process) and process.owes_reply):
+            if self._activities[process.name].has_step or wait is not None:
                 yield from self.laggards(process)
         elif wait.kind is WaitKind.COLLECTIVE:
             yield from self._to_members(process, wait)
@@ -121,29 +124,11 @@ class Graph:
         elif wait.kind is WaitKind.READ:
             ends = self._writers.get(wait.target or "", ())
         for other, end in ends:
-            if process.observed:  # nothing is counted, so whatever it waits for is taken not to have been written
-                yield Edge(other.name, _is_firm(process, wait, other))
-            elif wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
+            if wait.kind is WaitKind.READ and end.writes and end.passed < wait.number:
                 firm = end.begun < wait.number and not end.background and _is_firm(process, wait, other)
                 yield Edge(other.name, firm)
             elif wait.kind is WaitKind.WRITE and not end.writes and end.passed < wait.number - end.is_queue:
                 yield Edge(other.name, firm=False)
-
-
-def is_idle(process: Process, wait: Wait | None) -> bool:
-    if wait is None or not process.is_worker:
-        return False
-    if wait.kind is WaitKind.READ:
-        return any(channel.id == wait.target and channel.is_queue for channel in process.channels)
-    # Between steps, V0's workers wait for the driver's next broadcast.
-    operations = (side.at(wait.number) for side in process.groups if side.id == wait.target)
-    return wait.kind is WaitKind.COLLECTIVE and any(
-        each and each.call.kind == "broadcast_object" for each in operations
-    )
-
-
-def owes_reply(process: Process) -> bool:
-    return any(channel.writes and channel.begun > channel.passed for channel in process.channels)
 
 
 def _is_firm(waiter: Process, wait: Wait, target: Process) -> bool:

@@ -54,7 +54,7 @@ def _with_rays_stop(actor: Process, run: Run) -> Process:
     if actor.alive or actor.marks or not (actor.identity.root and actor.identity.is_ray_actor):
         return actor
     is_outlived = any(process.heartbeat > actor.heartbeat + _ORPHAN_SECONDS for process in run)
-    if is_outlived or actor.busy or actor.task_since is not None:
+    if is_outlived or actor.runs_step or actor.task_since is not None:
         return actor
     return actor._replace(marks=(Mark("signal", actor.heartbeat),))
 

@@ -128,7 +128,7 @@ class JournalFolder:
 
 def _may_have_crossed(process: Process) -> bool:
     groups = sum(1 for side in process.groups if side.issued and is_lockstep(side.name))
-    return groups > 1 and bool(process.busy or process.device_is_behind)
+    return groups > 1 and process.runs_step
 
 
 def _key(run: Run) -> str:

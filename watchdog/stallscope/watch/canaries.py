@@ -9,13 +9,8 @@ from urllib.parse import urlsplit
 
 from stallscope.evidence import canary
 from stallscope.model.canary import Canary
-from stallscope.model.finding import Verdict
-from stallscope.model.snapshot import Deployment
-from stallscope.reports import Assessment
-from stallscope.rules import serving
+from stallscope.rules import Assessment
 
-# The scheduler is what stalls in these, and only a real request passes through it.
-_OF_THE_SCHEDULER = (Verdict.ENGINE_STALLED, Verdict.REQUEST_STALLED)
 _LEAST_SECONDS = 1.0
 
 
@@ -44,7 +39,7 @@ class Canaries:
 
     def follow(self, assessments: Sequence[Assessment]) -> None:
         asked = self._at_our_address([each for each in assessments if each.context.now.is_alive])
-        if asked is None or not serving.calls_for_a_canary(asked.context, asked.findings):
+        if asked is None or asked.canary is None:
             self._run = self._stall = self._latest = None
             return
         if asked.context.now.run != self._run:
@@ -55,19 +50,19 @@ class Canaries:
     def _at_our_address(self, living: Sequence[Assessment]) -> Assessment | None:
         """Another server's answer, or its silence, must not count for this one."""
         port = urlsplit(self._url).port
-        by_port = [each for each in living if port in _ports(each.context.now)]
+        by_port = [each for each in living if port in each.context.now.ports]
         candidates = by_port or living
         return candidates[0] if len(candidates) == 1 else None
 
     def _send(self, assessment: Assessment) -> Future[Canary]:
         deployment, outcome = assessment.context.now, Future[Canary]()
-        head = serving.suspicions(assessment.findings)[0]
+        head = assessment.findings[0]
         replicas = [each.identity.replica for each in deployment.core if each.name in head.culprits]
         replica = replicas[0] if replicas and len(assessment.replicas) > 1 else None
 
         def run() -> None:
             try:
-                needs_a_token = head.verdict in _OF_THE_SCHEDULER
+                needs_a_token = assessment.canary == "request"
                 found = canary.send(self._url, self._token, self._seconds, needs_a_token=needs_a_token, replica=replica)
             except Exception as error:
                 found = Canary(
@@ -77,7 +72,3 @@ class Canaries:
 
         threading.Thread(target=run, name="canary", daemon=True).start()
         return outcome
-
-
-def _ports(deployment: Deployment) -> set[int]:
-    return {process.identity.port for process in deployment.processes if process.identity.port}

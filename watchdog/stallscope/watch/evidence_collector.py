@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stallscope.evidence.gather import Notes, gather, native_stacks, ras, steps_at_fault
 from stallscope.model.diagnosis import Incident, ProcessEvidence
 from stallscope.model.evidence import RAS, Evidence
-from stallscope.model.finding import Confidence, Finding, Status
+from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Deployment
 from stallscope.peers.client import PeerClient
 from stallscope.peers.evidence import remote_evidence
@@ -17,10 +17,13 @@ from stallscope.peers.evidence import remote_evidence
 log = logging.getLogger("stallscope")
 
 
-class _Collected(NamedTuple):
+class Collected(NamedTuple):
     evidence: Evidence
     subject: tuple[object, ...] | None
     """The finding that this node's evidence was last gathered for."""
+
+    def is_for(self, cause: Finding) -> bool:
+        return self.subject == _subject(cause)
 
 
 class EvidenceCollector:
@@ -31,8 +34,8 @@ class EvidenceCollector:
         has_stacks = any(each.stack for each in evidence.processes.values())
         self._on_progress = on_progress
         self._subject = _subject(resumed.diagnosis.findings[0]) if resumed and has_stacks else None
-        self._earlier = _Collected(evidence, self._subject)
-        self._pending: Future[_Collected] | None = None
+        self._earlier = Collected(evidence, self._subject)
+        self._pending: Future[Collected] | None = None
         self._late_ras: Future[Evidence] | None = None
         self._has_native_stacks = self._has_hang_stacks = False
         self._peers_asked: set[str] = set()
@@ -44,17 +47,15 @@ class EvidenceCollector:
         return self._pending is not None and not self._pending.done()
 
     @property
-    def evidence(self) -> Evidence:
-        evidence, late = self._collected.evidence, self._late_ras
-        return late.result().over(evidence) if late and late.done() and not evidence.nccl_ras else evidence
+    def collected(self) -> Collected:
+        found, late = self._done, self._late_ras
+        if late and late.done() and not found.evidence.nccl_ras:
+            return found._replace(evidence=late.result().over(found.evidence))
+        return found
 
     @property
-    def _collected(self) -> _Collected:
+    def _done(self) -> Collected:
         return self._pending.result() if self._pending and self._pending.done() else self._earlier
-
-    def has_evidence_for(self, head: Finding) -> bool:
-        """Whether this node's evidence is in."""
-        return self._collected.subject == _subject(head)
 
     def follow(
         self,
@@ -68,7 +69,7 @@ class EvidenceCollector:
         self._has_hang_stacks &= status is Status.HUNG
         if self.is_running:
             return
-        if self._late_ras is None and self.evidence.sources_up.get(RAS) is False:
+        if self._late_ras is None and self._done.evidence.sources_up.get(RAS) is False:
             self._late_ras = late = Future[Evidence]()  # not `_start`, since a kill waits for that
             threading.Thread(target=lambda: late.set_result(ras(deployment.local)), name="ras", daemon=True).start()
         origins = {process.origin for process in deployment.processes} - self._peers_asked
@@ -98,7 +99,7 @@ class EvidenceCollector:
             self._start(lambda: native_stacks(deployment))
 
     def _start(self, collect: Callable[[], Evidence]) -> None:
-        earlier, subject, pending = self._collected, self._subject, Future[_Collected]()
+        earlier, subject, pending = self._done, self._subject, Future[Collected]()
 
         def run() -> None:
             try:
@@ -106,7 +107,7 @@ class EvidenceCollector:
             except Exception:
                 evidence = earlier.evidence
                 log.exception("Gathering evidence failed. The finding stands; please report this.")
-            pending.set_result(_Collected(evidence, subject))
+            pending.set_result(Collected(evidence, subject))
             self._on_progress()
 
         # Not an executor's thread, which would keep the process from ending while a read of /proc blocks.
@@ -120,7 +121,7 @@ def _steps(deployment: Deployment) -> list[int]:
 
 def _subject(head: Finding) -> tuple[object, ...]:
     """A proof's evidence is of the moment that it was found; a suspicion's follows its suspects."""
-    return (head.verdict,) if head.confidence is Confidence.PROVED else (head.verdict, head.culprits)
+    return (head.verdict,) if head.is_proof else (head.verdict, head.culprits)
 
 
 def _stored_evidence(incident: Incident) -> Evidence:

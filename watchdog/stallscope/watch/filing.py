@@ -9,9 +9,9 @@ from stallscope.evidence.gather import from_journals, steps_at_fault
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Status
-from stallscope.model.snapshot import Snapshot
-from stallscope.reports import Assessment
-from stallscope.rules.earlier import subject
+from stallscope.model.snapshot import Deployment, Snapshot
+from stallscope.rules import Assessment, RuleContext, open_incident
+from stallscope.rules.context import Cause
 from stallscope.rules.post_mortem import stall_before_the_end
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.evidence_collector import EvidenceCollector
@@ -48,52 +48,57 @@ class IncidentFiler:
         is_unsaved = incident_id is not None and not self._tracker.store.is_on_disk(incident_id)
         return is_unsaved or (collector is not None and collector.is_running)
 
-    def file(self, context: rules.RuleContext, snapshot: Snapshot) -> Assessment:
+    def file(self, context: RuleContext, snapshot: Snapshot) -> Assessment:
         deployment, run = context.now, context.now.run
         if self._terminator:
             self._terminator.warn_of_restart(deployment)
         self._record_unseen_stall(context, snapshot)
-        context = self._with_incident(context)
-        judged = self._with_incident_id(context, rules.assess(context))
-        findings, status = judged.findings, judged.status
         self._watched_since.setdefault(run, deployment.taken)
-        if not findings:
-            self._close_suspicion(context)
-            self._collectors.pop(run, None)
-            return reports.assessment(context, judged, Evidence())
-
+        collector, before = self._collectors.get(run), self._tracker.open_incident(run)
+        collected, is_gathered = (collector.collected, not collector.is_running) if collector else (None, False)
+        assessment = self._assess(context, collected.evidence if collected else Evidence())
         incident = self._tracker.open_incident(run)
-        if incident is None or run not in self._collectors:
-            self._collectors[run] = EvidenceCollector(self._on_evidence, incident)
-        collector = self._collectors[run]
-        collector.follow(deployment, findings[0], status, self._reader.notes(deployment), self._reader.mesh.clients)
-        is_gathered, has_evidence = not collector.is_running, collector.has_evidence_for(findings[0])
-        assessment = reports.assessment(context, judged, collector.evidence)
-        self._record(assessment, snapshot, has_evidence=has_evidence)
+        if not assessment.findings:
+            self._close_suspicion(assessment)
+            self._collectors.pop(run, None)
+            return assessment
+
+        if collector is None or collected is None or incident is None or before is None or incident.id != before.id:
+            # What was gathered for another incident, or for an earlier start, says nothing of this one.
+            resumed = incident if incident and not incident.restarts else None
+            collector = self._collectors[run] = EvidenceCollector(self._on_evidence, resumed)
+            collected, is_gathered = collector.collected, False
+            assessment = self._assess(context, collected.evidence)
+        cause, notes = assessment.findings[0], self._reader.notes(deployment)
+        collector.follow(deployment, cause, assessment.status, notes, self._reader.mesh.clients)
+        self._record(assessment, snapshot, has_evidence=collected.is_for(cause))
         if self._terminator:
+            is_gathered = is_gathered and not collector.is_running
             self._terminator.consider(assessment, has_evidence=is_gathered, neighbours=snapshot.deployments)
         return assessment
 
     def file_unprobed(self, assessment: Assessment, snapshot: Snapshot) -> Assessment:
         deployment = assessment.context.now
-        assessment = replace(assessment, findings=tuple(self._tracker.settle(deployment, assessment.findings)))
+        joined = open_incident.join(self._tracker.remembered(deployment.run), deployment, assessment.findings)
+        findings = tuple(remembered.finding for remembered in joined.findings)
+        assessment = self._tracker.follow(replace(assessment, findings=findings, joined=joined))
         if assessment.findings:
             self._record(assessment, snapshot)
         elif assessment.status is not Status.UNKNOWN:
-            self._tracker.close(deployment.run, "the suspicion cleared")
+            self._close_if_it_serves(assessment)
         return assessment
 
-    def file_replaced(self, snapshot: Snapshot) -> None:
+    def file_replaced(self, snapshot: Snapshot, is_gone: Callable[[str], bool]) -> None:
         """A hang and the restart after it may both have come since the last reading, or while no sidecar ran."""
-        filed = {each.run: self._filed[each.run] for each in snapshot.replaced if each.run in self._filed}
+        filed = {old.run: self._filed[old.run] for old in snapshot.replaced if old.run in self._filed}
         for context in (context for context in self._reader.replaced() if context.now.run not in filed):
             run = context.now.run
             try:
+                self._tracker.hand_over_outage(context.now, is_gone)
                 self._record_unseen_stall(context, snapshot)
-                judged = rules.assess(self._with_incident(context))
-                is_new = judged.findings and not self._tracker.has_closed(run, judged.findings[0])
-                if is_new or self._tracker.open_incident(run):
-                    self._record_from_journals(context, judged, snapshot)
+                findings = rules.assess(context).findings
+                if (findings and not self._tracker.has_covered(run, findings[0])) or self._tracker.open_incident(run):
+                    self._record_from_journals(context, snapshot)
             except Exception as error:
                 self._errors.add(error, "The rules hit an error in a deployment that has ended. Please report this.")
             filed[run] = incident.id if (incident := self._tracker.open_incident(run)) else None
@@ -101,56 +106,77 @@ class IncidentFiler:
         self._filed = filed
 
     def forget(self, assessments: Sequence[Assessment]) -> None:
-        runs = {each.context.now.run for each in assessments}
+        runs = {assessment.context.now.run for assessment in assessments}
         if self._terminator:
             self._terminator.forget_closed(self._tracker.store.in_use)
         self._collectors = {run: collector for run, collector in self._collectors.items() if run in runs}
         self._recorded = {run: gist for run, gist in self._recorded.items() if run in runs}
         self._watched_since = {run: since for run, since in self._watched_since.items() if run in runs}
 
-    def _with_incident(self, context: rules.RuleContext) -> rules.RuleContext:
-        recorded = self._tracker.recorded(context.now.run)
-        return replace(context, recorded=recorded) if recorded.cause else context
+    def _assess(self, context: RuleContext, evidence: Evidence, causes: Sequence[Cause] | None = None) -> Assessment:
+        context = replace(context, incident=self._tracker.remembered(context.now.run), evidence=evidence)
+        return self._tracker.follow(rules.assess(context, causes))
 
-    def _with_incident_id(self, context: rules.RuleContext, judged: rules.Judgement) -> rules.Judgement:
-        return replace(judged, findings=tuple(self._tracker.keep(context.now, judged.carried)))
-
-    def _record_unseen_stall(self, context: rules.RuleContext, snapshot: Snapshot) -> None:
-        """For a deployment that is first seen dead."""
+    def _record_unseen_stall(self, context: RuleContext, snapshot: Snapshot) -> None:
+        """Records the stall, if any, that preceded the end of a deployment that is first seen dead."""
         deployment, run = context.now, context.now.run
-        if run not in self._watched_since and not deployment.is_alive and not self._tracker.open_incident(run):
-            stalls = [each for each in stall_before_the_end(context) if not self._tracker.has_closed(run, each)]
-            self._record_from_journals(context, rules.judge(context, stalls), snapshot)
+        if run not in self._watched_since and not deployment.is_alive and not self._tracker.remembered(run).cause:
+            stalls = [c for c in stall_before_the_end(context) if not self._tracker.has_covered(run, c.finding)]
+            self._record_from_journals(context, snapshot, stalls)
 
-    def _close_suspicion(self, context: rules.RuleContext) -> None:
-        deployment, run = context.now, context.now.run
+    def _close_suspicion(self, assessment: Assessment) -> None:
+        context, deployment, run = assessment.context, assessment.context.now, assessment.context.now.run
         if not deployment.is_alive or context.stopped_at < math.inf:
             self._tracker.close(run, "the deployment has ended")
             return
         # A sidecar that has only just started has yet to sample what a stored suspicion rests on.
         has_sampled = deployment.taken - self._watched_since[run] > context.limits.stall_seconds + _SAMPLING_SECONDS
-        if run in self._collectors or has_sampled or self._tracker.has_moved_on(deployment):
-            self._tracker.close(run, "the suspicion cleared")
+        cause = context.incident.cause
+        if run in self._collectors or has_sampled or cause is None or cause.is_left_behind(deployment):
+            self._close_if_it_serves(assessment)
 
-    def _record_from_journals(self, context: rules.RuleContext, judged: rules.Judgement, snapshot: Snapshot) -> None:
-        deployment, judged = context.now, self._with_incident_id(context, judged)
-        if findings := judged.findings:
+    def _close_if_it_serves(self, assessment: Assessment) -> None:
+        run = assessment.context.now.run
+        incident = self._tracker.open_incident(run)
+        if assessment.state.is_ready:
+            self._tracker.set_down(run, False)
+        self._tracker.close(
+            run, "the deployment serves again" if incident and incident.restarts else "the suspicion cleared"
+        )
+
+    def _record_from_journals(
+        self, context: RuleContext, snapshot: Snapshot, causes: Sequence[Cause] | None = None
+    ) -> None:
+        deployment = context.now
+        if findings := self._assess(context, Evidence(), causes).findings:
             evidence = from_journals(deployment, steps_at_fault(findings[0]) or {}, self._reader.notes(deployment))
             if collector := self._collectors.get(deployment.run):
-                evidence = collector.evidence.over(evidence)
-            self._record(reports.assessment(context, judged, evidence), snapshot)
+                evidence = collector.collected.evidence.over(evidence)
+            self._record(self._assess(context, evidence, causes), snapshot)
 
     def _record(self, assessment: Assessment, snapshot: Snapshot, *, has_evidence: bool = True) -> None:
-        deployment, findings = assessment.context.now, assessment.findings
+        context, deployment = assessment.context, assessment.context.now
         gist = (
             assessment.status,
-            assessment.evidence,
-            assessment.context.canary and assessment.context.canary.result,
+            context.evidence,
+            context.canary and context.canary.result,
             has_evidence,
-            [(each.incident, subject(each), each.culprits, each.known_bug) for each in findings],
+            [(found.incident, found.subject, found.culprits, found.known_bug) for found in assessment.findings],
             [process.name for process in deployment.processes if not process.alive],
         )
         if self._recorded.get(deployment.run) != gist:
             self._recorded[deployment.run] = gist
             diagnosis = reports.diagnosis([assessment], (), snapshot.taken, snapshot.wall_offset)
             self._tracker.record(deployment, diagnosis, has_evidence=has_evidence)
+        if _is_served_by_another(deployment, snapshot) or (assessment.state.is_ready and deployment.is_alive):
+            self._tracker.set_down(deployment.run, False)
+        elif assessment.state.is_down:
+            self._tracker.set_down(deployment.run, True)
+
+
+def _is_served_by_another(ended: Deployment, snapshot: Snapshot) -> bool:
+    """Whether a deployment with another name has taken its place, such as one for another model on the same port."""
+    serving = (other for other in snapshot.deployments if other.is_alive and not other.is_starting)
+    return not ended.is_alive and any(
+        other.name != ended.name and (other.name == ended.replaced_by or other.ports & ended.ports) for other in serving
+    )

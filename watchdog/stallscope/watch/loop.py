@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import BlindSpot, Unseen
+from stallscope.model.diagnosis import Incident
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Deployment, Snapshot
-from stallscope.reports import Assessment
-from stallscope.rules import RuleContext
-from stallscope.rules.earlier import is_proof
+from stallscope.rules import Assessment, RuleContext
 from stallscope.sources.reading import Reading
 from stallscope.watch import retention
 from stallscope.watch.canaries import Canaries
@@ -37,6 +36,7 @@ class View:
     sources_up: Mapping[str, bool] = field(default_factory=lambda: {"py-spy": True, "psutil": True})
     hangs: Mapping[str, int] = field(default_factory=dict)
     terminations: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    down: tuple[Incident, ...] = ()
 
 
 class Loop:
@@ -72,13 +72,21 @@ class Loop:
         self.inbox.deliver()
         contexts = self._reader.next()
         snapshot, attached = self._reader.snapshot, self._attached or ()
-        self._filer.file_replaced(snapshot)
-        self._tracker.close_absent([*snapshot.deployments, *(each.context.now for each in attached)], self._may_hide)
+        in_sight = [*snapshot.deployments, *(assessment.context.now for assessment in attached)]
+        runs = {deployment.run for deployment in in_sight}
+
+        def is_gone(run: str) -> bool:
+            return run not in runs and not self._may_hide(run)
+
+        self._filer.file_replaced(snapshot, is_gone)
+        for deployment in in_sight:
+            self._tracker.hand_over_outage(deployment, is_gone)
+        self._tracker.close_gone({deployment.name for deployment in in_sight}, is_gone)
         probed, problems = [], snapshot.problems
         for context in contexts:
             try:
                 probed.append(self._filer.file(self._with_canary(context), snapshot))
-                self.adopt_sources(probed[-1].evidence.sources_up)
+                self.adopt_sources(probed[-1].context.evidence.sources_up)
             except Exception as error:  # what one deployment's journals or peers say must not hide the others
                 problems += (Unseen.RULES_FAILED.says(f"{context.now.name} cannot be judged. See the sidecar's log."),)
                 self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
@@ -88,7 +96,11 @@ class Loop:
         self._reader.alarmed = frozenset(each.context.now.run for each in probed if self._is_alarming(each))
         opened, hangs = dict(self._tracker.opened), dict(self._tracker.hangs)
         terminations = dict(self._terminator.results) if self._terminator else {}
-        self.view = View(self._reader.latest, assessments, problems, opened, self._sources_up, hangs, terminations)
+        # An outage in journals that another `stallscope run` watches is that sidecar's to report.
+        down = tuple(i for i in self._tracker.down if not in_sight or i.runs[-1] in runs or is_gone(i.runs[-1]))
+        self.view = View(
+            self._reader.latest, assessments, problems, opened, self._sources_up, hangs, terminations, down
+        )
         self._filer.forget(assessments)
         self._remove_expired(probed, snapshot)
 
@@ -132,12 +144,12 @@ class Loop:
         if not self._reader.mesh.has_peers:
             return False
         present = [finding for finding in assessment.findings if not finding.outlived]
-        if any(map(is_proof, assessment.findings)):
+        if any(finding.is_proof for finding in assessment.findings):
             incident = self._tracker.open_incident(assessment.context.now.run)
             changed = max(event.time for event in incident.events) if incident and incident.events else 0.0
             if abs(time.time() - changed) < _SETTLED_SECONDS:
                 return True
-        return not any(map(is_proof, present)) and (bool(present) or is_troubled(assessment.context.now))
+        return not assessment.is_proved and (bool(present) or is_troubled(assessment.context.now))
 
 
 class Inbox:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from stallscope import reports, rules
 from stallscope.evidence.gather import gather, steps_at_fault
 from stallscope.model.diagnosis import Diagnosis
-from stallscope.model.evidence import Evidence
 from stallscope.watch.snapshot_reader import SnapshotReader
 
 _BETWEEN_READINGS_SECONDS = 0.25
@@ -18,11 +17,12 @@ def diagnose(reader: SnapshotReader, *, evidence: bool = True) -> Diagnosis:
     time.sleep(_BETWEEN_READINGS_SECONDS)
     reader.sample_vitals()
     assessments = []
-    for context in (replace(each, is_glance=True) for each in reader.next()):
-        judged, found = rules.assess(context), Evidence()
-        if judged.findings and evidence:
-            found = gather(context.now, steps_at_fault(judged.findings[0]), reader.notes(context.now))
-        assessments.append(reports.assessment(context, judged, found))
+    for context in (replace(each, is_one_shot=True) for each in reader.next()):
+        assessment = rules.assess(context)
+        if assessment.findings and evidence:
+            found = gather(context.now, steps_at_fault(assessment.findings[0]), reader.notes(context.now))
+            assessment = rules.assess(replace(context, evidence=found))
+        assessments.append(assessment)
     snapshot = reader.snapshot
     problems = snapshot.problems or (() if assessments else (reader.no_probe(),))
     return reports.diagnosis(assessments, problems, snapshot.taken, snapshot.wall_offset)

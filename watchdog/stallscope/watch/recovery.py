@@ -17,8 +17,7 @@ from stallscope.incidents.event_log import log_event
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Incident
 from stallscope.model.snapshot import Deployment, Process
-from stallscope.reports import Assessment
-from stallscope.rules.earlier import is_proof
+from stallscope.rules import Assessment
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.vllm import exposure
@@ -104,7 +103,7 @@ class Terminator:
     def _due_for(self, incident: str, assessment: Assessment) -> _Due | None:
         """A proof stays due until the ranks serve again, since another node may end its ranks and leave ours hung."""
         deployment, earlier = assessment.context.now, self._due.get(incident)
-        has_proof = any(is_proof(finding) and not finding.outlived for finding in assessment.findings)
+        has_proof = assessment.is_proved
         hung = assessment.held if has_proof else assessment.confirmed if self._ends_confirmed else ()
         if earlier and (earlier.is_proved != has_proof or not (has_proof or hung)):
             del self._due[incident]

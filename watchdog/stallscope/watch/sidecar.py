@@ -17,7 +17,7 @@ from stallscope.peers.answers import PeerAnswers
 from stallscope.peers.evidence import remote_evidence
 from stallscope.peers.mesh import COMPARE_SECONDS
 from stallscope.probeless.sampling import ATTACH_PAUSE_SECONDS, Attacher
-from stallscope.reports import Assessment
+from stallscope.rules import Assessment
 from stallscope.sources.reading import Reading
 from stallscope.watch import gpus, retention
 from stallscope.watch.canaries import Canaries
@@ -138,6 +138,7 @@ class Sidecar:
         if not self.works:
             text = "The sidecar's last reading is out of date. See its log, and restart it."
             problems = (*problems, Unseen.SIDECAR_STUCK.says(text))
+            assessments = tuple(assessment.out_of_date() for assessment in assessments)
         return reports.diagnosis(assessments, problems, snapshot.taken, snapshot.wall_offset, with_peers=with_peers)
 
     def tally(self) -> Tally:
@@ -148,9 +149,11 @@ class Sidecar:
         by_process = {key: latest[uuid] for key, uuid in _gpu_uuids(view).items() if uuid in latest}
         up |= {name: each.works for name, each in (("webhook", self._webhook), ("bundles", self._archive)) if each}
         up |= {**view.sources_up, **self._gpus.sources_up}
-        since = time.time() - _OUTAGE_SECONDS
-        outages = tuple(each for each in self.incidents.summaries() if (each.stopped_serving or 0) > since)
-        return Tally(view.incidents_opened, up, by_process, view.hangs, view.terminations, outages)
+        now, stored = time.time(), self.incidents.summaries()
+        outages = tuple(i for i in stored if any(at > now - _OUTAGE_SECONDS for at in i.failed_starts.values()))
+        long_ago = now - self._reader.limits.hang_seconds
+        ongoing = tuple(i for i in view.down if i.stopped_serving or (i.down_since or now) <= long_ago)
+        return Tally(view.incidents_opened, up, by_process, view.hangs, view.terminations, outages, ongoing)
 
     def _poll_if_due(self) -> None:
         with self._turn:
@@ -212,7 +215,7 @@ def _gpu_uuids(view: View) -> dict[tuple[str, str], str]:
 def _with_stacks(assessment: Assessment, fresh: Evidence) -> Assessment:
     if assessment.findings:
         fresh = fresh.without_scheduler_outputs()
-    return replace(assessment, evidence=fresh.over(assessment.evidence))
+    return replace(assessment, context=replace(assessment.context, evidence=fresh.over(assessment.context.evidence)))
 
 
 class _EvidenceCache:

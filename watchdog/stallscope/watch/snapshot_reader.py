@@ -14,7 +14,6 @@ from stallscope.peers.mesh import SLOW_PACE_SECONDS, Mesh
 from stallscope.rules import Limits, RuleContext
 from stallscope.rules.context import Arrival
 from stallscope.rules.verdicts import straggler
-from stallscope.rules.waits import is_idle, owes_reply
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.sources.reading import Reading
@@ -31,7 +30,7 @@ class SnapshotReader:
         self.folder = folder
         self.mesh = Mesh(discovery or PeerDiscovery((), None))
         self.latest = Reading()
-        self._limits = limits
+        self.limits = limits
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._vitals: Mapping[str, Vitals] = {}
         # These four belong to whichever thread samples the vitals.
@@ -62,7 +61,7 @@ class SnapshotReader:
         self.latest = Reading(snapshot, local, rings, self.folder.journals(), self.alarmed)
         self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
         return [
-            RuleContext(each, before.get(each.run), self._limits, tuple(self._arrivals[each.run]))
+            RuleContext(each, before.get(each.run), self.limits, tuple(self._arrivals[each.run]))
             for each in self.snapshot.deployments
         ]
 
@@ -80,7 +79,7 @@ class SnapshotReader:
 
     def replaced(self) -> list[RuleContext]:
         """The deployments that the last reading found started again."""
-        return [RuleContext(each, limits=self._limits) for each in self.snapshot.replaced]
+        return [RuleContext(each, limits=self.limits) for each in self.snapshot.replaced]
 
     def sample_vitals(self) -> None:
         self.adopt_vitals(self.vitals_of(self.latest))
@@ -130,7 +129,7 @@ class SnapshotReader:
     def _add_arrivals(self, deployment: Deployment) -> deque[Arrival]:
         arrivals = self._arrivals.get(deployment.run, deque())
         arrivals.extend(straggler.arrivals(deployment))
-        while arrivals and deployment.taken - arrivals[0].taken > 2 * self._limits.stall_seconds:
+        while arrivals and deployment.taken - arrivals[0].taken > 2 * self.limits.stall_seconds:
             arrivals.popleft()
         return arrivals
 
@@ -143,15 +142,15 @@ def is_troubled(deployment: Deployment) -> bool:
 
 
 def _stands_still(deployment: Deployment, seconds: float = _QUIET_SECONDS) -> bool:
+    activities = RuleContext(deployment).activities
+
     def oldest(process: Process) -> float:
-        is_held = process.busy or (process.wait and not is_idle(process, process.wait)) or owes_reply(process)
-        is_held = is_held or process.device_is_behind or process.task_since is not None
         since = (
             process.heartbeat + (_QUIET_SECONDS - seconds),
             process.backlog.starved_since,
             process.backlog.thrashing_since,
             *process.hand_overs.values(),
-            process.progress if is_held else None,
+            None if activities[process.name].since is None else process.progress,
         )
         return min((each for each in since if each), default=deployment.taken)
 

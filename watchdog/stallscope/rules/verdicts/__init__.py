@@ -1,10 +1,12 @@
-"""One file for each verdict. A new one is added to `findings_of` or `suspicions` here."""
+"""One file for each verdict. A new suspicion is added to `SUSPICIONS`, and a new proof to `find`."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from stallscope.model.finding import Finding, Verdict
-from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules import causes, stalls
+from stallscope.rules.context import Cause, Effect, RuleContext
 from stallscope.rules.verdicts import (
     collective_mismatch,
     crossed_groups,
@@ -17,37 +19,46 @@ from stallscope.rules.verdicts import (
     rank_failed,
     rank_stalled,
     request_stalled,
-    stalls,
     startup_stalled,
     step_skew,
     straggler,
 )
 
+SUSPICIONS: tuple[Callable[[RuleContext], Iterable[Cause]], ...] = (
+    frontend_stalled.find,
+    engine_stalled.find,
+    frontend_stalled.find_coordinator,
+    request_stalled.find,
+    straggler.find,
+)
+"""The rules for a deployment that runs and whose ranks do not stand still. The first finding is taken as the cause."""
 
-def findings_of(context: RuleContext) -> list[Finding]:
-    """The cause first, then what followed from it."""
-    divergences = [*collective_mismatch.find(context)]
-    if context.period is None:  # only the probe counts steps
-        divergences += (*step_skew.find(context), *left_out.find(context))
-        divergences = divergences or [*crossed_groups.find(context)]
+
+def find(context: RuleContext) -> list[Cause]:
+    """The cause comes first, then what followed from it."""
+    divergences = [*collective_mismatch.find(context), *step_skew.find(context), *left_out.find(context)]
+    return with_consequences(context, divergences or [*crossed_groups.find(context)])
+
+
+def with_consequences(context: RuleContext, divergences: Sequence[Cause]) -> list[Cause]:
+    """Adds the deadlocks and failures to these divergences, and the suspicions if no proof holds."""
     # A deadlock never causes a divergence, though its last wait may have begun before one was seen.
     latest = max((cause.at for cause in divergences), default=-math.inf)
     deadlocks = [cause._replace(at=max(cause.at, latest)) for cause in deadlock.find(context)]
-    causes = sorted([*divergences, *deadlocks, *rank_failed.find(context)], key=lambda cause: cause.at)
-    findings = [cause.finding for cause in causes]
-    if all(finding.outlived for finding in findings):
-        return [*findings, *(cause.finding for cause in suspicions(context))]
+    found = sorted([*divergences, *deadlocks, *rank_failed.find(context)], key=lambda cause: cause.at)
+    if all(cause.finding.outlived for cause in found):
+        return [*found, *suspicions(context)]
     # Ranks that are out of step stay so, and hang on it sooner or later. Any other fault is over once it is outlived.
-    head = next(finding for finding in findings if not finding.outlived or finding.verdict is Verdict.STEP_SKEW)
-    return [finding if finding is head else _beneath(head, finding) for finding in findings]
+    head = next(c for c in found if not c.finding.outlived or c.finding.verdict is Verdict.STEP_SKEW)
+    return [cause if cause is head else _beneath(head.finding, cause) for cause in found]
 
 
-def _beneath(head: Finding, finding: Finding) -> Finding:
+def _beneath(head: Finding, cause: Cause) -> Cause:
     """A deadlock that follows from a fault has that fault's culprits."""
-    if finding.verdict is not Verdict.DEADLOCK:
-        return finding
-    everyone = dict.fromkeys((*finding.culprits, *finding.waiting))
-    return replace(finding, culprits=head.culprits, waiting=tuple(n for n in everyone if n not in head.culprits))
+    if (finding := cause.finding).verdict is not Verdict.DEADLOCK:
+        return cause
+    waiting = tuple(name for name in dict.fromkeys((*finding.culprits, *finding.waiting)) if name not in head.culprits)
+    return cause._replace(finding=replace(finding, culprits=head.culprits, waiting=waiting))
 
 
 def suspicions(context: RuleContext) -> list[Cause]:
@@ -56,13 +67,26 @@ def suspicions(context: RuleContext) -> list[Cause]:
     stall = stalls.find(context)
     if context.now.is_starting:
         return [cause] if stall and (cause := startup_stalled.explain(context, stall)) else []
-    coordinator = frontend_stalled.of_coordinator(context, stall.waiting if stall else ())
-    if coordinator and frontend_stalled.needs_coordinator(context):  # it explains why the ranks wait
-        return [coordinator]
-    if stall and stall.holders:
-        cause = outside_wait.explain(context, stall) or device_stalled.explain(context, stall)
-        return [cause or rank_stalled.explain(context, stall)]
-    if stall is None and (cause := device_stalled.explain(context, None)):
+    if cause := _standstill(context, stall):
         return [cause]
-    held = [*frontend_stalled.find(context), *engine_stalled.find(context)]
-    return [*held, *([coordinator] if coordinator else []), *request_stalled.find(context), *straggler.find(context)]
+    return [cause for rule in SUSPICIONS for cause in rule(context)]
+
+
+def _standstill(context: RuleContext, stall: stalls.Stall | None) -> Cause | None:
+    """The one reason for which the ranks stand still, if they do."""
+    for coordinator in frontend_stalled.find_coordinator(context, stall.waiting if stall else ()):
+        if coordinator.effect.drains:
+            return coordinator
+    if stall is None:
+        return device_stalled.explain(context, None)
+    if not stall.holders:
+        return None
+    cause = outside_wait.explain(context, stall) or device_stalled.explain(context, stall)
+    return cause or rank_stalled.explain(context, stall)
+
+
+def effect_of_remembered(context: RuleContext, finding: Finding) -> Effect:
+    """The effect of a finding that the open incident holds, and that this reading no longer shows."""
+    if not finding.is_proof:
+        return Effect(drains=False)
+    return (rank_failed.effect if finding.verdict is Verdict.RANK_FAILED else causes.effect_of_proof)(context, finding)

@@ -48,7 +48,7 @@ def find(context: RuleContext) -> Iterator[Cause]:
 
 
 def _stands_still(context: RuleContext, process: Process) -> bool:
-    is_held = process.alive and process.steady and not process.is_stopped and (process.busy or process.device_is_behind)
+    is_held = process.alive and process.steady and not process.is_stopped and context.activities[process.name].has_step
     return is_held and context.quiet_for(process) >= _STILL_SECONDS
 
 
@@ -90,7 +90,7 @@ def _cause(context: RuleContext, fork: tuple[_Issued, _Issued]) -> Cause:
         words.append(f"{process.name} issued {kind} {operation.number} of group {side.name}")
     blamed, divergence = min(found, key=lambda each: len(each[0]))
     summary = f"{' where '.join(words)}, and each waits for the other."
-    return causes.cause(
+    return causes.proof(
         context,
         Verdict.COLLECTIVE_MISMATCH,
         at=max(each.operation.entered for each in fork),

@@ -41,8 +41,6 @@ def _is_held(context: RuleContext, name: str) -> bool:
         return False
     if not process.alive:
         return context.graph.ended_at < math.inf  # the journal of a dead process no longer changes
-    if process.observed:
-        return True  # whether the stacks are enough is for `probeless.supported` to say
     if process.seen is not None:
         return process.seen - wait.since >= _LEAST_WAIT_SECONDS
     earlier = context.before.by_name.get(name) if context.before else None
@@ -59,7 +57,7 @@ def _deadlock(context: RuleContext, cycle: list[str]) -> Cause:
     ]
     summary = f"A cycle of waits: {'; '.join(told[:_MAX_TOLD])}{'; and so on' if len(told) > _MAX_TOLD else ''}."
     blamed, divergence = _blame(context, cycle)
-    return causes.cause(
+    return causes.proof(
         context,
         Verdict.DEADLOCK,
         at=max(waits[name].since for name in cycle),

@@ -4,7 +4,7 @@ from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Process
 from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
-from stallscope.rules.verdicts.stalls import Stall
+from stallscope.rules.stalls import Stall
 
 
 def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
@@ -18,7 +18,10 @@ def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
         f"not finished the work issued {context.age(since):.0f} s ago, and no rank in sight lags."
     )
     waiting = stall.waiting if stall else ()
-    return causes.cause(context, Verdict.DEVICE_STALLED, at=since, summary=summary, blamed=names, waiting=waiting)
+    effect = causes.effect_of_stall(context, stuck)
+    return causes.suspicion(
+        context, Verdict.DEVICE_STALLED, effect, at=since, summary=summary, blamed=names, waiting=waiting
+    )
 
 
 def _is_stuck(context: RuleContext, process: Process) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Process
-from stallscope.rules import causes, hand_overs, messages
+from stallscope.rules import causes, messages, stalls
 from stallscope.rules.context import Cause, RuleContext
 
 _THREADS = {"receive": "its input thread is stuck or has ended", "send": "its output thread is stuck or has ended"}
@@ -18,38 +18,42 @@ class Stuck(NamedTuple):
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
-    stuck = [(found, engine) for engine in context.now.core if (found := stuck_in(context, engine))]
+    stuck = [(found, engine) for engine in context.now.core if (found := _stuck_in(context, engine))]
     if stuck:
         first, blamed = min(found for found, _ in stuck), [engine.name for _, engine in stuck]
-        yield causes.cause(context, Verdict.ENGINE_STALLED, at=first.since, summary=first.summary, blamed=blamed)
+        latest = max(found.since for found, _ in stuck)
+        effect = causes.effect_of_stall(context, [engine for _, engine in stuck], latest, canary="request")
+        yield causes.suspicion(
+            context, Verdict.ENGINE_STALLED, effect, at=first.since, summary=first.summary, blamed=blamed
+        )
 
 
-def stuck_in(context: RuleContext, engine: Process) -> Stuck | None:
+def _stuck_in(context: RuleContext, engine: Process) -> Stuck | None:
     if not engine.is_engine or not engine.alive or engine.is_stopped:
         return None
     return (
-        _held(context, engine, hand_overs.first_held(context, engine, _THREADS))
+        _held(context, engine, stalls.held_hand_over(context, engine, _THREADS))
         or _starved(context, engine)
         or _thrashing(context, engine)
         or _held(context, engine, _loop_held(context, engine))
     )
 
 
-def _held(context: RuleContext, engine: Process, held: hand_overs.Held | None) -> Stuck | None:
+def _held(context: RuleContext, engine: Process, held: stalls.Held | None) -> Stuck | None:
     if held is None:
         return None
     return Stuck(held.since, f"{engine.name} has held requests up for {context.age(held.since):.0f} s: {held.what}.")
 
 
-def _loop_held(context: RuleContext, engine: Process) -> hand_overs.Held | None:
+def _loop_held(context: RuleContext, engine: Process) -> stalls.Held | None:
     """New requests wait through a long step as a matter of course, so all of the replica must be at rest."""
-    held = hand_overs.first_held(context, engine, _LOOP) or hand_overs.silent(context, engine)
+    held = stalls.held_hand_over(context, engine, _LOOP) or stalls.frozen(context, engine)
     if held is None:
         return None
     replica = [process for process in context.now.core if process.identity.replica == engine.identity.replica]
     is_at_rest = all(
         process.phase == "serving"
-        and not (process.busy or process.device_is_behind or process.task_since)
+        and not (context.activities[process.name].has_step or process.task_since)
         and context.quiet_for(process) >= context.limits.stall_seconds
         for process in replica
     )
@@ -68,7 +72,7 @@ def _thrashing(context: RuleContext, engine: Process) -> Stuck | None:
 
 
 def _starved(context: RuleContext, engine: Process) -> Stuck | None:
-    if (since := starved_since(context, engine)) is None:
+    if (since := _starved_since(context, engine)) is None:
         return None
     backlog = engine.backlog
     summary = (
@@ -80,7 +84,7 @@ def _starved(context: RuleContext, engine: Process) -> Stuck | None:
     return Stuck(since, summary)
 
 
-def starved_since(context: RuleContext, engine: Process) -> float | None:
+def _starved_since(context: RuleContext, engine: Process) -> float | None:
     since = engine.backlog.starved_since
     if since is None or not engine.alive or engine.is_stopped or "scheduler" in engine.blind:
         return None
@@ -101,5 +105,5 @@ def starved_since(context: RuleContext, engine: Process) -> float | None:
 def _is_in_real_step(context: RuleContext, worker: Process) -> bool:
     """Whether the worker is still at a real step. Empty and dummy steps go on around a starving scheduler."""
     step = worker.steps[-1] if worker.steps else None
-    is_working = worker.busy or context.age(worker.progress) < context.limits.stall_seconds
+    is_working = context.activities[worker.name].has_step or context.age(worker.progress) < context.limits.stall_seconds
     return step is not None and step.kind == "real" and not step.empty_steps and is_working

@@ -19,7 +19,7 @@ def find(context: RuleContext) -> Iterator[Cause]:
     for key, members in context.now.groups.items():
         name, difference = members[0].side.name, context.differences.get(key)
         # After a skew of steps the numbers no longer pair the right steps. After a mismatch in form they still do.
-        is_paired = difference is None or (key in context.outlived and difference.in_form and name == "tp")
+        is_paired = difference is None or (key in context.outlived and difference.operations_differ and name == "tp")
         if is_paired and is_lockstep(name) and (cause := _in_group(context, comparable(members))):
             yield cause
 
@@ -45,7 +45,7 @@ def _in_group(context: RuleContext, members: tuple[Member, ...]) -> Cause | None
         f"{leader.process.name} issued {messages.kind(issued.call.kind)} {number} of group {divergence.group}, "
         f"and {messages.names(left)} {'went back to the engine' if ended else 'began the next step'} without it."
     )
-    return causes.cause(
+    return causes.proof(
         context,
         Verdict.COLLECTIVE_MISMATCH if ended else Verdict.STEP_SKEW,
         at=at,

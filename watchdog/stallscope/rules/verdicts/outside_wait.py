@@ -1,13 +1,13 @@
 """The ranks wait for a process that is no part of vLLM, such as a trainer. It has no culprit."""
 
 from stallscope.model.finding import Verdict
-from stallscope.rules import causes, messages, outsiders
+from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
-from stallscope.rules.verdicts.stalls import Stall
+from stallscope.rules.stalls import Stall
 
 
 def explain(context: RuleContext, stall: Stall) -> Cause | None:
-    if not all(outsiders.awaits_outsider(context, process) for process in stall.holders):
+    if not all(context.activities[process.name].awaits_outsider for process in stall.holders):
         return None
     names, first = [process.name for process in stall.holders], stall.holders[0]
     where = f" {messages.waiting_place(first, first.wait)}" if first.wait else ""
@@ -16,5 +16,7 @@ def explain(context: RuleContext, stall: Stall) -> Cause | None:
         f"{messages.names(names)} {messages.agree(names, 'has', 'have')} waited {context.quiet_for(first):.0f} s"
         f"{where}{during} for a process that is no part of this vLLM, such as a trainer."
     )
-    waiting = (*stall.waiting, *names)
-    return causes.cause(context, Verdict.OUTSIDE_WAIT, at=stall.since, summary=summary, blamed=(), waiting=waiting)
+    waiting, effect = (*stall.waiting, *names), causes.effect_of_stall(context, ())
+    return causes.suspicion(
+        context, Verdict.OUTSIDE_WAIT, effect, at=stall.since, summary=summary, blamed=(), waiting=waiting
+    )

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from stallscope.model.finding import Verdict
+from stallscope.model.finding import Finding, Verdict
 from stallscope.model.links import linked_to
 from stallscope.model.snapshot import Mark, Process
 from stallscope.rules import causes, coverage, messages, outlived, stops
-from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.context import Cause, Effect, RuleContext
 
 _BEAT_SECONDS = 0.3
 
@@ -16,10 +16,8 @@ def find(context: RuleContext) -> Iterator[Cause]:
     processes = context.now.processes
     if not context.now.core or all(process.alive and not process.marks for process in processes):
         return
-    if any("stops" in process.blind for process in processes):
+    if any("stops" in process.blind for process in processes) or context.may_lack_a_stop:
         return
-    if context.period is None and not context.now.is_alive and coverage.lacks_journals(context.now):
-        return  # the mark of a deliberate stop may have been in a journal that is gone
     vanished = [process for process in processes if _vanished(context, process)]
     failures = sorted(
         ((mark, process) for process in context.now.core if (mark := _own_failure(context, process))),
@@ -37,11 +35,25 @@ def find(context: RuleContext) -> Iterator[Cause]:
         if context.age(last_seen) < _BEAT_SECONDS and any(map(_may_be_ending_actor, processes)):
             return
         is_core = any(process.is_worker or process.is_engine for process in vanished)
-        yield _death(context, vanished).outlived_if(not is_core and outlived.failure(context.now.core, last_seen))
+        yield _death(
+            context, vanished, not is_core and outlived.failure(context.now.core, last_seen, context.activities)
+        )
     elif failures:
         mark, process = failures[0]
-        served_on = process.alive and outlived.failure(linked_to(context.now, [process.name]), mark.at)
-        yield _failure(context, failures).outlived_if(served_on)
+        served_on = process.alive and outlived.failure(
+            linked_to(context.now, [process.name]), mark.at, context.activities
+        )
+        yield _failure(context, failures, served_on)
+
+
+def effect(context: RuleContext, finding: Finding) -> Effect:
+    dead = [process for process in context.now.processes if not process.alive]
+    if context.now.was_terminated:  # what our own kill ended did not crash
+        dead = [p for p in dead if p.name in finding.culprits and not any(mark.by_sidecar for mark in p.marks)]
+    if not dead:
+        return causes.effect_of_proof(context, finding)
+    # After a death vLLM shuts down by itself, and is given the time to.
+    return causes.effect_of_proof(context, finding, context.limits.stall_seconds)._replace(has_crashed=True)
 
 
 def _may_be_ending_actor(process: Process) -> bool:
@@ -82,22 +94,24 @@ def _own_failure(context: RuleContext, process: Process) -> Mark | None:
     return first if is_settled and not process.alive else None
 
 
-def _death(context: RuleContext, vanished: list[Process]) -> Cause:
+def _death(context: RuleContext, vanished: list[Process], is_outlived: bool) -> Cause:
     names = [process.name for process in vanished]
     first = vanished[0]
     where = f"after opening step {first.steps[-1].serial}" if first.steps else f"while {first.phase}"
     when = f" {where}" if len(names) == 1 and first.is_worker else ""
-    return causes.cause(
+    return causes.proof(
         context,
         Verdict.RANK_FAILED,
         at=math.inf,  # a death causes no divergence, while gloo aborts on one
         summary=f"{messages.names(names)} died{when}, with no exception and no stop signal: killed, or a native crash.",
         blamed=names,
         waiting=_waiting(context),
+        outlived=is_outlived,
+        effect=effect,
     )
 
 
-def _failure(context: RuleContext, failures: list[tuple[Mark, Process]]) -> Cause:
+def _failure(context: RuleContext, failures: list[tuple[Mark, Process]], is_outlived: bool) -> Cause:
     mark, process = failures[0]
     blamed = [
         other.name
@@ -118,8 +132,15 @@ def _failure(context: RuleContext, failures: list[tuple[Mark, Process]]) -> Caus
         blamed = [process.name]
         how = "on a signal that no other process got" if mark.cause == "signal" else "though nobody had asked it to"
         summary = f"{process.name} exited {how}."
-    return causes.cause(
-        context, Verdict.RANK_FAILED, at=mark.at, summary=summary, blamed=blamed, waiting=_waiting(context)
+    return causes.proof(
+        context,
+        Verdict.RANK_FAILED,
+        at=mark.at,
+        summary=summary,
+        blamed=blamed,
+        waiting=_waiting(context),
+        outlived=is_outlived,
+        effect=effect,
     )
 
 

@@ -2,25 +2,27 @@
 
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import WaitKind
-from stallscope.rules import causes, messages, outsiders
-from stallscope.rules.context import Cause, RuleContext
-from stallscope.rules.verdicts.stalls import Stall
+from stallscope.rules import causes, messages
+from stallscope.rules.context import Cause, Effect, RuleContext
+from stallscope.rules.stalls import Stall
 
 
 def explain(context: RuleContext, stall: Stall) -> Cause:
-    seen = [process for process in stall.holders if not outsiders.awaits_unseen_worker(context, process)]
+    seen = [process for process in stall.holders if not context.activities[process.name].awaits_unseen_worker]
     if not seen:
         return _out_of_sight(context, stall)
-    at_fault = [process for process in seen if not outsiders.awaits_outsider(context, process)] or seen
+    at_fault = [process for process in seen if not context.activities[process.name].awaits_outsider] or seen
     holders, first, seconds = [process.name for process in at_fault], at_fault[0], context.age(stall.since)
     who = f"{messages.names(holders)} {messages.agree(holders, 'has', 'have')}"
-    summary = f"{who} made no progress for {seconds:.0f} s; {first.name} {messages.activity(first)}."
+    doing = messages.doing(first, context.activities[first.name])
+    summary = f"{who} made no progress for {seconds:.0f} s; {first.name} {doing}."
     if first.wait and first.wait.kind is WaitKind.COLLECTIVE and not first.is_stopped:
         summary += " No member in sight has yet to enter it, so look at the network and at the ranks on other nodes."
     if waiting := [name for name in stall.waiting if name not in holders]:
         summary += f" {messages.names(waiting)} {messages.agree(waiting, 'waits', 'wait')}."
-    return causes.cause(
-        context, Verdict.RANK_STALLED, at=stall.since, summary=summary, blamed=holders, waiting=stall.waiting
+    effect = causes.effect_of_stall(context, at_fault)
+    return causes.suspicion(
+        context, Verdict.RANK_STALLED, effect, at=stall.since, summary=summary, blamed=holders, waiting=stall.waiting
     )
 
 
@@ -30,6 +32,7 @@ def _out_of_sight(context: RuleContext, stall: Stall) -> Cause:
         f"{messages.names(engines)} {messages.agree(engines, 'has', 'have')} waited {context.age(stall.since):.0f} s "
         f"for a worker that is not in sight. {messages.how_to_see_workers(stall.holders[0])}"
     )
-    return causes.cause(
-        context, Verdict.RANK_STALLED, at=stall.since, summary=summary, blamed=(), waiting=stall.waiting
+    effect = Effect(drains=True, canary="forward")  # never a hang, since that worker may be hard at work
+    return causes.suspicion(
+        context, Verdict.RANK_STALLED, effect, at=stall.since, summary=summary, blamed=(), waiting=stall.waiting
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Process, StalledRequest
 from stallscope.rules import causes, messages
-from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.context import Cause, Effect, RuleContext
 
 _MAX_LISTED = 32
 # One or two lost requests on a quiet server say nothing about the next.
@@ -24,17 +24,20 @@ def find(context: RuleContext) -> Iterator[Cause]:
         summary += f", and the KV connector is {first.kv_connector}"
     if len(found) > 1:
         summary += f". {messages.count(len(found) - 1, 'other request stands', 'other requests stand')} still too"
-    cause = causes.cause(
+    engines = {engine.name: engine for _, engine in found}
+    hangs = any(_loses_every_request(context, engine) for engine in engines.values())
+    cause = causes.suspicion(
         context,
         Verdict.REQUEST_STALLED,
+        Effect(drains=hangs, hangs=hangs, canary="request"),
         at=context.now.taken - first.still_seconds,
         summary=f"{summary}.",
-        blamed=[engine.name for _, engine in found],
+        blamed=engines,
     )
     yield cause._replace(finding=replace(cause.finding, requests=tuple(each for each, _ in found[:_MAX_LISTED])))
 
 
-def loses_every_request(context: RuleContext, engine: Process) -> bool:
+def _loses_every_request(context: RuleContext, engine: Process) -> bool:
     """Whether several requests have come since its last token, and have all stood still for as long as a hang."""
     if (since := engine.backlog.starved_since) is None:
         return False

@@ -1,14 +1,14 @@
 """Before serving, ranks wait and no process shows progress."""
 
 from stallscope.model.finding import Verdict
-from stallscope.rules import causes, messages, outsiders
+from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
-from stallscope.rules.verdicts.stalls import Stall
+from stallscope.rules.stalls import Stall
 
 
 def explain(context: RuleContext, stall: Stall) -> Cause | None:
     """Loading may take 40 minutes, so a wait alone says nothing: every process must have been seen doing nothing."""
-    if all(outsiders.awaits_unseen_worker(context, process) for process in stall.holders):
+    if all(context.activities[process.name].awaits_unseen_worker for process in stall.holders):
         return None
     signs = [
         max(p.progress, p.vitals.last_work) if p.vitals else context.now.taken for p in context.now.core if p.alive
@@ -17,12 +17,12 @@ def explain(context: RuleContext, stall: Stall) -> Cause | None:
         return None
     absent = [process for process in stall.holders if process.wait is None or process.is_stopped]
     first = (absent or stall.holders)[0]
-    summary = (
-        f"Start-up has shown no progress for {context.age(max(signs)):.0f} s; {first.name} {messages.activity(first)}."
-    )
+    doing = messages.doing(first, context.activities[first.name])
+    summary = f"Start-up has shown no progress for {context.age(max(signs)):.0f} s; {first.name} {doing}."
     if not absent:
         summary += " The rank that it waits for is not in sight."
     blamed = [process.name for process in absent]
-    return causes.cause(
-        context, Verdict.STARTUP_STALLED, at=stall.since, summary=summary, blamed=blamed, waiting=stall.waiting
+    effect = causes.effect_of_stall(context, absent)
+    return causes.suspicion(
+        context, Verdict.STARTUP_STALLED, effect, at=stall.since, summary=summary, blamed=blamed, waiting=stall.waiting
     )

@@ -13,13 +13,9 @@ from stallscope.rules.verdicts import collective_mismatch
 
 def find(context: RuleContext) -> Iterator[Cause]:
     for key, difference in context.differences.items():
-        if not difference.in_form:
-            cause = (
-                _opening(context, difference)
-                if difference.located
-                else collective_mismatch.out_of_sight(context, difference)
-            )
-            yield cause.outlived_if(key in context.outlived)
+        if not difference.operations_differ:
+            explain = _opening if difference.located else collective_mismatch.out_of_sight
+            yield explain(context, difference, key in context.outlived)
     for members in context.now.groups.values():
         if members[0].side.name == ENGINE_GROUP and (engines := comparable(members)):
             latest = max(engine.side.issued for engine in engines)
@@ -28,13 +24,13 @@ def find(context: RuleContext) -> Iterator[Cause]:
                 yield skew
 
 
-def _opening(context: RuleContext, difference: Difference) -> Cause:
+def _opening(context: RuleContext, difference: Difference, is_outlived: bool) -> Cause:
     blamed, divergence = causes.divergence_of(difference.members, difference.number, difference.operations)
     sides = sorted(divergence.sides, key=lambda side: not side.opens_step)
     spec_tokens = context.now.identity.config.get("spec_tokens")
     places = " while ".join(messages.place_in_step(side, spec_tokens) for side in sides)
     summary = f"At {messages.kind(sides[0].kind or '')} {difference.number} of group {divergence.group}, {places}."
-    return causes.cause(
+    return causes.proof(
         context,
         Verdict.STEP_SKEW,
         at=difference.at,
@@ -42,6 +38,7 @@ def _opening(context: RuleContext, difference: Difference) -> Cause:
         blamed=blamed,
         waiting=(member.process.name for member in difference.members),
         divergence=divergence,
+        outlived=is_outlived,
     )
 
 
@@ -74,7 +71,7 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
     ahead = [count.worker for count in counts if count.steps == most]
     # An engine should run exactly one step in each round.
     miscounted = [count.worker for count in counts if count.final and count.steps != count.rounds]
-    return causes.cause(
+    return causes.proof(
         context,
         Verdict.STEP_SKEW,
         at=min(entered),
@@ -84,7 +81,8 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
         ),
         blamed=miscounted or ahead,
         waiting=(count.worker for count in counts),
-    ).outlived_if(_have_met(engines, number) and not _blocks(context, engines, ahead, behind))
+        outlived=_have_met(engines, number) and not _blocks(context, engines, ahead, behind),
+    )
 
 
 def _steps_meet(context: RuleContext) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Deployment
 from stallscope.rules import causes
-from stallscope.rules.context import Arrival, Cause, RuleContext
+from stallscope.rules.context import Arrival, Cause, Effect, RuleContext
 
 _LEAST_DELAY_SECONDS = 0.01
 _LEAST_OPERATIONS = 10
@@ -53,6 +53,12 @@ def find(context: RuleContext) -> Iterator[Cause]:
                 f"waiting for {name}, at {len(numbers)} different operations."
             )
             waiting = (member.process.name for member in context.now.groups[key])
-            yield causes.cause(
-                context, Verdict.STRAGGLER, at=seen[0].taken, summary=summary, blamed=[name], waiting=waiting
+            yield causes.suspicion(
+                context,
+                Verdict.STRAGGLER,
+                Effect(drains=False),
+                at=seen[0].taken,
+                summary=summary,
+                blamed=[name],
+                waiting=waiting,
             )

@@ -1,14 +1,19 @@
-"""Logs and stacks prove less than journals. This narrows the rules' findings to what they do support."""
+"""Assesses a vLLM without the probe. Logs and stacks prove less than journals, so the rules' findings are narrowed."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.finding import Confidence, Finding, Verdict, in_order
+from stallscope.model.finding import Confidence, Finding, Status, Verdict, in_order
 from stallscope.model.observed import Observed, ObservedPeriod
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED
-from stallscope.rules import causes, messages
-from stallscope.rules.context import RuleContext
+from stallscope.rules import RuleContext, State, causes, messages, verdicts
+from stallscope.rules.activity import Activity
+from stallscope.rules.context import Effect
+from stallscope.rules.verdicts import collective_mismatch
+from stallscope.vllm import known_bugs
 
 UNNAMED_GROUP = "unnamed"
 """A group whose operations have numbers, and whose name the log does not give."""
@@ -22,7 +27,49 @@ _LONG_START_SECONDS = 180
 _MAX_TOLD = 5
 
 
-def supported(context: RuleContext, findings: Sequence[Finding]) -> list[Finding]:
+@dataclass(frozen=True)
+class ObservedContext(RuleContext):
+    period: ObservedPeriod = ObservedPeriod()  # noqa: RUF009
+
+    @cached_property
+    def activities(self) -> Mapping[str, Activity]:
+        """A stack does not show whether a process is at work, nor whom it waits for outside of vLLM."""
+        unknown = {"is_at_work": False, "awaits_outsider": False, "awaits_unseen_worker": False}
+        return {name: activity._replace(**unknown) for name, activity in super().activities.items()}  # type: ignore[arg-type]
+
+    @cached_property
+    def may_lack_a_stop(self) -> bool:
+        return False
+
+
+def assess(context: ObservedContext) -> tuple[list[Finding], State, Unseen | None]:
+    """The cause if there is one, the state, and the reason if the status is `unknown`."""
+    found = verdicts.with_consequences(context, [*collective_mismatch.find(context)])
+    findings, period = _supported(context, [cause.finding for cause in found]), context.period
+    if findings and period.needs_second_round:
+        return [], State(Status.UNKNOWN, is_ready=True), Unseen.UNCONFIRMED
+    if not findings:
+        if doubt := _doubt(context):
+            return [], State(Status.UNKNOWN, is_ready=True), doubt
+        is_starting = bool(period.sampled_seconds) and any(p.phase == "loading" for p in context.now.core)
+        return [], State(Status.STARTING if is_starting else Status.HEALTHY, is_ready=not is_starting), None
+    has_died = any(p.observed and p.observed.ending in ("died", "sizes_differ") for p in context.now.core)
+    if has_died or (period.has_exited and findings[0].verdict is Verdict.RANK_FAILED):
+        status = Status.CRASHED
+    else:
+        status = Status.HUNG if _still_seconds(context) >= context.limits.hang_seconds else Status.DEGRADED
+    return known_bugs.name(context.now, findings), State(status, is_ready=False, is_down=True), None
+
+
+def _still_seconds(context: ObservedContext) -> float:
+    """Files do not say for how long, but people collect them of a server that they have given up on."""
+    period = context.period
+    if period.unchanged_seconds is not None:
+        return period.unchanged_seconds
+    return max(period.sampled_seconds, context.limits.stall_seconds) if period.sampled_seconds else math.inf
+
+
+def _supported(context: ObservedContext, findings: Sequence[Finding]) -> list[Finding]:
     """The cause alone, if there is one."""
     period, observed = _inputs(context)
     cause = next((each for each in findings if _is_supported(each, context, period, observed)), None)
@@ -31,7 +78,7 @@ def supported(context: RuleContext, findings: Sequence[Finding]) -> list[Finding
     if aborted and not (cause and cause.verdict in (Verdict.COLLECTIVE_MISMATCH, Verdict.RANK_FAILED)):
         who = messages.names(name for name in aborted if not name.startswith("process")) or "a process"
         summary = f"gloo ended {who} because a peer's operation had another size. Either may be at fault."
-        cause = causes.cause(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
+        cause = causes.proof(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
     return [_as_observed(cause, period, observed)] if cause else _without_culprit(context, period, observed)
 
 
@@ -52,12 +99,14 @@ def _without_culprit(context: RuleContext, period: ObservedPeriod, observed: dic
     else:
         return []
     verdict = Verdict.STARTUP_STALLED if period.has_start and not period.has_served else Verdict.RANK_STALLED
-    finding = causes.cause(context, verdict, at=UNTIMED, summary=summary, blamed=(), waiting=ranks or engines).finding
+    finding = causes.suspicion(
+        context, verdict, Effect(drains=True), at=UNTIMED, summary=summary, blamed=(), waiting=ranks or engines
+    ).finding
     advice = "Restart the deployment. To find the rank next time, take stacks while it hangs."
-    return [replace(finding, since=None, confidence=Confidence.SUSPECTED, advice=advice)]
+    return [replace(finding, advice=advice)]
 
 
-def doubt(context: RuleContext) -> Unseen | None:
+def _doubt(context: ObservedContext) -> Unseen | None:
     """With no finding: why the deployment still cannot be called healthy."""
     period, by_name = _inputs(context)
     observed = by_name.values()
@@ -81,8 +130,7 @@ def doubt(context: RuleContext) -> Unseen | None:
     return Unseen.COLLECTIVES_AGREE if any(each.numbered_groups for each in observed) else Unseen.NO_SIGN
 
 
-def _inputs(context: RuleContext) -> tuple[ObservedPeriod, dict[str, Observed]]:
-    assert context.period is not None
+def _inputs(context: ObservedContext) -> tuple[ObservedPeriod, dict[str, Observed]]:
     return context.period, {process.name: process.observed for process in context.now.core if process.observed}
 
 
@@ -155,11 +203,11 @@ def _as_observed(finding: Finding, period: ObservedPeriod, observed: dict[str, O
             replace(side, step=None, operation=side.kind and messages.kind(side.kind)) for side in divergence.sides
         )
         divergence = replace(divergence, number=UNNUMBERED, sides=tuple(sides))
-    summary = whereabouts((name, observed[name].activity) for name in (*finding.culprits, *finding.waiting))
+    summary = activities_in_words((name, observed[name].activity) for name in (*finding.culprits, *finding.waiting))
     return replace(finding, summary=summary, divergence=divergence)
 
 
-def whereabouts(activities: Iterable[tuple[str, str]]) -> str:
+def activities_in_words(activities: Iterable[tuple[str, str]]) -> str:
     """Takes each process's name and activity."""
     alike: dict[str, list[str]] = {}
     for name, activity in activities:

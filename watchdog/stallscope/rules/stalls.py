@@ -1,18 +1,18 @@
 """What the suspicions share: who has been kept waiting, and by whom."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from stallscope.model.snapshot import Process
-from stallscope.rules import occupied, outsiders
+from stallscope.rules.activity import Doing
 from stallscope.rules.context import RuleContext
-from stallscope.rules.waits import owes_reply
 
 
 class Stall(NamedTuple):
     since: float
     holders: tuple[Process, ...]
-    """Those that wait for nobody. There are none if all of those are seen at work."""
+    """The processes that wait for nobody. There are none if all of those are seen at work."""
     waiting: tuple[str, ...]
 
 
@@ -36,7 +36,7 @@ def find(context: RuleContext) -> Stall | None:
     quiet = [p for p in context.now.core if p.name in sinks and (p.is_stopped or context.quiet_for(p) >= limit)]
     if not quiet:
         return None
-    quiet = [process for process in quiet if not occupied.is_at_work(context, process)]
+    quiet = [process for process in quiet if not context.activities[process.name].is_at_work]
     # One that waits in an operation that all have begun is held up by the transport, or by a peer that is frozen in it.
     holders = (
         [process for process in quiet if process.is_stopped]
@@ -51,10 +51,33 @@ def _stuck_since(context: RuleContext, process: Process) -> float | None:
         return None
     if process.is_stopped:
         return process.heartbeat
-    if occupied.is_with_its_script(context, process) and not outsiders.waits_among_vllm(process):
+    activity = context.activities[process.name]
+    if activity.doing in (Doing.WAITING, Doing.REPLYING):
+        return activity.since
+    if activity.doing is Doing.IN_SCRIPT or process.wait or context.now.is_starting:
         return None
-    if process.wait is not None and not (context.graph.is_idle(process) and not owes_reply(process)):
-        return process.wait.since
-    is_working = process.busy or process.device_is_behind or process.task_since is not None
-    is_working = is_working or outsiders.awaits_unseen_worker(context, process)
-    return process.progress if is_working and process.wait is None and not context.now.is_starting else None
+    return process.progress if activity.awaits_unseen_worker else activity.since
+
+
+class Held(NamedTuple):
+    """A place on a request's way, outside the steps, at which it is held up."""
+
+    since: float
+    what: str
+
+
+def held_hand_over(context: RuleContext, process: Process, described: Mapping[str, str]) -> Held | None:
+    """The first of these hand-overs that the process's probe has seen held for as long as a stall."""
+    found = (Held(since, what) for name, what in described.items() if (since := process.held_since(name)))
+    return next((held for held in found if process.heartbeat - held.since >= context.limits.stall_seconds), None)
+
+
+def frozen(context: RuleContext, process: Process) -> Held | None:
+    """The probe's helper thread has not run, so no other Python thread of that process takes turns either.
+
+    It counts only once its vitals have been sampled, since all look frozen in the first reading after a paused machine.
+    """
+    seconds = (process.seen or context.now.taken) - process.heartbeat
+    if not process.hand_overs or process.vitals is None or seconds < context.limits.stall_seconds:
+        return None
+    return Held(process.heartbeat, "it is frozen, or one of its threads holds the GIL")

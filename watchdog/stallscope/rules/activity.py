@@ -1,0 +1,164 @@
+"""What each process is doing, worked out once for each reading. Rules ask this, and not a process's own counters."""
+
+import enum
+import math
+from typing import NamedTuple
+
+from stallscope.model.snapshot import Deployment, Membership, Occupation, Process, Wait, WaitKind
+
+_BRIEF_RPC_SECONDS = 0.5
+_PHASE_OF_RPC = {"sleep": "sleeping", "wake_up": "waking"}
+
+
+class Doing(enum.Enum):
+    """For a process that is dead or stopped, this is what it was doing last."""
+
+    IDLE = enum.auto()
+    """It has no work, or waits to be given some."""
+    WAITING = enum.auto()
+    """It waits for a peer."""
+    REPLYING = enum.auto()
+    """A worker is back at its queue, and another of its threads has yet to send the last step's reply."""
+    IN_STEP = enum.auto()
+    ON_DEVICE = enum.auto()
+    """The host has left the step, and the GPU has not finished it."""
+    IN_RPC = enum.auto()
+    """It runs an RPC that is no part of a step, such as a weight update."""
+    IN_SCRIPT = enum.auto()
+    """An engine in a script's own process is between two of that script's calls."""
+
+
+class Activity(NamedTuple):
+    doing: Doing
+    since: float | None
+    """When its wait began or its unfinished work last advanced. None if it has neither."""
+    has_step: bool
+    """It has a step unfinished, on the host or on the GPU. That is also so while it waits inside the step."""
+    last_work: float
+    """The last progress, or the last use of the CPU where that is a sign of work."""
+    is_at_work: bool = False
+    """It keeps others waiting for a good reason: it compiles, or it computes in an RPC or in its script."""
+    awaits_outsider: bool = False
+    """It waits for a process that is no part of vLLM, such as a trainer."""
+    awaits_unseen_worker: bool = False
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.doing in (Doing.IDLE, Doing.IN_SCRIPT) and not self.has_step
+
+
+def of(
+    process: Process, now: Deployment, before: Deployment | None, stall_seconds: float, *, is_one_shot: bool
+) -> Activity:
+    has_step, wait = process.runs_step, process.wait
+    among_vllm = _waits_among_vllm(process)
+    is_in_rpc = process.task_since is not None
+    has_own_loop = process.identity.has_loop or not process.is_engine
+    if not (has_own_loop or has_step or is_in_rpc or among_vllm or now.is_starting):
+        doing = Doing.IN_SCRIPT
+    elif wait and not is_idle(process, wait):
+        doing = Doing.WAITING
+    elif wait and process.owes_reply:
+        doing = Doing.REPLYING
+    elif not wait and (is_in_rpc or process.busy):
+        doing = Doing.IN_RPC if is_in_rpc else Doing.IN_STEP
+    else:
+        doing = Doing.ON_DEVICE if process.device_is_behind else Doing.IDLE
+    has_nothing = doing is Doing.IDLE or (doing is Doing.IN_SCRIPT and not wait)
+    since = None if has_nothing else wait.since if wait else process.progress
+
+    # vLLM's own waits may spin, and a step that takes this long is a stall however much it computes.
+    may_compute = is_in_rpc or doing is Doing.IN_SCRIPT
+    computed = process.computed_at if may_compute and not among_vllm else -math.inf
+    sampled = process.vitals.last_work if may_compute and process.vitals and not is_one_shot else -math.inf
+    computes = (process.seen or now.taken) - max(computed, sampled) < stall_seconds
+    return Activity(
+        doing,
+        since,
+        has_step,
+        last_work=max(process.progress, computed),
+        is_at_work=not (process.is_stopped or now.is_starting) and (computes or _compiles(process, now)),
+        awaits_outsider=not (process.is_stopped or among_vllm) and _awaits_outsider(process, now),
+        awaits_unseen_worker=process.is_engine and _awaits_unseen_worker(process, now, before),
+    )
+
+
+def is_idle(process: Process, wait: Wait | None) -> bool:
+    """Whether this is a worker's wait to be given work."""
+    if wait is None or not process.is_worker:
+        return False
+    if wait.kind is WaitKind.READ:
+        return any(channel.id == wait.target and channel.is_queue for channel in process.channels)
+    # Between steps, V0's workers wait for the driver's next broadcast.
+    operations = (side.at(wait.number) for side in process.groups if side.id == wait.target)
+    return wait.kind is WaitKind.COLLECTIVE and any(
+        operation and operation.call.kind == "broadcast_object" for operation in operations
+    )
+
+
+def phase(process: Process, now: Deployment) -> str:
+    """The phase of the process's life, unless a compile, an RPC or a pause says more."""
+    if not process.alive or now.is_starting:
+        return process.phase
+    if process.is_compiling:
+        return "compiling"
+    if process.task_since is not None and now.taken - process.task_since > _BRIEF_RPC_SECONDS:
+        return _PHASE_OF_RPC.get(process.rpc or "", f"rpc:{process.rpc or 'other'}")
+    return "paused" if process.paused and process.phase == "serving" else process.phase
+
+
+def is_resting(process: Process) -> bool:
+    """Whether it has been told not to serve: it sleeps, is paused, or is falling asleep or waking."""
+    return process.phase != "serving" or process.paused or bool(process.task_since and process.rpc in _PHASE_OF_RPC)
+
+
+def _compiles(process: Process, now: Deployment) -> bool:
+    """Ranks that share a cache take turns at its lock, so one that waits inside a compiler may wait for another."""
+    is_in_compiler = process.vitals is not None and process.vitals.state == Occupation.IN_COMPILER
+    return process.is_compiling or (is_in_compiler and any(other.is_compiling for other in now.core))
+
+
+def _waits_among_vllm(process: Process) -> bool:
+    """Whether it waits in one of vLLM's own groups or queues, and not in a group that a script or a trainer made."""
+    if process.wait is None or process.wait.kind is WaitKind.RENDEZVOUS:
+        return False
+    side = _group_of_wait(process, process.wait)
+    return side is None or side.required
+
+
+def _awaits_outsider(process: Process, now: Deployment) -> bool:
+    def has_outsiders(side: Membership) -> bool:
+        return not side.required and len(now.groups.get(side.id or "", ())) < side.size
+
+    if process.wait:
+        side = _group_of_wait(process, process.wait)
+        return side is None or has_outsiders(side)
+    if process.task_since is None:
+        return False
+    if process.vitals and process.vitals.state == Occupation.MEETING:
+        return True
+    # On a GPU the call returns at once, and the host blocks later, where no hook sees it.
+    last = (side.at(side.issued) for side in process.groups if has_outsiders(side))
+    queued = max([process.outside_at, *(operation.entered for operation in last if operation)])
+    return process.identity.gpu is not None and queued >= process.progress
+
+
+def _awaits_unseen_worker(engine: Process, now: Deployment, before: Deployment | None) -> bool:
+    if engine.is_worker or engine.is_stopped:
+        return False
+    if engine.wait:
+        ends = now.channels.get(engine.wait.target or "", ())
+        is_alone = len(ends) == 1 and ends[0][1].is_queue
+        return is_alone and len(now.workers_of(engine)) < int(engine.identity.config.get("world_size", 1))
+    # Ray's compiled graph has no queue to wait on. An engine that waits for it no longer asks its scheduler.
+    earlier = before.by_name.get(engine.name) if before else None
+    is_held = earlier is not None and earlier.backlog.schedules == engine.backlog.schedules
+    has_no_queue = engine.identity.has_loop and not engine.channels
+    return is_held and has_no_queue and engine.backlog.requests > 0 and not now.workers_of(engine)
+
+
+def _group_of_wait(process: Process, wait: Wait) -> Membership | None:
+    if wait.kind is WaitKind.COLLECTIVE:
+        return next((side for side in process.groups if side.id == wait.target), None)
+    pair = next((end.peer for end in process.channels if end.id == wait.target), None)
+    return next((side for side in process.groups if side.id == pair[0]), None) if pair else None
