@@ -5,13 +5,14 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from tests.benchmarks import of_probe, of_recovery, of_sidecar, of_speed
+from tests.benchmarks import of_probe, of_recovery, of_requests, of_sidecar, of_speed
 from tests.vllm import environments
 
 BENCHMARKS = {
     "collective": of_probe.collective,
     "graph": of_probe.graph,
     "step": of_probe.step,
+    "request": of_requests.request,
     "tokens": of_probe.tokens,
     "sidecar": of_sidecar.sidecar,
     "peers": of_sidecar.peers,

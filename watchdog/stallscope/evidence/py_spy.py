@@ -6,11 +6,13 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from stallscope.evidence.errors import SourceFailed
 from stallscope.evidence.py_spy_dump import THREADS, DumpedThread, stack_of
+from stallscope.model.diagnosis import NamedStack
 from stallscope.model.snapshot import Frame
 from stallscope.vllm.frames import is_in_worker_method
 
@@ -20,7 +22,16 @@ _ATTEMPTS = 3
 _RAW_FRAME = re.compile(r";([^;]+?) \(([^;]+):(\d+)\)(?=;|$)")
 
 
+class Dump(NamedTuple):
+    main: tuple[Frame, ...]
+    threads: tuple[NamedStack, ...]
+
+
 def main_stack(pid: int, *, native: bool = False) -> tuple[Frame, ...]:
+    return dump(pid, native=native).main
+
+
+def dump(pid: int, *, native: bool = False) -> Dump:
     """Only `native` pauses the process, for up to a second."""
     command = [_program(), "dump", "--json", "--native" if native else "--nonblocking", "--pid", str(pid)]
     deadline = _NATIVE_DEADLINE_SECONDS if native else _DEADLINE_SECONDS
@@ -29,8 +40,8 @@ def main_stack(pid: int, *, native: bool = False) -> tuple[Frame, ...]:
     for _ in range(1 if native else _ATTEMPTS):
         try:
             done = subprocess.run(command, capture_output=True, timeout=deadline, check=False, stdin=subprocess.DEVNULL)
-            if done.returncode == 0 and (stack := _main(THREADS.validate_json(done.stdout))):
-                return stack
+            if done.returncode == 0 and (stack := _main(threads := THREADS.validate_json(done.stdout))):
+                return Dump(stack, _grouped(threads))
         except subprocess.TimeoutExpired:
             raise SourceFailed(f"py-spy did not answer within {deadline:.0f} s") from None
         except (OSError, ValidationError) as error:
@@ -74,6 +85,14 @@ def _complaint(stderr: bytes) -> str:
     if "ermission" in complaint or "not permitted" in complaint:
         raise SourceFailed("py-spy may not read the process; add SYS_PTRACE to the sidecar, or run this as root")
     return complaint
+
+
+def _grouped(threads: list[DumpedThread]) -> tuple[NamedStack, ...]:
+    """Oldest first. Threads with equal stacks go by the name of the oldest."""
+    names: dict[tuple[Frame, ...], list[str]] = {}
+    for thread in reversed(threads):
+        names.setdefault(stack_of(thread.frames), []).append(thread.thread_name or "thread")
+    return tuple(NamedStack(group[0], stack, len(group)) for stack, group in names.items())
 
 
 def _main(threads: list[DumpedThread]) -> tuple[Frame, ...]:

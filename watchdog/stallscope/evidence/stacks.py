@@ -1,14 +1,21 @@
 """Groups equal stacks, and marks the frame where the ranks part."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from stallscope.model.diagnosis import ProcessReport, StackGroup
+from stallscope.model.diagnosis import NamedStack, ProcessReport, StackGroup
 from stallscope.model.snapshot import Stack
 from stallscope_probe.recording import call_sites
 
 
 def without_probe(stack: Stack) -> Stack:
     return tuple(frame for frame in stack if not call_sites.is_hook(frame.function, frame.file))
+
+
+def all_without_probe(stacks: Iterable[NamedStack]) -> tuple[NamedStack, ...]:
+    """Without the probe's own threads, too."""
+    foreign = (named for named in stacks if not named.name.startswith("stallscope"))
+    return tuple(replace(named, stack=stack) for named in foreign if (stack := without_probe(named.stack)))
 
 
 def grouped(processes: Iterable[ProcessReport]) -> tuple[StackGroup, ...]:

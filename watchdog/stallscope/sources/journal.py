@@ -13,6 +13,8 @@ from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict, TypeAdapter
 
+from stallscope.model.diagnosis import NamedStack
+from stallscope.model.outcomes import Outcomes
 from stallscope.model.snapshot import (
     Backlog,
     Channel,
@@ -25,7 +27,16 @@ from stallscope.model.snapshot import (
     Wait,
     WaitKind,
 )
-from stallscope.sources.facts import DamagedJournal, Facts, MarkNote, StackNote, frames, unframe
+from stallscope.sources.facts import (
+    DamagedJournal,
+    Facts,
+    MarkNote,
+    OutcomesNote,
+    StackNote,
+    StacksNote,
+    frames,
+    unframe,
+)
 from stallscope.sources.rings import OperationRing
 from stallscope.sources.steps import StepRing
 from stallscope_probe.journal import layout
@@ -58,6 +69,7 @@ class JournalFile:
         self._channels_as_of = (0, 0)
         self._known_channels: dict[int, tuple[array.array[int], Channel | None]] = {}
         self._stalled: tuple[StalledRequest, ...] = ()
+        self._unanswered = OutcomesNote()
         self._killed_at: float | None = None
         """The only field that another thread than the reader's may set."""
         self._final: Process | None = None
@@ -132,6 +144,7 @@ class JournalFile:
             computed_at=second[layout.COMPUTED_AT] / 1e9,
             outside_at=second[layout.OUTSIDE_AT] / 1e9,
             paused=bool(second[layout.PAUSED]),
+            outcomes=self._outcomes(second),
         )
         process = _without_survived_wait(process)
         if holder is None:
@@ -146,6 +159,14 @@ class JournalFile:
             return None
         return note.at / 1e9, frames(note.frames)
 
+    def stacks(self, of: Literal["threads", "tasks"]) -> tuple[float, tuple[NamedStack, ...]] | None:
+        """Those that the probe's helper thread last saw, and when."""
+        try:
+            note = StacksNote.model_validate(self._note(of))
+        except UNREADABLE:
+            return None
+        return note.at / 1e9, tuple(NamedStack(noted.name, frames(noted.frames), noted.count) for noted in note.stacks)
+
     def scheduler_outputs(self) -> list[dict[str, Any]]:
         try:
             return _OUTPUTS.validate_python(self._note("scheduler"))
@@ -159,6 +180,23 @@ class JournalFile:
         with contextlib.suppress(*UNREADABLE):  # while the note is being rewritten, the last one stands
             self._stalled = _STALLED.validate_python(self._note("requests"))
         return self._stalled
+
+    def _outcomes(self, words: "array.array[int]") -> Outcomes | None:
+        if not words[layout.OUTCOMES] or words[layout.BLIND] & layout.Blind.REQUESTS:
+            return None
+        if words[layout.OUTCOMES] == layout.SOME_UNANSWERED:
+            with contextlib.suppress(*UNREADABLE):  # while the note is being rewritten, the last one stands
+                self._unanswered = OutcomesNote.model_validate(self._note("outcomes"))
+        elif self._unanswered.unanswered:
+            self._unanswered = OutcomesNote()
+        return Outcomes(
+            self._unanswered.unanswered,
+            self._unanswered.blocked_pool,
+            answered_arrival=words[layout.ANSWERED_ARRIVAL] / 1e9,
+            moving_arrival=words[layout.MOVING_ARRIVAL] / 1e9,
+            queue_moved_at=words[layout.QUEUE_MOVED_AT] / 1e9,
+            held_at=words[layout.ENGINE_HELD_AT] / 1e9,
+        )
 
     def _two_readings(self) -> tuple["array.array[int]", "array.array[int]"]:
         """Of the words, with facts that fit them: a lane that changed hands meanwhile holds another group's counts."""

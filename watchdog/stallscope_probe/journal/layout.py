@@ -70,6 +70,15 @@ COMPUTED_AT: Final = 48  # when the process was last seen to use its CPU for som
 OUTSIDE_AT: Final = 49  # when a task last queued an operation on a communicator that is not one of vLLM's groups
 PAUSED: Final = 50
 
+# Outcomes: 0 where they are not counted. With SOME_UNANSWERED, the note `outcomes` lists the requests.
+OUTCOMES: Final = 51
+NONE_UNANSWERED: Final = 1
+SOME_UNANSWERED: Final = 2
+ANSWERED_ARRIVAL: Final = 52  # when the latest request arrived that has been answered
+MOVING_ARRIVAL: Final = 53  # when the latest request arrived that is getting tokens now
+QUEUE_MOVED_AT: Final = 54  # on an engine: when it last worked on a queue of requests, or was paused
+ENGINE_HELD_AT: Final = 55  # on an engine: when a step, an RPC or a hand-over last kept it from scheduling
+
 # Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
 FIRST_LANE_WORD: Final = 64
 LANE_WORDS: Final = 4
@@ -123,7 +132,12 @@ DRAFT_PASS_SHIFT: Final = 40
 # Above its count of elements, the size of an uneven collective has a checksum of the ranks' shares.
 SPLIT_SHIFT: Final = 40
 SPLIT_MASK: Final = (1 << 22) - 1
-RINGS_OFFSET: Final = STEPS_OFFSET + STEP_CAPACITY * STEP.size
+# Probes before 0.3.0 began their rings here, and had no later notes. A ring's offset is in its group's fact.
+STEPS_END: Final = STEPS_OFFSET + STEP_CAPACITY * STEP.size
+NOTES["outcomes"] = (STEPS_END, 2 * _MARK_SIZE)
+NOTES["threads"] = (STEPS_END + 2 * _MARK_SIZE, 3 * _MARK_SIZE)
+NOTES["tasks"] = (STEPS_END + 5 * _MARK_SIZE, 3 * _MARK_SIZE)
+RINGS_OFFSET: Final = STEPS_END + 8 * _MARK_SIZE
 LARGE_RING: Final = 6144
 SMALL_RING: Final = 256
 
@@ -165,6 +179,30 @@ class HandOver(enum.IntEnum):
     SEND = 3  # an engine's output thread
     DELIVER = 4  # an API server's output handler
     COORDINATE = 5  # the DP coordinator, as its parent sees it
+
+
+CANARY_QUERY: Final = "stallscope=canary"
+"""Marks the sidecar's own request, whose answer must not pass for an answer to a client."""
+
+
+class RequestKind(str, enum.Enum):
+    """What a request needs besides the model. One that fits several kinds is of the first."""
+
+    MEDIA = "media"
+    LARGE = "large"
+    TOOL = "tool"  # a tool that the server itself calls
+    GRAMMAR = "grammar"
+    REMOTE_KV = "remote_kv"
+    ORDINARY = "ordinary"
+
+
+class Stage(str, enum.Enum):
+    """Where an unanswered request is."""
+
+    PREPARING = "preparing"  # in the API server, before any engine has it
+    IN_ENGINE = "in_engine"
+    SET_ASIDE = "set_aside"  # the scheduler runs, and passes it over
+    ANSWERING = "answering"  # back in the API server
 
 
 class Blind(enum.IntFlag):

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from stallscope_probe.hooks.torch import membership
-from stallscope_probe.hooks.vllm import hand_overs, releases, scheduler_output, stops
+from stallscope_probe.hooks.vllm import hand_overs, releases, scheduler_output, stalled_requests, stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.recording.recorder import Recorder
@@ -54,6 +54,7 @@ def _scheduled(output: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     if started := output.scheduled_new_reqs:
         request = getattr(scheduler, "requests", {}).get(started[-1].req_id)
         recorder.started_request = started[-1].req_id, getattr(request, "priority", 0)
+        stalled_requests.note_start(request)
     if "worker" in recorder.roles:
         tokens = output.total_num_scheduled_tokens
     else:

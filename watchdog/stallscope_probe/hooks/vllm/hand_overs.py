@@ -28,6 +28,10 @@ def watch_client(module: Any) -> None:
         on_assignment(REQUESTS, client, {"outputs_queue": lambda instance, _: _clients.add(instance)})
 
 
+def has_asynchronous_client() -> bool:
+    return bool(_clients)
+
+
 def watch_http_server(module: Any) -> None:
     wrap(module.Server, "startup", before(REQUESTS, _serve), purpose="hand-overs")
 

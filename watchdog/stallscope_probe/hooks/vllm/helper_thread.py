@@ -5,8 +5,8 @@ import threading
 import time
 
 from stallscope_probe import autostart
-from stallscope_probe.hooks.vllm import scheduler_output, stalled_requests
-from stallscope_probe.recording import call_sites, gauges
+from stallscope_probe.hooks.vllm import outcomes, scheduler_output, stalled_requests
+from stallscope_probe.recording import all_stacks, call_sites, gauges, ledger
 from stallscope_probe.recording.computing import ComputingCheck
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import NOTES, REQUESTS, SCHEDULER
@@ -15,6 +15,7 @@ _TICK_SECONDS = 0.25
 _OVERSTAY_NS = 400_000_000
 _STACK_EVERY_NS = 1_000_000_000
 _SCAN_EVERY_NS = 700_000_000
+_FROZEN_NS = 3_000_000_000
 
 
 def start(recorder: Recorder) -> None:
@@ -50,7 +51,10 @@ class _HelperThread:
             if REQUESTS.recorder:
                 with REQUESTS.guard():
                     held_thread = gauges.look_at_hand_overs(self._recorder, now)
-                    self._scan_requests(now)
+                    self._scan_requests(now, is_held=held_thread is not None)
+                    if count := outcomes.of(self._recorder):
+                        count.look(now)
+                        held_thread = held_thread or count.pools.busy_thread
             if NOTES.recorder:
                 with NOTES.guard():
                     self._take_notes(now, held_thread)
@@ -68,14 +72,35 @@ class _HelperThread:
             self._stack_at = now
             frames = call_sites.stack(sys._current_frames().get(held_thread or recorder.thread))
             recorder.journal.set_note("stack", {"at": now, "frames": frames})
+            self._note_all_stacks(now, is_held=held_thread is not None)
 
-    def _scan_requests(self, now: int) -> None:
+    def _note_all_stacks(self, now: int, *, is_held: bool) -> None:
+        """An API server makes no steps, so it always overstays. It must not pay for these while it serves."""
+        count = outcomes.of(self._recorder)
+        if count is None or is_held or count.has_suspects:
+            all_stacks.note_threads(self._recorder.journal, now)
+        if count and count.has_suspects:
+            all_stacks.note_tasks(self._recorder.journal, now, count.loop)
+
+    def _scan_requests(self, now: int, *, is_held: bool) -> None:
         recorder = self._recorder
-        if recorder.scheduler is not None and now - self._scanned_at > _SCAN_EVERY_NS:
-            self._scanned_at = now
-            counts = gauges.schedules(recorder), recorder.finished_requests
-            stalled = self._scan.look(recorder.scheduler(), now, *counts, recorder.started_request)
-            gauges.set_stalled_requests(recorder, *stalled)
+        if recorder.scheduler is None or now - self._scanned_at <= _SCAN_EVERY_NS:
+            return
+        scheduler, scan = recorder.scheduler(), self._scan
+        counts = gauges.schedules(recorder), recorder.finished_requests
+        gauges.set_stalled_requests(recorder, *scan.look(scheduler, now, *counts, recorder.started_request))
+        ledger.publish(recorder, scan.unanswered(now, stalled_requests.take_started_kinds()))
+        ledger.set_served(recorder, scan.served_arrival, 0)
+        was_frozen = now - self._scanned_at > _FROZEN_NS
+        overstays = gauges.is_occupied(recorder) and now - gauges.last_progress(recorder) > _OVERSTAY_NS
+        works_off_queue = scan.has_queue and recorder.scheduled_at > self._scanned_at
+        ledger.set_excuses(
+            recorder,
+            now,
+            queue_moves=works_off_queue or scheduler_output.is_paused(scheduler),
+            is_held=is_held or was_frozen or overstays or scan.is_neglected,
+        )
+        self._scanned_at = now
 
     def _count_requests(self, now: int) -> None:
         recorder = self._recorder

@@ -5,6 +5,8 @@ Hooks take whichever of these names they find, so a fork or a later release need
 
 from typing import Final, NamedTuple
 
+from stallscope_probe.journal.layout import RequestKind
+
 # The modules that hold GroupCoordinator, cpu_all_reduce_, the CPU build's communicator, MessageQueue, WorkerProc,
 # EngineArgs and FlashInfer's fused all-reduces.
 GROUPS_MODULE: Final = "vllm.distributed.parallel_state"
@@ -102,6 +104,28 @@ INPUT_THREADS: Final = ("process_input_sockets", "process_input_socket")
 OUTPUT_THREADS: Final = ("process_output_sockets", "process_output_socket")
 WAITS_FOR_NEXT: Final = frozenset({"poll", "recv_multipart", "get"})  # what those threads call when they have no work
 
+OUTPUT_PROCESSOR_MODULE: Final = "vllm.v1.engine.output_processor"
+# The routes whose requests run the model. A path may have a prefix before these, so the longer of two comes first.
+INFERENCE_ROUTES: Final = (
+    *("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/score", "/rerank", "/generative_scoring"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations", "/inference/v1/generate", "/cohere/v2/chat"),
+    "/invocations",
+)
+# What tells a request's kind: its route, a key that is set anywhere in its JSON, or the value of a key `type`.
+KINDS_BY_ROUTE: Final = {"/v1/audio/transcriptions": RequestKind.MEDIA, "/v1/audio/translations": RequestKind.MEDIA}
+KINDS_BY_KEY: Final = {
+    **dict.fromkeys(("image_url", "video_url", "audio_url", "input_audio", "image_embeds"), RequestKind.MEDIA),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "tool_choice"), RequestKind.GRAMMAR),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), RequestKind.GRAMMAR),
+    "kv_transfer_params": RequestKind.REMOTE_KV,
+}
+KINDS_BY_TYPE: Final = {
+    "image": RequestKind.MEDIA,
+    **dict.fromkeys(("mcp", "code_interpreter", "web_search_preview", "container"), RequestKind.TOOL),
+    **dict.fromkeys(("json_schema", "json_object", "structural_tag"), RequestKind.GRAMMAR),
+}
+
 ADMISSION: Final = "add_request"
 RPC_CALL: Final = "collective_rpc"
 # Where an RPC's tuple has the method's name or a pickled function. From the end, since 0.36 puts an id in front.
@@ -111,6 +135,7 @@ RPC_METHOD: Final = -4
 BLOCKED_STATES: Final = frozenset(
     {"WAITING_FOR_REMOTE_KVS", "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR", "WAITING_FOR_FSM"}
 )
+ABORTED: Final = "FINISHED_ABORTED"
 CLIENTS_TURN: Final = frozenset({"WAITING_FOR_STREAMING_REQ"})
 
 Parameter = tuple[int, str]

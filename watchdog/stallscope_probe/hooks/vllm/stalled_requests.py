@@ -1,15 +1,19 @@
 """Finds the requests that do not move. The helper thread looks at the scheduler's table about once a second."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stallscope_probe.hooks.vllm import releases, scheduler_output
+from stallscope_probe.journal.layout import RequestKind, Stage
+from stallscope_probe.recording.ledger import Ledger, Unanswered, Way
 
 _MAX_TABLE = 8192
 _MAX_RUNNING = 64
 _MAX_WAITING = 256
 _MAX_LISTED = 32
+_MAX_UNANSWERED = 16
 _LISTED_AFTER_NS = 1_000_000_000
 # A scheduler may reorder its queue a little, or pass over a request for a step or two.
 _LEAST_OVERTAKINGS = 2
@@ -28,6 +32,7 @@ class Stalled(NamedTuple):
 
 @dataclass(slots=True)
 class _Tracked:
+    request: Any
     first_seen: int
     state: str
     outputs: int
@@ -36,6 +41,33 @@ class _Tracked:
     preemptions: int
     still_ns: int = 0
     overtakings: int = 0
+
+    @property
+    def is_set_aside(self) -> bool:
+        return self.state in releases.BLOCKED_STATES or self.overtakings >= _LEAST_OVERTAKINGS
+
+    def unanswered(self, now: int) -> Unanswered:
+        way, name = Way(_kind(self.request)), scheduler_output.clip(self.request.request_id)
+        stage = Stage.SET_ASIDE if self.is_set_aside else Stage.IN_ENGINE
+        return Unanswered(way, stage, self.first_seen, now - self.still_ns, id=name, state=self.state)
+
+
+_started_kinds: set[RequestKind] = set()
+
+
+def note_start(request: Any) -> None:
+    """The engine's thread calls this in a step that takes up new requests, for the last of them."""
+    _started_kinds.add(_kind(request))
+
+
+def take_started_kinds() -> list[RequestKind]:
+    return [_started_kinds.pop() for _ in range(len(_started_kinds))]
+
+
+def _kind(request: Any) -> RequestKind:
+    if getattr(request, "use_structured_output", False):
+        return RequestKind.GRAMMAR
+    return RequestKind.REMOTE_KV if getattr(request, "kv_transfer_params", None) else RequestKind.ORDINARY
 
 
 class RequestScan:
@@ -46,6 +78,14 @@ class RequestScan:
         self._looked_at = self._moved_at = self._preemptions = 0
         self._schedules = self._finished = 0
         self._started: tuple[str, int] | None = None
+        self._ledger = Ledger()
+        self._earlier: list[_Tracked] = []
+        self.served_arrival = 0
+        """When the scheduler was last seen to have taken up a new request."""
+        self.has_queue = False
+        """Some request has been there since the last look."""
+        self.is_neglected = False
+        """And the scheduler has not been asked since."""
 
     def look(self, scheduler: Any, now: int, schedules: int, finished: int, started: tuple[str, int] | None) -> Stalled:
         """`started` has the id and priority of the last request that the scheduler took up."""
@@ -57,6 +97,9 @@ class RequestScan:
         has_moved = finished != self._finished or not elapsed
         newest = started if started != self._started and started and known and started[0] not in known else None
         self._looked_at, self._schedules, self._finished, self._started = now, schedules, finished, started
+        self._earlier = list(self._tracked.values())
+        self.has_queue = bool(table) and (known is None or not known.isdisjoint(table))
+        self.is_neglected = self.has_queue and not elapsed
         if not requests or scheduler_output.is_paused(scheduler):
             self._tracked, self._moved_at, self._preemptions = {}, now, 0
             return Stalled([])
@@ -83,12 +126,21 @@ class RequestScan:
             self._moved_at, self._preemptions = now, 0
         return self._stalled(now, is_asked=elapsed > 0)
 
+    def unanswered(self, now: int, started_kinds: Iterable[RequestKind]) -> list[Unanswered]:
+        """The outcomes as the engine sees them, after a look. A request counts as answered once it is taken up."""
+        for kind in started_kinds:
+            self._ledger.answer(Way(kind), now)
+            self.served_arrival = now
+        aborted = (old for old in self._earlier if old.still_ns and old.request.status.name == releases.ABORTED)
+        for tracked in itertools.islice(aborted, _MAX_UNANSWERED):
+            self._ledger.give_up(tracked.unanswered(now)._replace(given_up=now))
+        self._earlier = []
+        still = [tracked for tracked in self._tracked.values() if tracked.still_ns]
+        still.sort(key=lambda tracked: not tracked.is_set_aside)
+        return self._ledger.unanswered((tracked.unanswered(now) for tracked in still[:_MAX_UNANSWERED]), now)
+
     def _stalled(self, now: int, *, is_asked: bool) -> Stalled:
-        aside = {
-            key: each
-            for key, each in self._tracked.items()
-            if each.state in releases.BLOCKED_STATES or each.overtakings >= _LEAST_OVERTAKINGS
-        }
+        aside = {key: tracked for key, tracked in self._tracked.items() if tracked.is_set_aside}
         longest = sorted(aside.items(), key=lambda item: -item[1].still_ns)[:_MAX_LISTED]
         listed: list[dict[str, object]] = [
             {
@@ -125,4 +177,5 @@ def _worth_tracking(requests: list[Any]) -> list[Any]:
 
 def _track(request: Any, now: int) -> _Tracked:
     preemptions = getattr(request, "num_preemptions", 0)
-    return _Tracked(now, request.status.name, request.num_output_tokens, request.num_computed_tokens, preemptions)
+    tokens = request.num_output_tokens, request.num_computed_tokens
+    return _Tracked(request, now, request.status.name, *tokens, preemptions)

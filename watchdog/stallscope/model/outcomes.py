@@ -1,0 +1,66 @@
+"""What becomes of the requests that a process gets. Times are seconds on the reader's monotonic clock."""
+
+from dataclasses import dataclass, replace
+
+from stallscope_probe.journal.layout import RequestKind, Stage
+
+__all__ = ["BlockedPool", "Outcomes", "RequestKind", "Stage", "UnansweredRequest"]
+
+
+@dataclass(frozen=True)
+class UnansweredRequest:
+    """A request that makes no progress, or that had made none for a while when its client gave up."""
+
+    kind: RequestKind
+    stage: Stage
+    arrived: float
+    since: float
+    """When it last made progress, or a request ahead of it in the same queue did."""
+    given_up: float | None = None
+    is_overtaken: bool = False
+    """A later request of the same route and kind was answered before this one was given up."""
+    route: str = ""
+    streams: bool = False
+    """Only an API server knows the route and this."""
+    id: str = ""
+    state: str = ""
+    """Only an engine knows the id and this, which is vLLM's name for its state."""
+
+
+@dataclass(frozen=True)
+class BlockedPool:
+    """A thread pool with jobs in its queue, whose threads all stay at the jobs that they have."""
+
+    thread: str
+    since: float
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """As an API server counts them at its outer edge, or an engine at its scheduler."""
+
+    unanswered: tuple[UnansweredRequest, ...] = ()
+    """A sample that includes the earliest and the latest, in the order of their arrival."""
+    blocked_pool: BlockedPool | None = None
+    answered_arrival: float = 0.0
+    """When the latest request arrived that has been answered."""
+    moving_arrival: float = 0.0
+    """When the latest request arrived that is getting tokens now."""
+    queue_moved_at: float = 0.0
+    """When an engine last worked on a queue of requests, or was paused."""
+    held_at: float = 0.0
+    """When a step, an RPC or a hand-over last kept an engine from scheduling."""
+
+    def shifted(self, seconds: float) -> "Outcomes":
+        """With its times on another clock. A time of 0 stands for never, and stays 0."""
+
+        def shift(time: float) -> float:
+            return time and time + seconds
+
+        requests = (
+            replace(r, arrived=shift(r.arrived), since=shift(r.since), given_up=r.given_up and shift(r.given_up))
+            for r in self.unanswered
+        )
+        pool = self.blocked_pool and replace(self.blocked_pool, since=shift(self.blocked_pool.since))
+        times = (self.answered_arrival, self.moving_arrival, self.queue_moved_at, self.held_at)
+        return Outcomes(tuple(requests), pool, *map(shift, times))
