@@ -1,7 +1,8 @@
 """What becomes of the requests that a process gets. Times are seconds on the reader's monotonic clock."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from stallscope.model.moment import Moment
 from stallscope_probe.journal.layout import RequestKind, Stage
 
 __all__ = ["BlockedPool", "Outcomes", "RequestKind", "Stage", "UnansweredRequest"]
@@ -13,10 +14,10 @@ class UnansweredRequest:
 
     kind: RequestKind
     stage: Stage
-    arrived: float
-    since: float
+    arrived: Moment
+    since: Moment
     """When it last made progress, or a request ahead of it in the same queue did."""
-    given_up: float | None = None
+    given_up: Moment | None = None
     is_overtaken: bool = False
     """A later request of the same route and kind was answered before this one was given up."""
     route: str = ""
@@ -32,7 +33,7 @@ class BlockedPool:
     """A thread pool with jobs in its queue, whose threads all stay at the jobs that they have."""
 
     thread: str
-    since: float
+    since: Moment
 
 
 @dataclass(frozen=True)
@@ -42,25 +43,11 @@ class Outcomes:
     unanswered: tuple[UnansweredRequest, ...] = ()
     """A sample that includes the earliest and the latest, in the order of their arrival."""
     blocked_pool: BlockedPool | None = None
-    answered_arrival: float = 0.0
+    answered_arrival: Moment = 0.0
     """When the latest request arrived that has been answered."""
-    moving_arrival: float = 0.0
+    moving_arrival: Moment = 0.0
     """When the latest request arrived that is getting tokens now."""
-    queue_moved_at: float = 0.0
+    queue_moved_at: Moment = 0.0
     """When an engine last worked on a queue of requests, or was paused."""
-    held_at: float = 0.0
+    held_at: Moment = 0.0
     """When a step, an RPC or a hand-over last kept an engine from scheduling."""
-
-    def shifted(self, seconds: float) -> "Outcomes":
-        """With its times on another clock. A time of 0 stands for never, and stays 0."""
-
-        def shift(time: float) -> float:
-            return time and time + seconds
-
-        requests = (
-            replace(r, arrived=shift(r.arrived), since=shift(r.since), given_up=r.given_up and shift(r.given_up))
-            for r in self.unanswered
-        )
-        pool = self.blocked_pool and replace(self.blocked_pool, since=shift(self.blocked_pool.since))
-        times = (self.answered_arrival, self.moving_arrival, self.queue_moved_at, self.held_at)
-        return Outcomes(tuple(requests), pool, *map(shift, times))
