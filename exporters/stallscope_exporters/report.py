@@ -88,6 +88,8 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
             if group.deployment == deployment and not frontends.issuperset(group.processes):
                 title = f"Stack of {', '.join(group.processes)}{suffix} (from {sources.get(group.processes[0])})"
                 yield _Section(title, listing=list(_stack(group)))
+        culprits = {name for found in diagnosis.findings if found.deployment == deployment for name in found.culprits}
+        yield from _threads_and_tasks([process for process in processes if process.name in culprits], suffix)
         yield from _scheduler_outputs(processes, suffix)
         if gpus := [f"{process.name}: {_gpu(process.gpu)}" for process in processes if process.gpu]:
             yield _Section(f"GPUs{suffix}", listing=gpus)
@@ -182,6 +184,17 @@ def _stack(group: StackGroup) -> Iterator[str]:
         yield _frame(frame) + ("   <- the ranks part here" if index == group.parts_at else "")
     if len(group.stack) > shown:
         yield f"... and {len(group.stack) - shown} outer frames"
+
+
+def _threads_and_tasks(processes: Sequence[ProcessReport], suffix: str) -> Iterator[_Section]:
+    for process in processes:
+        for title, stacks in (("Threads", process.threads), ("Asyncio tasks", process.tasks)):
+            listing = []
+            for named in stacks or ():
+                listing.append(named.name + f", and {named.count - 1} more with this stack" * (named.count > 1))
+                listing += (f"    {line}" for line in _stack(StackGroup(process.deployment, (), named.stack, None)))
+            if listing:
+                yield _Section(f"{title} of {process.name}{suffix}", listing=listing)
 
 
 def _frame(frame: Frame) -> str:

@@ -10,7 +10,7 @@ from stallscope.model.snapshot import Deployment, Frame, Identity, Process
 from tests.support.processes import Job, until
 
 NOTED = (Frame("noted", "worker.py", 1),)
-NOTES = {"rank0": SimpleNamespace(stack=lambda: (2.0, NOTED), scheduler_outputs=list)}
+NOTES = {"rank0": SimpleNamespace(stack=lambda: (2.0, NOTED), stacks=lambda of: None, scheduler_outputs=list)}
 SLEEPER = """
 import threading, time
 def elsewhere(): time.sleep(60)

@@ -22,6 +22,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from stallscope.evidence.py_spy import Dump
 from stallscope.model.snapshot import Frame
 from stallscope.watch import recovery
 from stallscope_probe.hooks.vllm import stops
@@ -85,7 +86,7 @@ class Node(RuleBasedStateMachine):
         for name, stand_in in {
             "os.fsync": self._fsync,
             "stallscope.watch.recovery._kill_holder": functools.partial(and_await_death, recovery._kill_holder),
-            "stallscope.evidence.py_spy.main_stack": lambda pid, native=False: (Frame("f", "f.py", next(numbers)),),
+            "stallscope.evidence.py_spy.dump": lambda pid, native=False: Dump((Frame("f", "f.py", next(numbers)),), ()),
             "stallscope.evidence.gather._OUTPUT_WAIT_SECONDS": 0,
             "stallscope.watch.recovery._FRONT_END_SECONDS": 0,
         }.items():

@@ -10,6 +10,7 @@ from stallscope_probe.hooks.vllm import (
     communicators,
     groups,
     hand_overs,
+    outcomes,
     own_kernels,
     process,
     queues,
@@ -50,6 +51,8 @@ def install() -> None:
     _watch(STOPS, releases.FRONT_END_MODULE, roles.watch_front_end)
     _watch(REQUESTS, releases.CLIENT_MODULE, hand_overs.watch_client)
     _watch(REQUESTS, releases.HTTP_SERVER_MODULE, hand_overs.watch_http_server)
+    _watch(REQUESTS, releases.HTTP_SERVER_MODULE, outcomes.watch_http_server)
+    _watch(REQUESTS, releases.OUTPUT_PROCESSOR_MODULE, outcomes.watch_output_processor)
     _watch(REQUESTS, releases.COORDINATOR_MODULE, hand_overs.watch_coordinator)
     _watch(STOPS, releases.RAY_VARIABLES_MODULE, ray_actors.watch_copied_variables)
     for module in releases.RUN_METHOD_MODULES:

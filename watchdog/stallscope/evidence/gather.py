@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import psutil
 
 from stallscope.evidence import nccl_ras, nvml, py_spy, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.diagnosis import ProcessEvidence
+from stallscope.model.diagnosis import NamedStack, ProcessEvidence
 from stallscope.model.evidence import RAS, Evidence
 from stallscope.model.finding import Finding, in_order
 from stallscope.model.snapshot import Deployment, Frame, Process
@@ -22,12 +22,15 @@ _NATIVE_DEADLINE_SECONDS = 12.0
 _CPU_SAMPLE_SECONDS = 0.2
 _OUTPUT_WAIT_SECONDS = 1.2  # the probe writes a scheduler output up to 0.65 s after its step has stalled
 _EMPTY_STEP = 0  # in place of a serial, which a step with no tokens does not get
+_FRESH_SECONDS = 3.0
 
 
 class Notes(Protocol):
     """What a probe's helper thread wrote."""
 
     def stack(self) -> tuple[float, tuple[Frame, ...]] | None: ...
+
+    def stacks(self, of: Literal["threads", "tasks"]) -> tuple[float, tuple[NamedStack, ...]] | None: ...
 
     def scheduler_outputs(self) -> Sequence[Mapping[str, Any]]: ...
 
@@ -45,7 +48,7 @@ def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes
     if steps is not None:
         tasks += _ras_tasks(processes, nccl_ras.DEADLINE_SECONDS)
     found = _run(tasks, _DEADLINE_SECONDS)
-    noted = {process.name: _noted_stack(process, notes[process.name]) for process in processes}
+    noted = {process.name: _noted(process, notes[process.name]) for process in processes}
     return found.over(Evidence(noted))
 
 
@@ -55,7 +58,7 @@ def from_journals(deployment: Deployment, steps: Mapping[str, int | None], notes
     for process in (process for process in deployment.local if process.name in notes):
         own = notes[process.name]
         output = _scheduler_output(process, steps.get(process.name), own, patient=False)
-        found[process.name] = replace(_noted_stack(process, own), scheduler_output=output)
+        found[process.name] = replace(_noted(process, own), scheduler_output=output)
     return Evidence(found)
 
 
@@ -112,17 +115,18 @@ def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -
         return process.pid
 
     def stack() -> Mapping[str, Any]:
-        return {"stack": stacks.without_probe(py_spy.main_stack(pid())), "stack_source": "py-spy"}
+        dump = py_spy.dump(pid())
+        threads = {"threads": stacks.all_without_probe(dump.threads)}
+        if _is_held_off_the_main_thread(process):
+            return threads
+        return {**threads, "stack": stacks.without_probe(dump.main), "stack_source": "py-spy"}
 
     def output() -> Mapping[str, Any]:
         return {"scheduler_output": _scheduler_output(process, step, notes, patient=patient)}
 
     tasks: list[Task] = [("scheduler", process, output)]
-    # The probe notes the stack of a socket thread that is held, which says more than the main thread's.
-    if process.alive and not (process.held_since("receive") or process.held_since("send")):
-        tasks.append(("py-spy", process, stack))
     if process.alive:
-        tasks.append(("psutil", process, lambda: {"os": _process_state(pid())}))
+        tasks += [("py-spy", process, stack), ("psutil", process, lambda: {"os": _process_state(pid())})]
     return tasks
 
 
@@ -171,6 +175,27 @@ def _scheduler_output(process: Process, serial: int | None, notes: Notes, *, pat
         "total_num_scheduled_tokens": step.tokens,
         "num_requests": step.requests,
     }
+
+
+def _is_held_off_the_main_thread(process: Process) -> bool:
+    """The probe then notes the stack of the thread that is held, which says more than the main thread's."""
+    has_blocked_pool = process.outcomes and process.outcomes.blocked_pool and not process.held_since("accept")
+    return bool(has_blocked_pool or process.held_since("receive") or process.held_since("send"))
+
+
+def _noted(process: Process, notes: Notes) -> ProcessEvidence:
+    """Threads count only if they were noted a moment ago; tasks, if an unanswered request was among them."""
+
+    def noted_since(of: Literal["threads", "tasks"], earliest: float) -> tuple[NamedStack, ...] | None:
+        found = notes.stacks(of)
+        return stacks.all_without_probe(found[1]) if found and found[0] >= earliest else None
+
+    unanswered = process.outcomes.unanswered if process.outcomes else ()
+    return replace(
+        _noted_stack(process, notes),
+        threads=noted_since("threads", max(process.progress, process.heartbeat - _FRESH_SECONDS)),
+        tasks=noted_since("tasks", unanswered[0].arrived) if unanswered else None,
+    )
 
 
 def _noted_stack(process: Process, notes: Notes) -> ProcessEvidence:

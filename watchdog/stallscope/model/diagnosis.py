@@ -28,6 +28,15 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class NamedStack:
+    """The stack of a thread or an asyncio task, and how many of them in its process have that same stack."""
+
+    name: str
+    stack: tuple[Frame, ...]
+    count: int = 1
+
+
+@dataclass(frozen=True)
 class ProcessEvidence:
     stack: tuple[Frame, ...] | None = None
     stack_source: str | None = None
@@ -35,6 +44,8 @@ class ProcessEvidence:
     scheduler_output: Mapping[str, Any] | None = None
     os: Mapping[str, Any] | None = None
     gpu: Gpu | None = None
+    threads: tuple[NamedStack, ...] | None = None
+    tasks: tuple[NamedStack, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class ProcessReport:
     scheduler_output: Mapping[str, Any] | None = None
     os: Mapping[str, Any] | None = None
     gpu: Gpu | None = None
+    threads: tuple[NamedStack, ...] | None = None
+    tasks: tuple[NamedStack, ...] | None = None
     rpc: str | None = None
     hand_overs: Mapping[str, float] = field(default_factory=dict)
     """Those on a request's way that are watched, each with the seconds for which it has been held."""

@@ -5,14 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Final, Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from stallscope.model.blind_spots import BlindSpot
+from stallscope.model.moment import Moment as Moment
 from stallscope.model.observed import Observed
+from stallscope.model.outcomes import Outcomes
 from stallscope_probe.journal.layout import SPLIT_SHIFT
 
-Moment = Annotated[float, "monotonic"]
-"""A time on the monotonic clock, or 0 for never. Fields of this type are moved to our clock when a peer sends them."""
 Config = Mapping[str, bool | int | str]
 Phase = Literal["loading", "compiling", "capturing", "serving", "sleeping"]
 ENGINE_GROUP = "dp_engines"
@@ -333,6 +333,8 @@ class Process(NamedTuple):
     outside_at: Moment = 0.0
     """When a task last queued an operation on a communicator that is not one of vLLM's groups."""
     paused: bool = False
+    outcomes: Outcomes | None = None
+    """What becomes of its requests. Only API servers and engines count that, from release 0.3.0."""
 
     @property
     def is_compiling(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from stallscope.model.outcomes import BlockedPool, UnansweredRequest
 from stallscope.model.snapshot import Call, Frame, Identity, PatchState
 from stallscope_probe.journal import layout
 
@@ -28,7 +29,7 @@ class GroupFact(BaseModel):
     size: Annotated[int, Field(ge=1, le=1 << 20)]
     index: Count
     required: bool
-    ring: Annotated[int, Field(ge=layout.RINGS_OFFSET, lt=layout.SIZE)]
+    ring: Annotated[int, Field(ge=layout.STEPS_END, lt=layout.SIZE)]
     capacity: Annotated[int, Field(ge=1, le=layout.LARGE_RING)]
     generation: Count = 0
 
@@ -83,6 +84,22 @@ class MarkNote(BaseModel):
 class StackNote(BaseModel):
     at: Count
     frames: Site
+
+
+class _NotedStack(BaseModel):
+    name: str
+    count: Count
+    frames: Site
+
+
+class StacksNote(BaseModel):
+    at: Count
+    stacks: list[_NotedStack]
+
+
+class OutcomesNote(BaseModel, allow_inf_nan=False):
+    unanswered: tuple[UnansweredRequest, ...] = ()
+    blocked_pool: BlockedPool | None = None
 
 
 class SignedCall(NamedTuple):
