@@ -19,7 +19,7 @@ the bug already and earlier ones were not examined.
 
 
 def patch_of(bug):
-    return "when asked" if bug.patch_is_optional else "yes" if bug.patch else "-"
+    return "-" if not bug.patch else "when asked" if bug.patch.is_optional else "yes"
 
 
 def entry(bug):
@@ -29,7 +29,7 @@ def entry(bug):
         "Signs": bug.signs + naming,
         "Fix": bug.fix,
         "Workaround": bug.workaround,
-        "Patch": bug.patch,
+        "Patch": bug.patch and f"The patch {bug.patch.does}.",
         "Known from": f"[#{bug.link.rpartition('/')[2]}]({bug.link}) ({bug.how_known}).",
     }
     return f"\n## {bug.id}\n\n{bug.title}.\n\n" + "".join(

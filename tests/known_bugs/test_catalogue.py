@@ -1,7 +1,8 @@
 import pytest
 
 from stallscope_probe import bugs
-from stallscope_probe.bugs import Exposure
+from stallscope_probe.bugs import facts
+from stallscope_probe.bugs.entry import Bug, Exposure, InFinding, Span
 from stallscope_probe.journal.layout import StepKind
 
 REAL, DUMMY = StepKind.REAL, StepKind.DUMMY
@@ -96,35 +97,37 @@ def test_asking_too_early_is_the_bug_only_after_an_empty_step(a_job, is_empty, e
 @pytest.mark.parametrize(
     ("bug", "version", "runner", "affected"),
     [
-        (bugs.MEDUSA_TP, "0.5.5", "v0", True),
-        (bugs.MEDUSA_TP, "0.9.2", "v0", True),
-        (bugs.MEDUSA_TP, "0.9.2", "v1", False),
-        (bugs.EAGLE_DP_DUMMY_RUN, "0.11.2+cu129", "v1", True),
-        (bugs.EAGLE_DP_DUMMY_RUN, "0.12.0.post1", "v1", False),
-        (bugs.DRAFTER_SKIPPED, "0.10.2", "v1", False),
-        (bugs.DRAFTER_SKIPPED, "0.24.0", "v1", True),
-        (bugs.DRAFTER_SKIPPED, "0.25.0", "v1", False),
-        (bugs.EMPTY_STEP, "0.11.1rc2.dev45+g1", "v1", True),
-        (bugs.EMPTY_STEP, "0.11.1", "v1", False),
-        (bugs.EMPTY_STEP, "0.33.0", "v1", False),
-        (bugs.EMPTY_STEP, "0.33.0", "v2", True),
-        (bugs.EMPTY_STEP, "0.34.0", "v2", False),
+        ("medusa-tp", "0.5.5", "v0", True),
+        ("medusa-tp", "0.9.2", "v0", True),
+        ("medusa-tp", "0.9.2", "v1", False),
+        ("eagle-dp-dummy-run", "0.11.2+cu129", "v1", True),
+        ("eagle-dp-dummy-run", "0.12.0.post1", "v1", False),
+        ("drafter-skipped-near-max-len", "0.10.2", "v1", False),
+        ("drafter-skipped-near-max-len", "0.24.0", "v1", True),
+        ("drafter-skipped-near-max-len", "0.25.0", "v1", False),
+        ("external-launcher-empty-step", "0.11.1rc2.dev45+g1", "v1", True),
+        ("external-launcher-empty-step", "0.11.1", "v1", False),
+        ("external-launcher-empty-step", "0.33.0", "v1", False),
+        ("external-launcher-empty-step", "0.33.0", "v2", True),
+        ("external-launcher-empty-step", "0.34.0", "v2", False),
     ],
 )
 def test_releases(bug, version, runner, affected):
-    assert bug.exposure(version, runner) is (Exposure.AFFECTED if affected else Exposure.UNAFFECTED)
+    [entry] = [entry for entry in bugs.BUGS if entry.id == bug]
+
+    assert entry.exposure(version, runner) is (Exposure.AFFECTED if affected else Exposure.UNAFFECTED)
 
 
-UNPATCHED = bugs.Bug(
+UNPATCHED = Bug(
     id="worker-oom",
     title="A worker runs out of memory",
-    spans=(bugs.Span((0, 30, 0), (0, 36, 0)),),
-    releases="0.30.0 to 0.35.0",
+    spans=(Span((0, 30, 0), (0, 36, 0)),),
     needs="TP above 1",
     conditions={"tp": lambda tp: tp > 1},
-    fix="vLLM 0.36.0 fixes it.",
+    signs="A worker raises OutOfMemoryError.",
+    issue=1,
     workaround="Use less.",
-    signatures=(bugs.InFinding(verdicts=("rank_failed",), role="worker", error="OutOfMemoryError"),),
+    signatures=(InFinding(verdicts=("rank_failed",), role="worker", error="OutOfMemoryError"),),
 )
 
 
@@ -146,4 +149,12 @@ def test_a_bug_needs_neither_a_divergence_nor_a_patch(a_job, monkeypatch, layout
     [finding] = job.diagnose()[1]
 
     advice = "This is a known bug: a worker runs out of memory. vLLM 0.36.0 fixes it. Workaround: Use less."
-    assert (finding.known_bug == "worker-oom", finding.advice == advice) == (is_named, is_named)
+    assert (finding.known_bug == "worker-oom") == is_named
+    assert finding.advice.startswith(advice) == is_named
+
+
+def test_each_bug_has_an_id_of_its_own_and_depends_on_declared_facts():
+    used = {name for bug in bugs.BUGS for name in (*bug.conditions, *bug.triggers)}
+
+    assert len({bug.id for bug in bugs.BUGS}) == len(bugs.BUGS)
+    assert used <= facts.OPTIONS.keys() | facts.FACTS.keys()

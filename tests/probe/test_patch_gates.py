@@ -1,15 +1,18 @@
 """Two of the fixes cause a hang on code that has them already, so a patch goes on only where all signs agree."""
 
+import collections
 import contextlib
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from stallscope_probe.bugs import EAGLE_DP_DUMMY_RUN
-from stallscope_probe.patches import drafter_skipped, dynamic_draft_count, eagle_dp_dummy_run, gate
+from stallscope_probe.bugs import BUGS
+from stallscope_probe.patches import drafter_skipped_near_max_len, eagle_dp_dummy_run, gate, rollout
 
-CONFIG = {"dp": 2, "spec_method": "eagle", "spec_tokens": 3, "runner": "v1"}
+BY_ID = {bug.id: bug for bug in BUGS}
+EAGLE = BY_ID["eagle-dp-dummy-run"]
+CONFIG = {"tp": 1, "dp": 2, "spec_method": "eagle", "spec_tokens": 3, "runner": "v1"}
 set_forward_context = contextlib.nullcontext
 
 
@@ -82,26 +85,77 @@ class Runner:
         ("0.1.dev1+gabc", "eagle-dp-dummy-run", {}, RewrittenDrafter, "refused"),
     ],
 )
-def test_the_gate(monkeypatch, version, choice, config, drafter, state):
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
-    monkeypatch.setenv("STALLSCOPE_PATCHES", choice)
-    worker = SimpleNamespace(model_runner=Runner(drafter()))
+def test_the_gate(version, choice, config, drafter, state):
+    worker, variables = SimpleNamespace(model_runner=Runner(drafter())), {"STALLSCOPE_PATCHES": choice}
 
-    decision = gate.decide(EAGLE_DP_DUMMY_RUN, CONFIG | config, lambda: eagle_dp_dummy_run.check_shape(worker))
+    decision = gate.decide(EAGLE, CONFIG | config, version, variables, lambda: eagle_dp_dummy_run.check_shape(worker))
 
     assert decision.state == state
 
 
-def test_a_mistyped_choice_says_what_there_is(monkeypatch, caplog):
-    monkeypatch.setenv("STALLSCOPE_PATCHES", "egle")
+class Worker:
+    """Two of these with one store are the ranks of a DP group."""
 
-    assert gate.decide(EAGLE_DP_DUMMY_RUN, CONFIG, lambda: None).state == "off"
-    assert "has ['egle']. Use auto, off, or some of: medusa-tp," in caplog.text
+    def __init__(self):
+        parallel = SimpleNamespace(tensor_parallel_size=1, data_parallel_size=2)
+        drafting = SimpleNamespace(method="eagle", num_speculative_tokens=3)
+        self.vllm_config = SimpleNamespace(parallel_config=parallel, speculative_config=drafting)
+        self.model_runner = Runner(Drafter())
+
+    def load_model(self):
+        return "loaded"
+
+    def compile_or_warm_up_model(self):
+        return "warm"
+
+    def dummy_passes(self):
+        self.model_runner._dummy_run()
+        return self.model_runner.drafter.passes
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts one worker for each value of STALLSCOPE_PATCHES, each as if in a process of its own."""
+    votes = collections.Counter()
+    store = SimpleNamespace(add=lambda key, amount: votes.update({key: amount}) or votes[key])
+    c10d = SimpleNamespace(_get_default_store=lambda: store, get_world_size=lambda: 2)
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.11.0"))
+    monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", c10d)
+
+    def start_workers(*settings):
+        workers = [Worker() for _ in settings]
+        for worker, setting in zip(workers, settings, strict=True):
+            monkeypatch.setenv("STALLSCOPE_PATCHES", setting)
+            monkeypatch.setattr(rollout, "_ballots", collections.Counter())
+            rollout.adopt_worker(worker)
+            assert worker.load_model() == "loaded"
+        assert {worker.compile_or_warm_up_model() for worker in workers} == {"warm"}
+        return workers
+
+    return start_workers
+
+
+@pytest.mark.parametrize(("settings", "passes"), [(("auto", "auto"), [3, 3]), (("auto", "off"), [1, 1])])
+def test_a_patch_goes_on_every_rank_or_on_none(start, settings, passes):
+    assert [worker.dummy_passes() for worker in start(*settings)] == passes
+
+
+@pytest.mark.parametrize("broken", ["_worker_config", "_voters"])
+def test_an_error_in_the_vote_refuses_the_patch_and_never_reaches_vllm(start, monkeypatch, caplog, broken):
+    monkeypatch.setattr(rollout, broken, lambda worker: 1 / 0)
+
+    assert [worker.dummy_passes() for worker in start("auto", "auto")] == [1, 1]
+    assert "eagle-dp-dummy-run is refused: applying it raised ZeroDivisionError" in caplog.text
+
+
+def test_a_mistyped_choice_says_what_there_is(start, caplog):
+    assert [worker.dummy_passes() for worker in start("egle", "egle")] == [1, 1]
+    assert caplog.text.count("has ['egle']. Use auto, off, or some of: medusa-tp,") == 1
 
 
 def test_applying_twice_changes_nothing_and_every_kind_of_step_drafts_as_long():
     runner = Runner(Drafter())
-    for patch in (eagle_dp_dummy_run, drafter_skipped) * 2:
+    for patch in (eagle_dp_dummy_run, drafter_skipped_near_max_len) * 2:
         patch.check_shape(SimpleNamespace(model_runner=runner))
         patch.apply(SimpleNamespace(model_runner=runner))
 
@@ -111,18 +165,11 @@ def test_applying_twice_changes_nothing_and_every_kind_of_step_drafts_as_long():
         assert runner.drafter.passes == 3
 
 
-class DynamicScheduler:
-    def schedule(self):
-        return self.dynamic_sd_lookup
+@pytest.mark.parametrize(("runner", "state"), [("v1", "applied"), ("v2", "refused")])
+def test_draft_counts_stay_on_the_v2_runner_whose_graphs_depend_on_them(runner, state):
+    config = CONFIG | {"dynamic_drafts": True, "runner": runner}
 
+    decision = gate.decide(BY_ID["dp-dynamic-draft-count"], config, "0.25.1", {}, lambda: None)
 
-@pytest.mark.parametrize(("is_v2", "state"), [(False, "applied"), (True, "refused")])
-def test_draft_counts_stay_on_the_v2_runner_whose_graphs_depend_on_them(monkeypatch, is_v2, state):
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.25.1"))
-    scheduler_config = SimpleNamespace(get_scheduler_cls=lambda: DynamicScheduler)
-    engine = SimpleNamespace(vllm_config=SimpleNamespace(use_v2_model_runner=is_v2, scheduler_config=scheduler_config))
-    config = CONFIG | {"dynamic_drafts": True}
-
-    decision = gate.decide(dynamic_draft_count.BUG, config, lambda: dynamic_draft_count.check_shape(engine))
-
-    assert (decision.state, "V2 model runner" in decision.reason) == (state, is_v2)
+    assert decision.state == state
+    assert ("V2 model runner" in decision.reason) == (runner == "v2")

@@ -15,9 +15,9 @@ from vllm.model_executor.warmup import kernel_warmup
 from vllm.utils import flashinfer
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from stallscope_probe.hooks.vllm import releases
+from stallscope_probe.bugs import facts
 
-VllmConfig.pretended_device, releases.CONFIG["device"] = "cuda", ("pretended_device",)
+VllmConfig.pretended_device, facts.OPTIONS["device"].paths = "cuda", ("pretended_device",)
 
 
 class Tuner:

@@ -17,9 +17,9 @@ from stallscope.model.finding import BugExposure
 from stallscope.model.snapshot import Config
 from stallscope.vllm import command_line, exposure, launch_config, processes
 from stallscope_exporters.report import plain
-from stallscope_probe import is_turned_off
-from stallscope_probe.bugs import BUGS, Exposure, choice, facts
+from stallscope_probe.bugs import BUGS
 from stallscope_probe.bugs.entry import release_of
+from stallscope_probe.patches import gate
 
 _MAX_FILE_BYTES = 8 << 20
 
@@ -66,17 +66,10 @@ def _lines(found: Sequence[BugExposure], version: str | None) -> Iterator[str]:
 
 def _patched(config: Config, version: str | None, variables: Mapping[str, str]) -> dict[str, str]:
     """The patches that the probe would put on wherever their bug turns out to apply."""
-    release, plugins = release_of(version), variables.get("VLLM_PLUGINS", "stallscope").split(",")
-    if not release or is_turned_off(variables.get("STALLSCOPE_PROBE")) or "stallscope" not in plugins:
+    if "stallscope" not in variables.get("VLLM_PLUGINS", "stallscope").split(","):
         return {}
-    return {
-        bug.id: "stallscope's patch ends it, provided that vLLM runs with the probe."
-        for bug in BUGS
-        if choice.is_chosen(bug, variables.get("STALLSCOPE_PATCHES", ""))
-        if bug.exposure(version, config.get("runner")) is Exposure.AFFECTED
-        if bug.patch_is_local or not facts.groups_may_change(config)
-        if not bug.patch_is_refused(config, release)
-    }
+    patched = (bug for bug in BUGS if bug.patch and gate.decide(bug, config, version, variables).state == "applied")
+    return {bug.id: "stallscope's patch ends it, provided that vLLM runs with the probe." for bug in patched}
 
 
 def _installed_beside(program: str) -> str | None:

@@ -15,12 +15,12 @@ def render(settings: Settings, *, as_json: bool) -> str:
     living = [each for each in deployments if each.is_alive]
     states = [patch for deployment in living for patch in reports.patches(deployment)]
     entries, lines = [], []
-    for bug in (bug for bug in BUGS if bug.patch):
+    for bug, does in ((bug, bug.patch.does) for bug in BUGS if bug.patch):
         facts = {
             "bug": bug.title,
             "releases": bug.releases,
             "config": bug.needs,
-            "patch": bug.patch,
+            "patch": f"The patch {does}.",
             "fix": bug.fix,
             "workaround": bug.workaround,
         }

@@ -6,7 +6,8 @@ from typing import Literal
 from stallscope.model.finding import BugExposure
 from stallscope.model.snapshot import Config, Deployment
 from stallscope_probe import bugs
-from stallscope_probe.bugs import Bug, Exposure, choice, facts
+from stallscope_probe.bugs import facts
+from stallscope_probe.bugs.entry import Bug, Exposure
 from stallscope_probe.journal.codes import PatchReason
 
 _ORDER = ("exposed", "possible", "patched")
@@ -49,9 +50,7 @@ def _exposure(bug: Bug, config: Config, version: str | None, patched: str | None
     of_release = bug.exposure(version, runner)
     if of_release is Exposure.UNAFFECTED or bug.is_ruled_out_by(config):
         return None
-    unknown = [
-        facts.UNKNOWNS.get(name, "its options") for name in (*bug.conditions, *bug.triggers) if name not in config
-    ]
+    unknown = [facts.source_of(name) for name in (*bug.conditions, *bug.triggers) if name not in config]
     if of_release is Exposure.UNKNOWN:
         unknown.append("whether this release has it")
     elif runner is None and bug.exposure(version, "another") is Exposure.UNAFFECTED:
@@ -62,6 +61,6 @@ def _exposure(bug: Bug, config: Config, version: str | None, patched: str | None
         reason += f" {patched}"
     else:
         reason += f" Not known: {'; '.join(dict.fromkeys(unknown))}." if unknown else " All of that holds here."
-    patch = f" stallscope has a patch: {choice.how_to_choose(bug)}." if bug.patch and not patched else ""
+    patch = f" stallscope has a patch: {bug.patch_setting}." if bug.patch and not patched else ""
     advice = bug.workaround + patch
     return BugExposure(bug.id, exposure, reason, advice, bug.fixed_in, bug.title, bug.signs, bug.link, bug.how_known)

@@ -7,7 +7,8 @@ from stallscope.model.finding import Finding, KnownBug, in_order
 from stallscope.model.snapshot import Config, Deployment, PatchState, Stack
 from stallscope.vllm import exposure, signatures
 from stallscope_probe import bugs
-from stallscope_probe.bugs import Bug, Exposure, choice, facts
+from stallscope_probe.bugs import facts
+from stallscope_probe.bugs.entry import Bug, Exposure
 
 
 def name(
@@ -53,13 +54,12 @@ def _named(finding: Finding, bug: Bug, patch: PatchState | None) -> Finding:
         f"stallscope's patch for it is {patch.state}: {patch.reason}." if patch else "stallscope has a patch for it."
     )
     if patch is None or patch.state == "off":
-        state += f" Restart with {choice.how_to_choose(bug)} to apply it."
+        state += f" Restart with {bug.patch_setting} to apply it."
     title = f"This is a known bug: {bug.title[0].lower()}{bug.title[1:]}."
-    advice = " ".join(filter(None, (title, bug.fix, bug.patch and state, f"Workaround: {bug.workaround}")))
+    advice = " ".join(filter(None, (title, bug.fix, state if bug.patch else "", f"Workaround: {bug.workaround}")))
     if bug.follows_a_failure:
         advice = f"{finding.advice} {advice}"
-    if bug.link:
-        advice += f" See {bug.link} ({bug.how_known})."
+    advice += f" See {bug.link} ({bug.how_known})."
     patch_state = patch.state if patch else None
     details = KnownBug(bug.title, bug.releases, bug.fix, bug.workaround, patch_state, bug.link, bug.how_known)
     return replace(finding, known_bug=bug.id, known_bug_details=details, advice=advice)

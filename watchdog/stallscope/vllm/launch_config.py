@@ -10,30 +10,8 @@ from stallscope_probe.bugs import facts
 from stallscope_probe.bugs.entry import release_of
 
 MAX_RANKS = 4096
-SIZES = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
-# Name in the config: the option's path, and its value when it is not given. None is "not known".
-_OPTIONS: dict[str, tuple[str, object]] = {
-    "sleep_mode": ("enable_sleep_mode", False),
-    "weight_transfer": ("weight_transfer_config.backend", False),
-    "elastic_ep": ("enable_elastic_ep", False),
-    "fault_tolerance": ("enable_fault_tolerance", False),
-    "async_scheduling": ("async_scheduling", facts.DEFAULT),
-    "chunked_prefill": ("enable_chunked_prefill", True),
-    "reserve_full_isl": ("scheduler_reserve_full_isl", facts.DEFAULT),
-    "prefix_caching": ("enable_prefix_caching", None),
-    "mamba_cache_mode": ("mamba_cache_mode", facts.DEFAULT),
-    "kv_connector": ("kv_transfer_config.kv_connector", "none"),
-    "kv_role": ("kv_transfer_config.kv_role", "none"),
-    "gdn_backend": ("gdn_prefill_backend", facts.DEFAULT),
-    "eplb": ("enable_eplb", False),
-    "eplb_async": ("eplb_config.use_async", facts.DEFAULT),
-    "eplb_communicator": ("eplb_config.communicator", facts.DEFAULT),
-}
-KNOWN_OPTIONS = (
-    *SIZES.values(),
-    *(path.partition(".")[0] for path, _ in _OPTIONS.values()),
-    *("distributed_executor_backend", "speculative_config", "max_model_len", "num_gpu_blocks_override"),
-)
+KNOWN_OPTIONS = {part for option in facts.OPTIONS.values() for part in option.paths[0].split(".")[:2]}
+_SIZES = ("tp", "pp", "dp")
 
 ReadModel = Callable[[str], Mapping[str, Any] | None]
 """Gives the content of a model's config.json, if that is on disk."""
@@ -46,11 +24,16 @@ def of(options: Mapping[str, Any], variables: Mapping[str, str], version: str | 
             value = value.get(key) if isinstance(value, Mapping) else None
         return default if value is None else value
 
-    sizes, model = _sizes(options), read_model(str(options["model"]))
-    found: dict[str, object] = {name: option(*given) for name, given in _OPTIONS.items()}
-    found |= {**sizes, **facts.of_variables(variables), **(facts.of_model(model) if model else {})}
+    found = {
+        name: option(row.paths[0], option(row.paths[0].partition(".")[2], row.default))
+        for name, row in facts.OPTIONS.items()
+    }
+    _check_given_sizes(found)
+    model = read_model(str(options["model"]))
+    found |= {**facts.of_variables(variables), **(facts.of_model(model) if model else {})}
     found |= {**_drafter(options, read_model), **_kv_cache(options), "runner": _runner(variables, version)}
-    usual = "ray" if option("data_parallel_backend") == "ray" else "mp" if sizes["tp"] * sizes["pp"] > 1 else "uni"
+    found["gdn_backend"] = option("gdn_prefill_backend", facts.DEFAULT)
+    usual = "ray" if option("data_parallel_backend") == "ray" else "mp" if found["tp"] * found["pp"] > 1 else "uni"
     found["executor"] = option("distributed_executor_backend", usual)
     if option("kv_offloading_size"):
         found |= {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
@@ -65,19 +48,15 @@ def of(options: Mapping[str, Any], variables: Mapping[str, str], version: str | 
     return facts.derived({name: value for name, value in found.items() if isinstance(value, int | str)}, version)
 
 
-def _sizes(options: Mapping[str, Any]) -> dict[str, int]:
-    sizes = {short: options.get(name, 1) for short, name in SIZES.items()}
-    for short, size in sizes.items():
-        if type(size) is not int or size < 1:
-            raise InputError(
-                f"-{short} is {str(size)[:80]!r}. Give a number; a shell's variable must be expanded first"
-            )
-    check_sizes(sizes)
-    return sizes
+def _check_given_sizes(found: Mapping[str, Any]) -> None:
+    for name in _SIZES:
+        if type(size := found[name]) is not int or size < 1:
+            raise InputError(f"-{name} is {str(size)[:80]!r}. Give a number; a shell's variable must be expanded first")
+    check_sizes(found)
 
 
 def check_sizes(config: Config) -> None:
-    if (ranks := math.prod(int(config.get(name, 1)) for name in (*SIZES, "pcp"))) > MAX_RANKS:
+    if (ranks := math.prod(int(config.get(name, 1)) for name in (*_SIZES, "pcp"))) > MAX_RANKS:
         raise InputError(f"the parallel sizes make {ranks} ranks, and stallscope reads up to {MAX_RANKS}. Check them")
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from stallscope.model.finding import Divergence, Finding, Side, in_order
 from stallscope.model.snapshot import UNNUMBERED, Config, Deployment, Process, Stack
 from stallscope.vllm import exposure
-from stallscope_probe.bugs import AtDivergence, Bug, Exposure, InFinding, SidePattern, facts
-from stallscope_probe.bugs.entry import Sign
+from stallscope_probe.bugs import facts
+from stallscope_probe.bugs.entry import AtDivergence, Bug, Exposure, InFinding, SidePattern, Sign
 from stallscope_probe.hooks.vllm import releases
 
 

@@ -1,13 +1,17 @@
-"""What an entry in the table of known bugs holds."""
+"""The types of an entry in the table of known bugs: the bug, its releases, its signatures and its patch."""
 
 import enum
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 Config = Mapping[str, bool | int | str]
 Conditions = Mapping[str, Callable[[bool | int | str], bool]]
 Release = tuple[int, int, int]
+Stage = Literal["v0_drafter", "worker", "engine", "scheduler"]
+"""When a patch is decided on: before V0 builds its drafter, when a worker has loaded its model, before an engine has a
+scheduler, or when it has one."""
 
 NO_FIX: Release = (999, 0, 0)
 
@@ -15,6 +19,10 @@ NO_FIX: Release = (999, 0, 0)
 def release_of(version: str | None) -> Release | None:
     found = re.match(r"v?(\d{1,3})\.(\d{1,3})\.(\d{1,3})", version or "")
     return (int(found[1]), int(found[2]), int(found[3])) if found else None
+
+
+def dotted(release: Release) -> str:
+    return ".".join(map(str, release))
 
 
 class Basis(str, enum.Enum):
@@ -50,7 +58,13 @@ class Span:
     """The first release without the bug."""
     runner: str | None = None
     is_examined: bool = True
-    """Otherwise nobody knows whether these releases have it."""
+    """False if nobody knows whether these releases have the bug."""
+
+    def __str__(self) -> str:
+        major, minor, micro = self.until
+        last = f"to {major}.{minor}.{micro - 1}" if micro else f"to {major}.{minor - 1}.x"
+        runner = f" with the {self.runner.upper()} model runner" if self.runner else ""
+        return f"{dotted(self.first)} {'and later' if self.until == NO_FIX else last}{runner}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +99,7 @@ class AtDivergence:
 
 @dataclass(frozen=True, kw_only=True)
 class InFinding:
-    """Any finding, by its verdict and its culprits. That says little, so release and config must be known to fit."""
+    """Matches a finding by its verdict and culprits. That says little, so release and config must be known to fit."""
 
     verdicts: tuple[str, ...]
     role: str | None = None
@@ -98,42 +112,73 @@ class InFinding:
     """Parts of function or file names, all of which one process has in its stack."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    """A bundled patch. Its `check_shape` and `apply` are in `stallscope_probe.patches`, in the bug's own file."""
+
+    does: str
+    """What the patch does, as a sentence that goes on from "The patch"."""
+    stages: tuple[Stage, ...]
+    needs_every_rank: bool = False
+    """True if it adds or removes collectives. The ranks then vote, and apply it one stage later or not at all."""
+    is_optional: bool = False
+    """True if it goes on only when STALLSCOPE_PATCHES names it."""
+    obstacle: Callable[[Config], str | bool] = lambda config: False
+    """Says why a config rules the patch out. It may look up a fact that is not known; the patch then stays off."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bug:
     id: str
     title: str
     spans: tuple[Span, ...]
-    releases: str
     needs: str
+    """The conditions and triggers in words, as a noun phrase."""
     conditions: Conditions
-    fix: str
-    workaround: str
-    patch: str = ""
-    """What the bundled patch does, if there is one."""
-    signatures: tuple[AtDivergence | InFinding, ...] = ()
-    """A finding that fits any of them gets the bug's name."""
     triggers: Conditions = field(default_factory=dict)
-    """What sets it off, such as some traffic. While one is not known, the bug is only possible."""
-    signs: str = ""
-    """The signature, for people."""
-    link: str = ""
-    basis: tuple[Basis, Basis, Basis] = (Basis.READ, Basis.RAN, Basis.RAN)
-    """Of the releases, the signature and the workaround."""
-    fixed_in: str | None = None
-    patch_is_optional: bool = False
-    """It goes on only when STALLSCOPE_PATCHES names it."""
-    patch_is_local: bool = False
-    """It is safe on a process whose peers lack it."""
-    patch_is_refused: Callable[[Config, Release], object] = lambda config, release: False
-    """Where the probe will find code that the patch was not written for, as far as a launch shows."""
+    """What sets the bug off, such as some traffic. While a trigger is not known, the bug is only possible."""
+    workaround: str
+    unusual_fix: tuple[str | None, str] | None = None
+    """The values of `fixed_in` and `fix`, where the end of the last span is not the whole story."""
+    patch: Patch | None = None
+    signs: str
+    """The signatures in words."""
+    signatures: tuple[AtDivergence | InFinding, ...] = ()
+    """A finding that fits any of these gets the bug's name."""
+    issue: int
+    """The number of vLLM's issue or pull request."""
+    basis: tuple[Basis, Basis, Basis] = (Basis.READ, Basis.THREAD, Basis.INFERRED)
+    """How the releases, the signature and the workaround are known."""
     hangs_a_restart: bool = False
     follows_a_failure: bool = False
-    """It causes nothing by itself, and is only why another failure hangs."""
+    """True if the bug causes nothing by itself, and only turns another failure into a hang."""
+
+    @property
+    def releases(self) -> str:
+        return ", and ".join(str(span) for span in self.spans if span.is_examined)
+
+    @property
+    def fixed_in(self) -> str | None:
+        last = max(span.until for span in self.spans)
+        return self.unusual_fix[0] if self.unusual_fix else None if last == NO_FIX else dotted(last)
+
+    @property
+    def fix(self) -> str:
+        usual = f"vLLM {self.fixed_in} fixes it." if self.fixed_in else "No release fixes it yet."
+        return self.unusual_fix[1] if self.unusual_fix else usual
+
+    @property
+    def link(self) -> str:
+        return f"https://github.com/vllm-project/vllm/issues/{self.issue}"  # GitHub redirects to a pull request
 
     @property
     def how_known(self) -> str:
         parts = zip(("releases", "signature", "workaround"), self.basis, strict=True)
         return "; ".join(f"{part}: {basis.value}" for part, basis in parts)
+
+    @property
+    def patch_setting(self) -> str:
+        return "STALLSCOPE_PATCHES=auto" + (f",{self.id}" if self.patch and self.patch.is_optional else "")
 
     def exposure(self, version: str | None, runner: object = None) -> Exposure:
         if (release := release_of(version)) is None:
@@ -147,7 +192,7 @@ class Bug:
         return Exposure.UNAFFECTED
 
     def fits(self, config: Config) -> bool:
-        """The config is known to be one that the bug needs."""
+        """True if the config is known to meet every condition."""
         return all(name in config and holds(config[name]) for name, holds in self.conditions.items())
 
     def is_ruled_out_by(self, config: Config) -> bool:
@@ -155,12 +200,8 @@ class Bug:
 
 
 def up_to(fixed: Release) -> tuple[Span, ...]:
-    """For a bug that 0.15.0 already has. Earlier releases of the V1 engine were not examined."""
+    """The spans of a bug that 0.15.0 already has. Earlier releases of the V1 engine were not examined."""
     return Span((0, 15, 0), fixed), Span((0, 8, 0), (0, 15, 0), runner="v1", is_examined=False)
-
-
-def upstream(number: int) -> str:
-    return f"https://github.com/vllm-project/vllm/issues/{number}"  # GitHub leads from there to a pull request
 
 
 def above_one(value: bool | int | str) -> bool:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from stallscope_probe.bugs import EAGLE_DP_DUMMY_RUN as BUG
 from stallscope_probe.patches.shape import AlreadyFixed, Source
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
@@ -23,7 +22,7 @@ def apply(worker: Any) -> None:
 
         return dummy_run_as_long_as_propose
 
-    wrap(worker.model_runner.drafter, "dummy_run", decorate, purpose=BUG.id)
+    wrap(worker.model_runner.drafter, "dummy_run", decorate, purpose=__name__)
 
 
 def makes_one_dummy_pass(runner: Any) -> bool:

@@ -24,13 +24,14 @@ def first_of(owner: Any, paths: Iterable[str]) -> Any:
 
 
 def config_of(config: Any) -> Config:
-    found = {name: first_of(config, paths) for name, paths in releases.CONFIG.items()}
+    found = {name: first_of(config, option.paths) for name, option in facts.OPTIONS.items()}
     return {name: _plain(value) for name, value in found.items() if value is not None}
 
 
 def bug_facts_of(config: Any, scheduler: Any = None) -> Config:
-    """What only known bugs depend on. Whatever cannot be read stays unknown."""
-    found: Config = {**releases.CONFIG_IF_UNSET, **facts.of_variables(os.environ)}
+    """The facts beyond `config_of` that known bugs depend on. Whatever cannot be read stays unknown."""
+    found: Config = {name: option.unset for name, option in facts.OPTIONS.items() if option.unset is not None}
+    found |= facts.of_variables(os.environ)
     with contextlib.suppress(Exception):
         found |= facts.of_model(config.model_config.hf_config.to_dict())
     with contextlib.suppress(Exception):

@@ -3,12 +3,9 @@
 import inspect
 from typing import Any
 
-from stallscope_probe.bugs import data_parallel
 from stallscope_probe.patches.shape import AlreadyFixed, Source
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
-
-BUG = data_parallel.DUPLICATE_RESUME
 
 
 def check_shape(engine: Any) -> None:
@@ -26,4 +23,4 @@ def apply(engine: Any) -> None:
 
         return resume_if_paused
 
-    wrap(engine, "resume_scheduler", decorate, purpose=BUG.id)
+    wrap(engine, "resume_scheduler", decorate, purpose=__name__)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from stallscope_probe.bugs import DRAFTER_SKIPPED as BUG
 from stallscope_probe.patches import eagle_dp_dummy_run
 from stallscope_probe.patches.shape import AlreadyFixed, Source
 from stallscope_probe.recording.state import Function
@@ -46,5 +45,5 @@ def apply(worker: Any) -> None:
 
         return draft_before_eplb_step
 
-    wrap(runner, "propose_draft_token_ids", note, purpose=BUG.id)
-    wrap(runner, "eplb_step", fill_in, purpose=BUG.id)
+    wrap(runner, "propose_draft_token_ids", note, purpose=__name__)
+    wrap(runner, "eplb_step", fill_in, purpose=__name__)

@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-from stallscope_probe.bugs import EMPTY_STEP as BUG
 from stallscope_probe.patches.shape import AlreadyFixed, Source
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
@@ -37,4 +36,4 @@ def apply(worker: Any) -> None:
 
         return execute_model_in_step_with_peers
 
-    wrap(worker, "execute_model", decorate, purpose=BUG.id)
+    wrap(worker, "execute_model", decorate, purpose=__name__)

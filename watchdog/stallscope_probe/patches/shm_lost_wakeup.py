@@ -3,18 +3,15 @@
 import sys
 from typing import Any
 
-from stallscope_probe.bugs import executors
 from stallscope_probe.hooks.vllm import releases
 from stallscope_probe.patches.shape import AlreadyFixed, Source
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
 
-BUG = executors.LOST_WAKEUP
-
 _LONGEST_SLEEP_MS = 1000
 
 
-def check_shape() -> None:
+def check_shape(worker_or_engine: Any) -> None:
     queues = sys.modules[releases.QUEUE_MODULE]
     if hasattr(queues, "SHM_READER_RECHECK_INTERVAL_MS"):
         raise AlreadyFixed("a reader looks at its queue again")
@@ -23,11 +20,11 @@ def check_shape() -> None:
     read.expect(read.calls_in_loop("wait"), "does not sleep in a loop")
 
 
-def apply() -> None:
+def apply(worker_or_engine: Any) -> None:
     def decorate(wait: Function) -> Function:
         def wait_briefly(condition: Any, timeout_ms: int | None = None) -> Any:
             return wait(condition, _LONGEST_SLEEP_MS if timeout_ms is None else min(timeout_ms, _LONGEST_SLEEP_MS))
 
         return wait_briefly
 
-    wrap(sys.modules[releases.QUEUE_MODULE].SpinCondition, "wait", decorate, purpose=BUG.id)
+    wrap(sys.modules[releases.QUEUE_MODULE].SpinCondition, "wait", decorate, purpose=__name__)

@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from stallscope_probe.bugs import scheduler as bugs
 from stallscope_probe.patches.shape import Source, Unfamiliar
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
-
-BUG = bugs.NULL_BLOCK
 
 _FULL_ATTENTION = (["FullAttentionSpec"], ["MLAAttentionSpec"])
 
@@ -32,11 +29,11 @@ def apply(engine: Any) -> None:
             if (prompt := request.num_prompt_tokens) > room:
                 raise ValueError(
                     f"The prompt has {prompt} tokens, and the KV cache has room for {room}. stallscope's patch "
-                    f"{BUG.id} fails it, since it would hold up every other request. {BUG.workaround}"
+                    "kv-null-block fails it, since it would hold up every other request."
                 )
             request.max_tokens = min(request.max_tokens, room - prompt + 1)  # the last token needs no room
             return result
 
         return preprocess_within_the_cache
 
-    wrap(engine, "preprocess_add_request", decorate, purpose=BUG.id)
+    wrap(engine, "preprocess_add_request", decorate, purpose=__name__)

@@ -3,13 +3,11 @@
 import os
 from typing import Any
 
-from stallscope_probe.bugs import executors, facts
+from stallscope_probe.bugs import facts
 from stallscope_probe.hooks.vllm import identity, releases
 from stallscope_probe.patches.shape import Unfamiliar
 from stallscope_probe.recording.state import Function, log
 from stallscope_probe.wrapping import wrap
-
-BUG = executors.ERROR_UNREPORTED
 
 
 def check_shape(worker: Any) -> None:
@@ -26,10 +24,12 @@ def apply(worker: Any) -> None:
             try:
                 return step(*args, **kwargs)
             except Exception:
-                log.exception("stallscope: the patch %s ends this worker, since its peers would wait for it.", BUG.id)
+                log.exception(
+                    "stallscope: the patch worker-error-unreported ends this worker, or its peers would hang."
+                )
                 os._exit(1)  # an orderly exit would wait for those peers
 
         return step_or_exit
 
     for name in (releases.STEP, *releases.STEP_METHODS):
-        wrap(worker, name, decorate, purpose=BUG.id)
+        wrap(worker, name, decorate, purpose=__name__)

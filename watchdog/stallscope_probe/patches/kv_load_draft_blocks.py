@@ -3,12 +3,9 @@
 import math
 from typing import Any
 
-from stallscope_probe.bugs import scheduler as bugs
 from stallscope_probe.patches.shape import AlreadyFixed, Source
 from stallscope_probe.recording.state import Function
 from stallscope_probe.wrapping import wrap
-
-BUG = bugs.LOAD_DRAFT_BLOCKS
 
 _RESERVED = "_inflight_prefill_reserved_blocks"
 
@@ -36,4 +33,4 @@ def apply(engine: Any) -> None:
 
         return reserved_with_drafts
 
-    wrap(scheduler, _RESERVED, decorate, purpose=BUG.id)
+    wrap(scheduler, _RESERVED, decorate, purpose=__name__)
