@@ -21,7 +21,7 @@ from stallscope_probe.hooks.vllm import (
     stops,
 )
 from stallscope_probe.imports import when_imported
-from stallscope_probe.patches import engine_rollout, medusa_tp, rollout
+from stallscope_probe.patches import medusa_tp, rollout
 from stallscope_probe.recording import call_sites
 from stallscope_probe.recording.state import NOTES, OPERATIONS, QUEUES, REQUESTS, SCHEDULER, STEPS, STOPS, Switch
 
@@ -57,11 +57,11 @@ def install() -> None:
     _watch(STOPS, releases.RAY_VARIABLES_MODULE, ray_actors.watch_copied_variables)
     for module in releases.RUN_METHOD_MODULES:
         _watch(STEPS, module, rpcs.watch_direct_calls)
-    _watch(STEPS, medusa_tp.MODULE, medusa_tp.watch)
+    _watch(STEPS, medusa_tp.MODULE, rollout.watch_v0_drafter)
     for module in releases.WORKER_WRAPPERS:
         _watch(STEPS, module, functools.partial(roles.watch_worker_wrapper, adopt=_adopt_worker))
     for module, name in releases.ENGINES.items():
-        _watch(SCHEDULER, module, functools.partial(roles.watch_engine, name=name, then=engine_rollout.adopt))
+        _watch(SCHEDULER, module, functools.partial(roles.watch_engine, name=name, then=rollout.adopt_engine))
     for module, (name, method) in releases.LATE_LOOPS.items():
         _watch(STOPS, module, functools.partial(stops.watch_late_loop, name=name, method=method))
     for module, paths in releases.TEARDOWNS.items():
@@ -75,7 +75,7 @@ def _watch(switch: Switch, module: str, hook: Callable[[Any], None]) -> None:
 def _adopt_worker(wrapper: Any, worker: Any) -> None:
     with STEPS.guard():
         roles.adopt_worker(worker, wrapper)
-    rollout.adopt(worker)
+    rollout.adopt_worker(worker)
 
 
 def _after_fork() -> None:

@@ -292,54 +292,6 @@ OWN_KERNELS: Final = {
     "vllm.models.muse_spark.nvidia": None,
 }
 
-# Names in the journal: the paths in vLLM's config that may hold each. V0's worker carries the parts of a VllmConfig.
-CONFIG: Final = {
-    "tp": ("parallel_config.tensor_parallel_size",),
-    "pp": ("parallel_config.pipeline_parallel_size",),
-    "dp": ("parallel_config.data_parallel_size",),
-    # Replicas of a dense model are each told that they are rank 0, from 0.14.
-    "dp_rank": ("parallel_config.data_parallel_index", "parallel_config.data_parallel_rank"),
-    "world_size": ("parallel_config.world_size",),
-    "executor": ("parallel_config.distributed_executor_backend",),
-    "fault_tolerance": ("parallel_config.enable_fault_tolerance",),
-    "elastic_ep": ("parallel_config.enable_elastic_ep",),
-    "expert_parallel": ("parallel_config.enable_expert_parallel",),
-    "all2all_backend": ("parallel_config.all2all_backend",),
-    "micro_batches": ("parallel_config.use_ubatching", "parallel_config.enable_dbo"),
-    "async_tp": ("compilation_config.pass_config.fuse_gemm_comms", "compilation_config.pass_config.enable_async_tp"),
-    "async_scheduling": ("scheduler_config.async_scheduling",),
-    "eager": ("model_config.enforce_eager",),
-    "compile_mode": ("compilation_config.mode", "compilation_config.level"),
-    "max_model_len": ("model_config.max_model_len",),
-    "kv_connector": ("kv_transfer_config.kv_connector",),
-    "spec_method": ("speculative_config.method", "speculative_config.draft_model_config.hf_config.model_type"),
-    "spec_tokens": ("speculative_config.num_speculative_tokens",),
-    "draft_tp": ("speculative_config.draft_parallel_config.tensor_parallel_size",),
-    "draft_max_model_len": ("speculative_config.draft_model_config.max_model_len",),
-    "device": ("device_config.device_type",),
-    "sleep_mode": ("model_config.enable_sleep_mode",),
-    "weight_transfer": ("weight_transfer_config.backend",),
-    "kv_role": ("kv_transfer_config.kv_role",),
-    "chunked_prefill": ("scheduler_config.enable_chunked_prefill",),
-    "reserve_full_isl": ("scheduler_config.scheduler_reserve_full_isl",),
-    "prefix_caching": ("cache_config.enable_prefix_caching",),
-    "mamba_cache_mode": ("cache_config.mamba_cache_mode",),
-    "dynamic_drafts": ("speculative_config.num_speculative_tokens_per_batch_size",),
-    "fuses_all_reduce": ("compilation_config.pass_config.fuse_allreduce_rms",),
-    "autotunes": ("kernel_config.enable_flashinfer_autotune",),
-    "eplb": ("parallel_config.enable_eplb",),
-    "eplb_async": ("parallel_config.eplb_config.use_async",),
-    "eplb_communicator": ("parallel_config.eplb_config.communicator",),
-}
-# What it means when a VllmConfig has no value for one of those.
-CONFIG_IF_UNSET: Final[dict[str, bool | str]] = {
-    "spec_method": "none",
-    "kv_connector": "none",
-    "kv_role": "none",
-    "dynamic_drafts": False,
-    "eplb": False,
-    "eplb_communicator": "default",
-}
 KV_SIZES_MODULE: Final = "vllm.v1.core.kv_cache_utils"
 
 # What a queue's handle says that is the same at every end of that queue, and of no other.
