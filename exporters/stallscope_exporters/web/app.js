@@ -1,102 +1,131 @@
-const REFRESH_MS = 1000, HIDDEN_REFRESH_MS = 5000, PATIENCE_MS = 5000, SLOW_PATIENCE_MS = 20000;
+// The page's state, its refreshing, and its buttons. All that is on the screen is drawn from this state by `render`.
+const REFRESH_MS = 1000, HIDDEN_REFRESH_MS = 5000, FRESH_MS = 5000;
 const SERVING = ["healthy", "starting"];
 const query = new URLSearchParams(location.search);
-const incident = query.get("incident");
-let current = null, shownIncident = incident, takenStacks = null, remark = null, answeredAt = null;
+const askedIncident = query.get("incident");
 
-class Refusal extends Error {}
+let content = null; // the sidecar's latest answer
+let askedAt = 0; // when that answer was asked for, which is the earliest that it can date from
+let failure = null; // why the latest request got no answer
+let takenStacks = null;
 
-async function get(path, parameters = {}, patience = PATIENCE_MS) {
-  const token = sessionStorage.getItem("token") ?? "";
-  const given = new URLSearchParams(Object.entries(parameters).filter(([, value]) => value));
-  // A sidecar's token is printable ASCII, and a header could not carry much else.
-  const headers = /^[ -~]+$/.test(token) ? { Authorization: `Bearer ${token}` } : {};
-  const response = await fetch(`${path}?${given}`, { headers, signal: AbortSignal.timeout(patience) });
-  byId("login").hidden = response.status !== 401;
-  if (response.status === 401) throw new Refusal(token ? "That token was refused." : "");
-  if (!response.ok) throw new Refusal(response.status === 404 ? "That incident is no longer kept." : `The sidecar answered ${response.status}.`);
-  return response;
-}
-
-const json = async (...request) => (await get(...request)).json();
-const pathOf = (id) => `incidents/${encodeURIComponent(id)}`;
+const refreshInterval = () => document.hidden ? HIDDEN_REFRESH_MS : REFRESH_MS;
+const isFresh = () => content !== null && !failure && Date.now() - askedAt < FRESH_MS + refreshInterval();
+const shownName = () => content.diagnosis.deployments[0]?.name ?? query.get("deployment");
 const linkTo = (name, attributes, ...text) => make("a", { href: `?${new URLSearchParams({ deployment: name })}`, ...attributes }, name, text);
-
-function notice(...children) {
-  show("notice", present(children));
-  byId("notice").hidden = !present(children).length;
-}
-
-// The badge and the tab's title are always about now, and about the worst deployment on this node.
-function showStatus(status) {
-  Object.assign(byId("status"), { textContent: status, className: `badge ${status}` });
-  document.title = `${status} · stallscope`;
-}
-
-async function refresh() {
-  const live = await json("diagnose");
-  showStatus(live.status);
-  answeredAt = Date.now();
-  if (document.hidden && current !== null) return;
-  const stored = incident && await json(pathOf(incident));
-  current = (stored ? stored.deployments[0]?.name : query.get("deployment") ?? live.deployments[0]?.name) ?? "";
-  const isOnly = live.deployments.length < 2 && current === (live.deployments[0]?.name ?? "");
-  const diagnosis = stored || (isOnly ? live : await json("diagnose", { deployment: current }));
-  const listed = (await json("incidents", { deployment: query.get("deployment") })).incidents;
-  const [cause] = diagnosis.findings;
-  shownIncident = incident ?? cause?.incident;
-  const summary = listed.find((each) => each.id === shownIncident);
-  if (takenStacks && moment(takenStacks) !== moment(diagnosis)) takenStacks = null;
-  document.body.className = stored && summary?.closed ? "past" : "";
-  byId("bundle").hidden = !summary;
-  render({ ...diagnosis, events: stored?.events ?? summary?.events }, cause, live, listed);
-  const others = live.deployments.filter((each) => !each.succeeded && !SERVING.includes(each.status) && (stored || each.name !== current));
-  notice(
-    stored && make("p", {}, summary?.closed ? make("b", {}, `This incident is over: it closed at ${clock(summary.closed)}. `) : "This incident is still open. ",
-      `You see the stored incident ${incident}, as it was at ${clock(stored.taken)}. `, make("a", { href: "./" }, "See the present.")),
-    others.map((each) => make("p", {}, linkTo(each.name, {}), " is now ", badge(each.status))),
-    remark?.());
-}
-
+const incidentPath = () => `incidents/${encodeURIComponent(content.incident.id)}`;
 const moment = (diagnosis) => `${diagnosis.deployments[0]?.run} ${diagnosis.status} ${diagnosis.findings[0]?.incident}`;
 
-function render(diagnosis, cause, live, listed) {
-  show("deployments", live.deployments.map((each) =>
-    linkTo(each.name, { "aria-current": !incident && each.name === current && "page" }, live.deployments.length > 1 && ` (${each.status})`)));
-  show("finding", finding(diagnosis, cause, document.body.className === "past"));
-  show("events", events(diagnosis, cause));
-  show("timeline", timeline(diagnosis, cause));
+// The badge and the tab's title are about what the page shows, and say `unknown` without a fresh answer.
+function shownStatus() {
+  if (!content && !failure) return "loading";
+  if (!isFresh() || (askedIncident && !content.incident)) return "unknown";
+  return askedIncident && content.incident.closed ? "closed" : content.diagnosis.status;
+}
+
+function render() {
+  const status = shownStatus(), wantsToken = failure?.status === 401;
+  Object.assign(byId("status"), { textContent: status, className: `badge ${status}` });
+  document.title = present([status, content && shownName(), "stallscope"]).join(" · ");
+  document.body.className = content && !isFresh() ? "stale" : status === "closed" ? "past" : "";
+  showBox("notice", isFresh() ? [incidentNotice(), neighbourNotices()] : silenceNotice(wantsToken));
+  if (byId("login").hidden === wantsToken) {
+    byId("login").hidden = !wantsToken;
+    byId("token").focus();
+  }
+  byId("forget").hidden = !token() || wantsToken;
+  if (content) renderContent(isFresh() && content.is_live);
+}
+
+function renderContent(isCurrent) {
+  const { diagnosis, incident } = content, [cause] = diagnosis.findings;
+  if (takenStacks && moment(takenStacks) !== moment(diagnosis)) takenStacks = null;
+  byId("stacks").hidden = !content.is_live || !diagnosis.deployments.length;
+  byId("copy").hidden = !diagnosis.deployments.length;
+  byId("bundle").hidden = !incident;
+  show("deployments", content.deployments.map(({ name, status }) =>
+    linkTo(name, { "aria-current": content.is_live && name === shownName() && "page" }, content.deployments.length > 1 && isFresh() && ` (${status})`)));
+  show("finding", askedIncident && !incident ? missingIncident() : finding(diagnosis, cause, isCurrent));
+  show("taken-stacks", takenStacks && stacks(takenStacks, cause, `Stacks that you took at ${clock(takenStacks.taken)}`));
+  show("events", events(incident?.events ?? [], diagnosis, cause));
+  show("timeline", timeline(diagnosis, cause, isCurrent));
   show("processes", processes(diagnosis, cause));
-  show("taken-stacks", takenStacks && stacks(takenStacks, cause, `Stacks that you took ${duration(diagnosis.taken - takenStacks.taken)} ago`));
   show("stack-groups", stacks(diagnosis, cause, "The incident's stacks"));
   show("scheduler", schedulerOutputs(diagnosis, cause));
   show("gpus", gpus(diagnosis, cause));
   show("caveats", caveats(diagnosis));
-  show("incidents", incidents(listed));
+  show("incidents", incidents(content.incidents, content.paging));
 }
 
-async function attemptRefresh() {
+function silenceNotice(wantsToken) {
+  if ((wantsToken && !token()) || (!content && !failure)) return [];
+  return [reasonOf(failure), content && ` The state of vLLM is not known. What is shown below is from ${clock(content.now)}.`];
+}
+
+function incidentNotice() {
+  const { incident } = content;
+  if (!askedIncident || !incident) return [];
+  const state = incident.closed ? make("b", {}, `This incident is over: it closed at ${clock(incident.closed)}.`) :
+    `This incident has been open for ${duration(content.now - incident.opened)}.`;
+  return make("p", {}, state, content.is_live ? " You see it as it is now." :
+    [` You see it as it was stored at ${clock(content.diagnosis.taken)}. `, make("a", { href: "./" }, "See the present.")]);
+}
+
+function neighbourNotices() {
+  const isShown = ({ name }) => content.is_live && name === shownName();
+  const troubled = content.deployments.filter((other) => !other.succeeded && !SERVING.includes(other.status) && !isShown(other));
+  return troubled.map(({ name, status }) => make("p", {}, linkTo(name, {}), " is now ", badge(status)));
+}
+
+const missingIncident = () => [
+  make("h1", {}, `This sidecar has no incident ${askedIncident}.`),
+  make("p", {}, "It may be another node's, or have gone with an earlier pod, or have made room for newer ones. ",
+    "If STALLSCOPE_BUNDLE_URL is set, its bundle is there. The incidents that this sidecar has are listed below."),
+  make("p", {}, make("a", { href: "./" }, "See the present.")),
+];
+
+// Only one refresh is under way at a time, so that an old answer cannot overtake a newer one.
+let refreshed = Promise.resolve();
+const refresh = () => refreshed = refreshed.then(async () => {
+  const began = Date.now(), isFirst = content === null;
   try {
-    await refresh();
+    content = await fetchContent({ deployment: query.get("deployment"), incident: askedIncident, offset: query.get("offset") });
+    [askedAt, failure] = [began, null];
   } catch (error) {
-    const isDown = !(error instanceof Refusal);
-    if (Date.now() - answeredAt > REFRESH_MS / 2 || isDown) showStatus("unknown");
-    document.body.className = "stale";
-    show("finding", isDown && make("h1", {}, "The state of vLLM is not known."));
-    notice(isDown ? "The sidecar does not answer." : error.message, isDown && answeredAt && ` What is shown below is from ${clock(answeredAt / 1000)}.`);
+    failure = error;
   }
+  render();
+  if (isFirst && content) restorePlace();
+}).catch(reportError);
+
+// A browser restores the scroll position before the content has come, so the page does that itself.
+const PLACE_KEY = `stallscope place ${location.pathname}`;
+const folds = () => [...document.querySelectorAll("details")];
+
+function savePlace() {
+  if (content) sessionStorage.setItem(PLACE_KEY + location.search, JSON.stringify({ top: scrollY, open: folds().map((details) => details.open) }));
 }
 
-// A button's failure says nothing of vLLM's state.
-function onClick(id, action) {
-  byId(id).onclick = async () => {
-    remark = null;
+function restorePlace() {
+  const place = JSON.parse(sessionStorage.getItem(PLACE_KEY + location.search));
+  if (!place || performance.getEntriesByType("navigation")[0]?.type === "navigate") return;
+  folds().forEach((details, index) => { details.open = place.open[index]; });
+  scrollTo(0, place.top);
+}
+
+// A button says that it is at work, and then how it went. `action` returns the words for its success.
+function onClick(id, labelAtWork, action) {
+  const button = byId(id), label = button.textContent;
+  button.onclick = async () => {
+    Object.assign(button, { textContent: labelAtWork, disabled: true });
+    showBox("outcome");
     try {
-      await action();
+      showBox("outcome", await action());
     } catch (error) {
-      remark = () => `${byId(id).textContent} failed. ${error instanceof Refusal ? error.message : "The sidecar did not answer."}`;
+      showBox("outcome", make("b", {}, `"${label}" failed. `), reasonOf(error));
     }
-    await attemptRefresh();
+    Object.assign(button, { textContent: label, disabled: false });
+    render();
   };
 }
 
@@ -114,33 +143,61 @@ async function copy(text) {
   }
 }
 
-onClick("copy", async () => {
-  const report = await (await get(incident ? pathOf(incident) : "diagnose", { deployment: current, format: "markdown" })).text();
-  if (await copy(report)) {
-    byId("copy").textContent = "Copied";
-    setTimeout(() => { byId("copy").textContent = "Copy bug report"; }, 2000);
-  } else {
-    remark = () => ["The browser refused to copy. Here is the report:", make("textarea", { readonly: "readonly" }, report)];
-  }
+onClick("copy", "Copying…", async () => {
+  const request = content.incident ? get(incidentPath(), { format: "markdown" }) : get("diagnose", { deployment: shownName(), format: "markdown" });
+  const report = await (await request).text();
+  return await copy(report) ? "The bug report is on your clipboard." :
+    ["The browser refused to copy. Here is the bug report:", make("textarea", { readonly: "readonly" }, report)];
 });
 // A link cannot carry the token, so the file is fetched first.
-onClick("bundle", async () => {
-  const href = URL.createObjectURL(await (await get(`${pathOf(shownIncident)}/bundle`, {}, SLOW_PATIENCE_MS)).blob());
-  make("a", { href, download: `stallscope-${shownIncident}.tar.gz` }).click();
+onClick("bundle", "Downloading…", async () => {
+  const download = `stallscope-${content.incident.id}.tar.gz`;
+  const href = URL.createObjectURL(await (await get(`${incidentPath()}/bundle`)).blob());
+  make("a", { href, download }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
+  return `Your browser has the bundle, ${download}.`;
 });
-onClick("stacks", async () => {
-  takenStacks = await json("diagnose", { deployment: current, stacks: true }, SLOW_PATIENCE_MS);
+onClick("stacks", "Taking stacks…", async () => {
+  takenStacks = await (await get("diagnose", { deployment: shownName(), stacks: true })).json();
+  const taken = takenStacks.processes.filter((process) => process.stack).length;
+  await refresh();
+  const problems = taken < takenStacks.processes.length && takenStacks.blind_spots.map((text) => make("p", { class: "dim" }, text));
+  return [`Got the stacks of ${taken} of ${takenStacks.processes.length} processes at ${clock(takenStacks.taken)}.`, taken > 0 && " They are below.", problems];
 });
-byId("stacks").hidden = Boolean(incident);
+byId("incidents").onclick = ({ target }) => {
+  if (!target.dataset.offset) return;
+  query.set("offset", target.dataset.offset);
+  history.replaceState(null, "", `?${query}`);
+  refresh();
+};
 byId("login").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value.trim());
-  attemptRefresh();
+  localStorage.setItem(TOKEN_KEY, byId("token").value.trim());
+  byId("token").value = "";
+  refresh();
 };
-document.addEventListener("visibilitychange", attemptRefresh);
+byId("forget").onclick = () => {
+  localStorage.removeItem(TOKEN_KEY);
+  location.reload();
+};
+
+takeTokenFromLink();
+addEventListener("hashchange", takeTokenFromLink);
+history.scrollRestoration = "manual";
+addEventListener("pagehide", savePlace);
+document.addEventListener("visibilitychange", () => {
+  render();
+  refresh();
+});
+// A browser may freeze a hidden tab, whose title would then stay as it is.
+document.addEventListener("freeze", () => {
+  askedAt = 0;
+  render();
+});
+// An answer grows stale even while the next request is still waiting.
+setInterval(() => isFresh() || render(), REFRESH_MS);
 
 (async function loop() {
-  await attemptRefresh();
-  setTimeout(loop, document.hidden ? HIDDEN_REFRESH_MS : REFRESH_MS);
+  await refresh();
+  setTimeout(loop, refreshInterval());
 })();

@@ -17,6 +17,11 @@ function show(id, ...children) {
   update(byId(id), make("div", {}, children));
 }
 
+function showBox(id, ...children) {
+  show(id, children);
+  byId(id).hidden = !present(children).length;
+}
+
 function update(old, fresh) {
   const wanted = [...fresh.childNodes];
   wanted.forEach((node, index) => {
@@ -43,11 +48,18 @@ function table(headings, rows) {
 }
 
 const fold = (summary, ...children) => make("details", {}, make("summary", {}, summary), children);
-const clock = (time) => new Date(time * 1000).toLocaleString();
+const clock = (time) => new Date(time * 1000).toLocaleString(undefined, { timeZoneName: "short" });
 const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 const badge = (status) => make("span", { class: `badge ${status}` }, status);
 
 function duration(seconds) {
   if (seconds < 1) return `${Math.max(0, Math.round(seconds * 1000))} ms`;
-  return seconds < 120 ? `${Math.round(seconds)} s` : `${Math.round(seconds / 60)} min`;
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
+
+// Makes links of the addresses in stallscope's own advice. Text from vLLM or its clients never passes through here.
+function withLinks(text) {
+  return text.split(/(https:\/\/[^\s()]*[^\s().,;:])/).map((piece, index) =>
+    index % 2 ? make("a", { href: piece, target: "_blank", rel: "noreferrer" }, piece) : piece);
 }

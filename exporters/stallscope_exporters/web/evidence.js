@@ -2,19 +2,19 @@
 const INNERMOST_FRAMES = 8, SHOWN_REQUESTS = 10;
 const SOURCES = { "py-spy": "py-spy", probe: "the probe's own thread", exception: "its exception", "last collective": "its last collective's call site" };
 
-const frame = (each, parts) => make("li", { class: parts && "parts", title: each.file }, each.function,
-  make("span", { class: "dim" }, ` ${each.file.split("/").pop()}:${each.line}`), parts && "  ← the ranks part here");
+const frame = (call, parts) => make("li", { class: parts && "parts", title: call.file }, call.function,
+  make("span", { class: "dim" }, ` ${call.file.split("/").pop()}:${call.line}`), parts && "  ← the ranks part here");
 
 function stackColumns(diagnosis, cause) {
-  const byName = new Map(diagnosis.processes.map((each) => [each.name, each]));
+  const byName = new Map(diagnosis.processes.map((process) => [process.name, process]));
   const matters = (name) => isCulprit(name, cause) || byName.get(name)?.roles.join() !== "frontend";
   const groups = culpritsFirst(diagnosis.stack_groups.filter((group) => group.processes.some(matters)), cause, (group) => group.processes);
   const columns = groups.map((group) => {
-    const frames = group.stack.map((each, index) => frame(each, index === group.parts_at));
+    const frames = group.stack.map((call, index) => frame(call, index === group.parts_at));
     const cut = Math.max(INNERMOST_FRAMES, (group.parts_at ?? 0) + 2);
     const sources = new Set(group.processes.map((name) => byName.get(name)?.stack_source).filter(Boolean));
     return make("div", {},
-      make("h3", {}, names(group.processes, cause), sources.size > 0 && make("span", { class: "dim" }, ` from ${[...sources].map((each) => SOURCES[each] ?? each).join(" and ")}`)),
+      make("h3", {}, names(group.processes, cause), sources.size > 0 && make("span", { class: "dim" }, ` from ${[...sources].map((source) => SOURCES[source] ?? source).join(" and ")}`)),
       make("ol", {}, frames.slice(0, cut)),
       frames.length > cut && fold(`${frames.length - cut} outer frames`, make("ol", {}, frames.slice(cut))));
   });
@@ -28,12 +28,12 @@ function stacks(diagnosis, cause, title) {
 
 function schedulerOutputs(diagnosis, cause) {
   const byContent = new Map();
-  for (const each of diagnosis.processes.filter((process) => process.scheduler_output)) {
-    const key = JSON.stringify(each.scheduler_output);
-    byContent.set(key, [...(byContent.get(key) ?? []), each]);
+  for (const process of diagnosis.processes.filter((candidate) => candidate.scheduler_output)) {
+    const key = JSON.stringify(process.scheduler_output);
+    byContent.set(key, [...(byContent.get(key) ?? []), process]);
   }
   const columns = culpritsFirst(byContent.values(), cause, namesOf).map((group) => {
-    const output = group[0].scheduler_output, fresh = new Map((output.scheduled_new_reqs ?? []).map((each) => [each.req_id, each]));
+    const output = group[0].scheduler_output, fresh = new Map((output.scheduled_new_reqs ?? []).map((request) => [request.req_id, request]));
     const rows = Object.entries(output.num_scheduled_tokens ?? {}).map(([id, tokens]) => [
       id, tokens, fresh.get(id)?.num_computed_tokens ?? output.num_computed_tokens?.[id] ?? "-", output.num_spec_decode_tokens?.[id] ?? "-",
       fresh.has(id) ? `new, prompt of ${fresh.get(id).prompt_token_ids_len ?? "?"}` : "running",
@@ -48,17 +48,17 @@ function schedulerOutputs(diagnosis, cause) {
 }
 
 function gpus(diagnosis, cause) {
-  const percent = (share) => share === null ? "-" : `${Math.round(100 * share)} %`;
   const trouble = (gpu) => [
     gpu.throttled_by.length && `throttled by ${gpu.throttled_by.join(" and ")}`, gpu.uncorrected_ecc_errors && `${gpu.uncorrected_ecc_errors} ECC errors`,
     gpu.nvlink_errors && `${gpu.nvlink_errors} NVLink errors`, ...Object.keys(gpu.xids).map((xid) => `Xid ${xid}`),
   ].filter(Boolean).join(", ") || "none";
-  const behind = (each) => each.device_marks ? Math.max(0, each.device_marks.issued - each.device_marks.finished) : "-";
-  const likeness = (each) => [trouble(each.gpu), Math.round(4 * each.gpu.utilization), Math.round(4 * each.gpu.memory_activity), behind(each)];
-  const rows = alike(diagnosis.processes.filter((each) => each.gpu), cause, likeness).map((group) => {
-    const [{ gpu }] = group;
-    return [names(namesOf(group), cause), percent(gpu.utilization), percent(gpu.memory_activity), gpu.power_watts === null ? "-" : `${Math.round(gpu.power_watts)} W`,
-      behind(group[0]), trouble(gpu), group.length > 1 ? `${group.length} alike` : gpu.uuid];
+  const behind = ({ device_marks: marks }) => marks && Math.max(0, marks.issued - marks.finished);
+  const likeness = (process) => [trouble(process.gpu), Math.round(4 * process.gpu.utilization), Math.round(4 * process.gpu.memory_activity), behind(process) > 0];
+  const percent = (share) => `${Math.round(100 * share)} %`;
+  const rows = alike(diagnosis.processes.filter((process) => process.gpu), cause, likeness).map((group) => {
+    const figure = (name, format) => range(group.map((process) => process.gpu[name]), format);
+    return [names(namesOf(group), cause), figure("utilization", percent), figure("memory_activity", percent), figure("power_watts", (watts) => `${Math.round(watts)} W`),
+      range(group.map(behind)), trouble(group[0].gpu), group.length > 1 ? `${group.length} GPUs` : group[0].gpu.uuid];
   });
   const ras = diagnosis.deployments[0]?.nccl_ras;
   return [

@@ -19,11 +19,31 @@ function names(list, cause) {
 // Lists of processes that `likeness` cannot tell apart, with the culprits' first. A few are never folded.
 function alike(processes, cause, likeness) {
   const groups = new Map();
-  for (const each of processes) {
-    const key = processes.length > FOLDED_ABOVE ? JSON.stringify([isCulprit(each.name, cause), likeness(each)]) : each.name;
-    groups.set(key, [...(groups.get(key) ?? []), each]);
+  for (const process of processes) {
+    const key = processes.length > FOLDED_ABOVE ? JSON.stringify([isCulprit(process.name, cause), likeness(process)]) : process.name;
+    groups.set(key, [...(groups.get(key) ?? []), process]);
   }
   return culpritsFirst(groups.values(), cause, namesOf);
 }
 
-const namesOf = (processes) => processes.map((each) => each.name);
+const namesOf = (processes) => processes.map((process) => process.name);
+
+// What a folded row shows for a number: the least and the greatest of its processes' values, as in "3–186".
+function range(values, format = String) {
+  const known = values.filter((value) => typeof value === "number");
+  if (!known.length) return "-";
+  const [least, greatest] = [Math.min(...known), Math.max(...known)].map((value) => format(value));
+  return least === greatest ? least : `${least}–${greatest}`;
+}
+
+// The same for texts that differ only in their numbers.
+function textRange(texts) {
+  const pieces = texts.map((text) => text.split(/(\d+)/));
+  return pieces[0].map((piece, index) => index % 2 ? range(pieces.map((own) => Number(own[index]))) : piece).join("");
+}
+
+// The same for counters by name, as in "real 3–186, dummy 2".
+function counterRanges(counters) {
+  const used = new Set(counters.flatMap((own) => Object.keys(own).filter((name) => own[name])));
+  return [...used].map((name) => `${name} ${range(counters.map((own) => own[name] ?? 0))}`).join(", ") || "-";
+}

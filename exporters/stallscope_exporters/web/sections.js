@@ -3,88 +3,146 @@ const CALM = {
   starting: "vLLM is starting.",
   unknown: "stallscope cannot vouch for this deployment. The blind spots below say why.",
 };
-const counts = (values) => Object.entries(values).filter(([, n]) => n).map(([name, n]) => `${name} ${n}`).join(", ") || "-";
 const fact = (label, ...text) => make("p", {}, make("b", {}, `${label}: `), text);
 
-function finding(diagnosis, cause, isPast) {
+// `isCurrent` is false for a stored incident, and while the sidecar does not answer.
+function finding(diagnosis, cause, isCurrent) {
   const [deployment] = diagnosis.deployments;
+  const readiness = isCurrent && deployment?.ready === false && fact("Traffic", "/ready answers 503, so load balancers send it no new requests.");
   if (!cause) {
-    const hasStopped = diagnosis.status === "healthy" && deployment?.phase.startsWith("stop");
-    const isPassing = diagnosis.status === "healthy" && !hasStopped && deployment?.phase !== "serving";
-    return [make("h1", {}, hasStopped ? "vLLM was stopped." : CALM[diagnosis.status]), isPassing && fact("Phase", deployment.phase)];
+    if (!isCurrent) return make("h1", {}, "The state of vLLM is not known.");
+    if (!deployment) return [make("h1", {}, "No such deployment is in sight."), diagnosis.blind_spots.map((text) => make("p", {}, text))];
+    const hasStopped = diagnosis.status === "healthy" && deployment.phase.startsWith("stop");
+    const isPassing = diagnosis.status === "healthy" && !hasStopped && deployment.phase !== "serving";
+    const headline = hasStopped ? "vLLM was stopped." : CALM[diagnosis.status] ?? `vLLM is ${diagnosis.status}.`;
+    return [make("h1", {}, headline), isPassing && fact("Phase", deployment.phase), readiness];
   }
-  const [first, ...more] = cause.summary.split(/(?<=\.) (?=In step |\S+ was seen in |The last RPC |This holds up )/);
+  const [first, ...more] = cause.summary.split(/(?<=\.) (?=[A-Z]|[a-z]+\d+ )/);
   const canary = deployment?.canary;
   return [
-    make("h2", {}, `${cause.deployment}: ${cause.verdict} (${cause.confidence})`, cause.known_bug && `, known bug ${cause.known_bug}`),
+    make("h2", {}, `${cause.deployment}: ${cause.verdict} (${cause.confidence})`, cause.known_bug && `, known bug ${cause.known_bug}`,
+      cause.fingerprint && `, fingerprint ${cause.fingerprint}`, !isCurrent && `, as of ${clock(diagnosis.taken)}`),
     make("h1", {}, first),
     fact("Culprit", cause.culprits.length ? names(cause.culprits, cause) : "not settled", ". ", more.join(" ")),
     cause.waiting.length > 0 && fact("Waiting", names(cause.waiting, cause)),
+    readiness,
     canary && fact("Canary", `${canary.route} was ${canary.result} after ${duration(canary.seconds)}`, canary.detail && `: ${canary.detail}`, "."),
     cause.outlived && make("p", {}, "The ranks have finished steps since."),
-    fact(isPast ? "The advice then" : "What to do", cause.advice),
+    fact(isCurrent ? "What to do" : "The advice then", withLinks(cause.advice)),
     cause.divergence && sides(cause),
-    cause.requests?.length > 0 && table(["request", "state", "age", "still for"],
-      cause.requests.map((each) => [each.id, each.state, duration(each.age_seconds), duration(each.still_seconds)])),
-    diagnosis.findings.slice(1).map((each) => make("p", { class: "dim" }, `Followed by ${each.verdict}: ${each.summary}`)),
+    cause.requests.length > 0 && requests(cause.requests),
+    diagnosis.findings.slice(1).map((other) => make("p", { class: "dim" }, `Also found, ${other.verdict}: ${other.summary}`)),
   ];
+}
+
+function requests(list) {
+  const rows = list.map((request) => [request.id, request.state, duration(request.age_seconds), duration(request.still_seconds)]);
+  const listing = table(["request", "state", "age", "still for"], rows);
+  return rows.length > SHOWN_REQUESTS ? fold(`${rows.length} requests`, listing) : listing;
 }
 
 function sides(cause) {
   const columns = culpritsFirst(cause.divergence.sides, cause, (side) => side.processes).map((side) => make("div", { class: "side" },
-    make("h3", {}, names(side.processes, cause), `: ${side.operation ?? "does not issue it"}`), make("ol", {}, side.call_site.map((each) => frame(each)))));
+    make("h3", {}, names(side.processes, cause), `: ${side.operation ?? "does not issue it"}`), make("ol", {}, side.call_site.map((caller) => frame(caller)))));
   return make("div", { class: "columns" }, columns);
 }
 
-function events(diagnosis, cause) {
-  const list = diagnosis.events ?? [], rows = [];
-  for (const each of list) {
+function events(list, diagnosis, cause) {
+  const rows = [];
+  for (const event of list) {
     const last = rows.at(-1);
-    if (each.process && last?.ended) last.ended.push(each.process);
-    else rows.push({ ...each, ended: each.process && [each.process] });
+    if (event.process && last?.ended) last.ended.push(event.process);
+    else rows.push({ ...event, ended: event.process && [event.process] });
   }
-  const words = (each) => ({
-    incident_opened: ["It opened as ", badge(each.status)],
-    status_changed: ["It turned ", badge(each.status), " ", each.detail],
-    terminating: [make("b", {}, "stallscope ended the deployment"), each.detail && `, since ${each.detail}`],
-    process_ended: each.ended && [names(each.ended, cause), " ended"],
-    incident_closed: `It closed: ${each.detail}`,
-  })[each.event] ?? each.event;
-  const later = (each) => each.stack_groups?.length > 0 && fold("Stacks of this hang", stackColumns({ ...diagnosis, stack_groups: each.stack_groups }, cause));
-  const cells = rows.map((each) => [clock(each.time), `+${duration(each.time - list[0].time)}`, [words(each), later(each)]]);
+  const words = (event) => ({
+    incident_opened: ["It opened as ", badge(event.status)],
+    status_changed: ["It turned ", badge(event.status), " ", event.detail],
+    terminating: [make("b", {}, "stallscope ended the deployment"), event.detail && `, since ${event.detail}`],
+    process_ended: event.ended && [names(event.ended, cause), " ended"],
+    incident_closed: `It closed: ${event.detail}`,
+  })[event.event] ?? [event.event, event.detail && `: ${event.detail}`];
+  const later = (event) => event.stack_groups.length > 0 && fold("Stacks of this hang", stackColumns({ ...diagnosis, stack_groups: event.stack_groups }, cause));
+  const cells = rows.map((event) => [clock(event.time), `+${duration(event.time - list[0].time)}`, [words(event), later(event)]]);
   return rows.length ? [make("h2", {}, "Events"), table(["time", "after", "event"], cells)] : [];
 }
 
+// By process, whom it waits for in the end: {targets, note}.
+//
+// `waits_for` alone would mislead. It is empty for ranks that wait in one collective and disagree on what it is, and
+// otherwise holds only the next link of a chain of waits, which is mostly an innocent rank.
+function finalWaits(processes, cause) {
+  const waits = new Map(processes.map((process) => [process.name, { targets: process.waits_for }]));
+  if (!cause?.culprits.length || cause.outlived) return waits;
+  const sides = cause.divergence?.sides ?? [];
+  const members = sides.flatMap((side) => side.processes);
+  const held = new Set([...cause.culprits, ...cause.waiting]);
+  for (let size = 0; size < held.size;) {
+    size = held.size;
+    for (const process of processes) if (process.waits_for.some((name) => held.has(name))) held.add(process.name);
+  }
+  for (const { name, waits_for: next, alive } of processes) {
+    if (!alive || !held.has(name)) continue;
+    if (!isCulprit(name, cause)) {
+      waits.set(name, { targets: cause.culprits });
+    } else if (!next.length && members.includes(name)) {
+      const others = sides.filter((side) => !side.processes.includes(name)).flatMap((side) => side.processes);
+      waits.set(name, { targets: [], note: others.length > 0 && ["disagrees with ", names(others, cause)] });
+    }
+  }
+  return waits;
+}
+
 function processes(diagnosis, cause) {
-  const headings = ["process", "waits for", "now", "steps", "collectives", "host and PID"];
-  const cells = (each) => [
-    names([each.name], cause), names(each.waits_for, cause), each.activity, counts(each.steps), counts(each.collectives), `${each.host} ${each.pid ?? ""}`,
+  const waits = finalWaits(diagnosis.processes, cause);
+  const inTheEnd = (group) => {
+    const targets = new Set(group.flatMap(({ name }) => waits.get(name).targets)), { note } = waits.get(group[0].name);
+    return [names([...targets], cause), note && make("span", { class: "dim" }, " ", note)];
+  };
+  const place = (group) => group.length === 1 ? `${group[0].host} ${group[0].pid ?? ""}` :
+    `${group.length} processes on ${counted(new Set(group.map((process) => process.host)).size, "host")}`;
+  const row = (group, waitsFor) => [
+    names(namesOf(group), cause), waitsFor, textRange(group.map((process) => process.activity)),
+    counterRanges(group.map((process) => process.steps)), counterRanges(group.map((process) => process.collectives)), place(group),
   ];
-  const likeness = (each) => [each.roles, each.waits_for, cause ? each.activity : each.activity.replace(/\d+/g, "")];
+  const headings = (waitsFor) => ["process", waitsFor, "doing", "steps", "collectives", "host and PID"];
+  // Processes fold if they differ only in numbers. During an incident, it matters which rank they wait for.
+  const withoutNumbers = (text) => text.replace(/\d+/g, "0");
+  const likeness = (process) => {
+    const waitsFor = make("p", {}, inTheEnd([process])).textContent;
+    return [process.roles, withoutNumbers(process.activity), cause && waitsFor.includes("rank") ? waitsFor : withoutNumbers(waitsFor)];
+  };
   const groups = alike(diagnosis.processes, cause, likeness);
-  const hosts = (group) => new Set(group.map((each) => each.host)).size;
-  const rows = groups.map((group) => group.length === 1 ? cells(group[0]) :
-    [names(namesOf(group), cause), ...cells(group[0]).slice(1, -1), `${group.length} alike, on ${counted(hosts(group), "host")}`]);
-  const all = groups.length < diagnosis.processes.length && fold(`All ${diagnosis.processes.length} processes`, table(headings, diagnosis.processes.map(cells)));
-  return rows.length ? [make("h2", {}, "Who waits for whom"), table(headings, rows), all] : [];
+  const unfolded = groups.length < diagnosis.processes.length && fold(`All ${diagnosis.processes.length} processes`,
+    table(headings("next in its chain of waits"), diagnosis.processes.map((process) => row([process], names(process.waits_for, cause)))));
+  const rows = groups.map((group) => row(group, inTheEnd(group)));
+  return rows.length ? [make("h2", {}, "Who waits for whom"), table(headings("waits for"), rows), unfolded] : [];
 }
 
 function caveats(diagnosis) {
+  if (!diagnosis.deployments.length) return [];
   const patches = diagnosis.patches.filter((patch) => patch.state !== "not_needed");
-  const bugs = (diagnosis.deployments[0]?.known_bugs ?? []).filter((each) => each.exposure !== "patched");
+  const bugs = diagnosis.deployments[0].known_bugs.filter((bug) => bug.exposure !== "patched");
   const part = (title, lines) => lines.length > 0 && [make("h2", {}, title), lines.map((line) => make("p", {}, line))];
+  const bugRow = (bug) => [bug.id, bug.exposure, [bug.signs, make("span", { class: "dim" }, ` (${bug.basis})`)], withLinks(`${bug.workaround} ${bug.link}`)];
   return [
     part("Patches", patches.map((patch) => `${patch.id} is ${patch.state}: ${patch.reason}.`)),
     part("Blind spots", diagnosis.blind_spots),
-    bugs.length > 0 && fold(`${counted(bugs.length, "known bug")} that this release and config may have`, table(["bug", "exposure", "signs", "what to do"],
-      bugs.map((each) => [each.id, each.exposure, [each.signs, make("span", { class: "dim" }, ` (${each.basis})`)], each.workaround]))),
+    bugs.length > 0 && fold(`${counted(bugs.length, "known bug")} that this release and config may have`,
+      table(["bug", "exposure", "signs", "what to do"], bugs.map(bugRow))),
   ];
 }
 
-function incidents(list) {
-  const state = (each) => (each.closed ? `closed after ${duration(each.closed - each.opened)}` : "open") + (each.terminated ? "; ended by stallscope" : "");
-  const rows = list.map((each) => [
-    make("a", { href: `?${new URLSearchParams({ incident: each.id })}` }, clock(each.opened)), each.deployment, each.verdict, state(each), each.summary,
+function incidents(list, { offset, size, total }) {
+  const state = (incident) => (incident.closed ? `closed after ${duration(incident.closed - incident.opened)}` : "open") + (incident.terminated ? "; ended by stallscope" : "");
+  const rows = list.map((incident) => [
+    make("a", { href: `?${new URLSearchParams({ incident: incident.id })}` }, clock(incident.opened)),
+    incident.deployment, [incident.verdict, incident.fingerprint && make("span", { class: "dim" }, ` ${incident.fingerprint}`)], state(incident), incident.summary,
   ]);
-  return [make("h2", {}, "Incidents"), rows.length ? table(["opened", "deployment", "verdict", "state", "summary"], rows) : "None."];
+  const turn = (label, to, isPossible) => make("button", { type: "button", "data-offset": to, disabled: !isPossible && "disabled" }, label);
+  return [
+    make("h2", {}, "Incidents"),
+    (total > size || offset > 0) && make("p", { class: "paging" }, turn("Newer", Math.max(0, offset - size), offset > 0),
+      turn("Older", offset + size, offset + size < total), rows.length > 0 && `${offset + 1}–${offset + rows.length} of ${total}`),
+    rows.length ? table(["opened", "deployment", "cause", "state", "summary"], rows) : "None.",
+  ];
 }
