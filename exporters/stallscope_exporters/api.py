@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -12,12 +12,11 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from stallscope import __version__
-from stallscope.model.diagnosis import DIAGNOSIS, DeploymentReport, Diagnosis, Incident
+from stallscope.model.diagnosis import DeploymentReport, Diagnosis
 from stallscope.model.finding import Status, worst
-from stallscope_exporters import page, prometheus, report
+from stallscope_exporters import incident_routes, page, prometheus
 from stallscope_exporters.backend import Backend
-
-Format = Literal["json", "text", "markdown"]
+from stallscope_exporters.responses import Format, render
 
 _STACKS_APART_SECONDS = 0.1
 _MAX_REQUEST_BYTES = 1 << 18
@@ -124,41 +123,21 @@ def _open_routes(backend: Backend) -> APIRouter:
 
 def _guarded_routes(backend: Backend) -> APIRouter:
     routes, turn = APIRouter(), asyncio.Lock()
-
-    def find(incident_id: str, deployment: str | None) -> Incident:
-        incident = backend.incidents.get(incident_id)
-        if incident is None or deployment not in (None, incident.deployment):
-            raise HTTPException(404, "There is no such incident. GET /incidents lists those that are kept.")
-        return incident
+    routes.include_router(incident_routes.router(backend))
+    routes.include_router(page.router(backend))
 
     @routes.get("/diagnose")
-    async def diagnose(deployment: str | None = None, format: Format = "json", stacks: bool = False) -> Response:
+    async def diagnose(
+        request: Request, deployment: str | None = None, format: Format = "json", stacks: bool = False
+    ) -> Response:
         def answer() -> Response:
-            return _render(_diagnosis(backend, deployment, stacks=stacks), format)
+            return render(request, _diagnosis(backend, deployment, stacks=stacks), format)
 
         if not stacks:
             return await run_in_threadpool(answer)
         async with turn:  # a flood takes neither vLLM's CPU nor the threads that other requests need
             await asyncio.sleep(_STACKS_APART_SECONDS)
             return await run_in_threadpool(answer)
-
-    @routes.get("/incidents")
-    def incidents(deployment: str | None = None) -> Response:
-        summaries = backend.incidents.summaries()
-        names = [*(each.deployment for each in summaries), *(each.name for each in backend.diagnosis().deployments)]
-        listed = [asdict(each) for each in summaries if deployment in (None, each.deployment)]
-        return JSONResponse({"incidents": listed, **_if_unknown(deployment, names)})
-
-    @routes.get("/incidents/{incident_id}")
-    def incident(incident_id: str, deployment: str | None = None, format: Format = "json") -> Response:
-        return _render(find(incident_id, deployment).with_events, format)
-
-    @routes.get("/incidents/{incident_id}/bundle")
-    def bundle(incident_id: str, deployment: str | None = None) -> Response:
-        found = find(incident_id, deployment)
-        reports = report.for_a_bundle(found)
-        headers = {"Content-Disposition": f'attachment; filename="stallscope-{found.id}.tar.gz"'}
-        return Response(backend.incidents.bundle(found.id, reports), media_type="application/gzip", headers=headers)
 
     return routes
 
@@ -189,12 +168,3 @@ def _peer_routes(backend: Backend) -> APIRouter:
         return await answer(request, backend.peers.evidence)
 
     return routes
-
-
-def _render(diagnosis: Diagnosis, format: Format) -> Response:
-    headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
-    if format == "json":
-        return Response(DIAGNOSIS.dump_json(diagnosis), media_type="application/json", headers=headers)
-    if format == "text":
-        return Response(report.text(diagnosis), media_type="text/plain", headers=headers)
-    return Response(report.markdown(diagnosis), media_type="text/markdown", headers=headers)

@@ -16,6 +16,7 @@ from stallscope_probe.journal import folder
 from stallscope_probe.journal.layout import is_lockstep
 
 _STILL_SECONDS = 0.4
+_JITTER_SECONDS = 0.05
 
 
 class JournalFolder:
@@ -28,6 +29,7 @@ class JournalFolder:
         self._readers: dict[tuple[str, str], GroupReader] = {}
         self._progress: dict[str, list[float]] = {}
         self._names: dict[str, str] = {}
+        self._offset = 0.0
 
     def journal(self, process: Process) -> JournalFile | None:
         return self._files.open.get(process.identity.key)
@@ -58,7 +60,7 @@ class JournalFolder:
         self._files.close_deleted({key for key, process in self._last_read.items() if process.alive})
         self._progress = {key: progress for key, progress in self._progress.items() if key in self._last_read}
         self._give_names(current)
-        offset = time.time() - time.monotonic()
+        offset = self._wall_offset()
 
         def deployment(run: Run) -> Deployment:
             name = self._names.get(_key(run), run[0].identity.deployment)
@@ -66,6 +68,12 @@ class JournalFolder:
 
         shown = tuple(self._with_successor(deployment(run), run, current) for run in current)
         return Snapshot(shown, taken, offset, tuple(problems), tuple(map(deployment, replaced)))
+
+    def _wall_offset(self) -> float:
+        """Wall clock less monotonic clock. It ignores jitter, so that a past event has one time in every diagnosis."""
+        if abs((offset := time.time() - time.monotonic()) - self._offset) > _JITTER_SECONDS:
+            self._offset = offset
+        return self._offset
 
     def may_hide(self, run: str) -> bool:
         """Whether a run that the last reading did not give may yet be there: unreadable, or another supervisor's."""
