@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated
 
@@ -12,14 +12,22 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from stallscope import __version__
-from stallscope.model.diagnosis import DeploymentReport, Diagnosis
-from stallscope.model.finding import Status, worst
+from stallscope.model.diagnosis import Diagnosis
+from stallscope.model.finding import Status
 from stallscope_exporters import incident_routes, page, prometheus
 from stallscope_exporters.backend import Backend
 from stallscope_exporters.responses import Format, render
 
 _STACKS_APART_SECONDS = 0.1
 _MAX_REQUEST_BYTES = 1 << 18
+_CHECK_METHODS = ["GET", "HEAD", "OPTIONS"]  # HAProxy asks with OPTIONS by default
+
+
+class _NotFound(Exception):
+    """A health route was asked about a deployment or a replica that does not exist."""
+
+    def __init__(self, details: dict[str, object]) -> None:
+        self.response = JSONResponse({"ready": False, "status": Status.UNKNOWN, **details}, 404)
 
 
 def create_app(backend: Backend, token: str | None = None) -> FastAPI:
@@ -37,6 +45,10 @@ def create_app(backend: Backend, token: str | None = None) -> FastAPI:
     app.include_router(_open_routes(backend))
     app.include_router(_guarded_routes(backend), dependencies=[Depends(authorize)])
     app.include_router(_peer_routes(backend), dependencies=[Depends(authorize)])
+
+    @app.exception_handler(_NotFound)
+    async def not_found(_: Request, error: _NotFound) -> Response:
+        return error.response
 
     @app.get("/")
     async def web_page(authorization: Annotated[str, Header()] = "") -> Response:
@@ -59,25 +71,6 @@ def _if_unknown(deployment: str | None, names: list[str]) -> dict[str, object]:
     return {"detail": f"No deployment is called {deployment!r}.", "deployments": sorted(set(names))}
 
 
-def _counted(diagnosis: Diagnosis) -> Sequence[DeploymentReport]:
-    return [each for each in diagnosis.deployments if not each.succeeded] or diagnosis.deployments
-
-
-def _is_ready(deployment: DeploymentReport, replica: int | None) -> bool:
-    if replica in deployment.replicas:
-        return replica not in deployment.unready_replicas
-    # A replica that is not in sight yet starts with its deployment.
-    return deployment.ready is not False or (replica is not None and deployment.status is not Status.STARTING)
-
-
-def _of_replica(diagnosis: Diagnosis, replica: int) -> dict[str, object]:
-    counted = _counted(diagnosis)
-    if statuses := [each.replicas[replica] for each in counted if replica in each.replicas]:
-        return {"status": worst(statuses)}
-    known = sorted({number for each in counted for number in each.replicas})
-    return {"status": Status.UNKNOWN, "detail": f"No replica {replica} is in sight.", "replicas": known}
-
-
 def _open_routes(backend: Backend) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
@@ -87,24 +80,29 @@ def _open_routes(backend: Backend) -> APIRouter:
     async def health() -> Response:
         return JSONResponse({"status": "ok" if backend.works else "stuck"}, 200 if backend.works else 503)
 
-    def narrowed(deployment: str | None, replica: int | None) -> tuple[Diagnosis, dict[str, object]]:
+    def serving(deployment: str | None, replica: int | None) -> tuple[Status, bool]:
+        """A name that does not exist must not look like a server that is ready."""
         whole = brief()
+        names = [known.name for known in whole.deployments]
+        if names and (unknown := _if_unknown(deployment, names)):
+            raise _NotFound(unknown)
         asked = whole if deployment is None else whole.only(whole.serving_as(deployment))
-        body = {"status": asked.status, **_if_unknown(deployment, [each.name for each in whole.deployments])}
-        if replica is not None:
-            body = {**_of_replica(asked, replica), **{key: value for key, value in body.items() if key != "status"}}
-        return asked, body
+        if replica is None:
+            return asked.status, asked.ready is not False
+        if (found := asked.of_replica(replica)) is None:
+            known = sorted({number for own in asked.deployments for number in own.replicas})
+            raise _NotFound({"detail": f"There is no replica {replica}.", "replicas": known})
+        return found
 
-    @routes.api_route("/health/vllm", methods=["GET", "HEAD"])
+    @routes.api_route("/health/vllm", methods=_CHECK_METHODS)
     async def vllm_health(deployment: str | None = None, replica: int | None = None) -> Response:
-        _, body = narrowed(deployment, replica)
-        return JSONResponse(body, 503 if body["status"] in (Status.HUNG, Status.CRASHED) else 200)
+        status, _ = serving(deployment, replica)
+        return JSONResponse({"status": status}, 503 if status in (Status.HUNG, Status.CRASHED) else 200)
 
-    @routes.api_route("/ready", methods=["GET", "HEAD", "OPTIONS"])  # HAProxy asks with OPTIONS by default
+    @routes.api_route("/ready", methods=_CHECK_METHODS)
     async def ready(deployment: str | None = None, replica: int | None = None) -> Response:
-        asked, body = narrowed(deployment, replica)
-        is_ready = all(_is_ready(each, replica) for each in _counted(asked))
-        return JSONResponse({"ready": is_ready, **body}, 200 if is_ready else 503)
+        status, is_ready = serving(deployment, replica)
+        return JSONResponse({"ready": is_ready, "status": status}, 200 if is_ready else 503)
 
     @routes.get("/metrics")
     async def metrics(deployment: str | None = None) -> Response:

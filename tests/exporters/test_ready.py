@@ -1,5 +1,6 @@
 """`/ready` drains a server whose new requests would hang, and no other."""
 
+import socket
 import time
 
 import pytest
@@ -9,15 +10,20 @@ from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver, Phase
 from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
 from tests.support.simulation import Process
-from tests.support.stories import at_rest, beats, hung, independent, loses, stalled, watches
+from tests.support.stories import at_rest, beats, hung, independent, loses, out_of_step, stalled, stopped, watches
 
 
 def ready(sidecar, after=0, query=""):
     for job in sidecar.jobs:
         beats(job, after)
     with later(after):
-        status = sidecar.step()["status"]
-        return sidecar.http.get(f"/ready{query}").status_code, status
+        diagnosis = sidecar.step()
+        answer = sidecar.http.get(f"/ready{query}")
+        if not query and (deployments := diagnosis["deployments"]):
+            assert diagnosis["ready"] == (answer.status_code == 200)
+            metrics = sidecar.http.get("/metrics").text
+            assert all(f'_ready{{deployment="{d["name"]}"}} {d["ready"]:d}' in metrics for d in deployments)
+        return answer.status_code, diagnosis["status"]
 
 
 def test_a_stall_drains_until_the_ranks_move(a_job):
@@ -39,19 +45,70 @@ def test_a_stopped_rank_drains_before_it_is_suspected(a_job, state, expected):
     assert [rules.assess(job.scene(after)).state.is_ready for after in (0.5, 2)] == expected
 
 
-def test_a_mismatch_drains_only_if_it_hangs(a_job):
-    sidecar = SteppedSidecar(with_wrong_dtype(a_job(tp=2, name="harmless")).warm(), hung(a_job(tp=2).warm()))
-
-    assert [ready(sidecar, 2, f"?deployment={name}")[0] for name in ("harmless", "tiny")] == [200, 503]
+def test_ranks_that_exchanged_different_tensors_are_drained_though_they_run_on(a_job):
+    assert ready(SteppedSidecar(with_wrong_dtype(a_job(tp=2)).warm()), 2) == (503, "degraded")
 
 
-def test_it_stays_ready_when_nothing_can_be_seen(a_job, tmp_path):
-    assert ready(SteppedSidecar(folder=tmp_path / "empty")) == (200, "unknown")
+def test_replicas_that_serve_on_out_of_step_are_not_drained(a_job):
+    assert ready(SteppedSidecar(out_of_step(a_job(dp=2))), 2) == (200, "degraded")
+
+
+def test_it_stays_ready_when_nothing_can_be_seen(tmp_path):
+    sidecar = SteppedSidecar(folder=tmp_path / "empty")
+
+    assert ready(sidecar) == ready(sidecar, query="?deployment=tiny&replica=1") == (200, "unknown")
+
+
+def test_a_stuck_sidecar_says_unknown_and_ready_everywhere(a_job):
     sidecar = SteppedSidecar(hung(a_job(tp=2).warm()))
-    assert ready(sidecar, 2, "?deployment=typo")[0] == 200
+    assert ready(sidecar, 2) == (503, "hung")
 
-    with later(60):  # its last reading is stale
-        assert sidecar.http.get("/ready").status_code == 200
+    with later(60):
+        assert sidecar.http.get("/ready").json() == {"ready": True, "status": "unknown"}
+        assert sidecar.health() == (200, "unknown")
+        assert 'stallscope_ready{deployment="tiny"} 1' in sidecar.http.get("/metrics").text
+        assert sidecar.http.get("/diagnose").json()["deployments"][0]["ready"]
+
+
+@pytest.mark.parametrize("route", ["/ready", "/health/vllm"])
+@pytest.mark.parametrize("query", ["deployment=typo", "replica=1", "deployment=tiny&replica=-1"])
+def test_what_does_not_exist_is_not_found(a_job, route, query):
+    sidecar = SteppedSidecar(a_job(tp=2).warm())
+    sidecar.step()
+
+    assert [sidecar.http.request(method, f"{route}?{query}").status_code for method in ("GET", "OPTIONS")] == [404, 404]
+
+
+@pytest.mark.parametrize("story", [at_rest, lambda job: hung(job.warm())], ids=["idle", "hung"])
+def test_a_server_that_is_stopped_is_not_ready(a_job, story):
+    sidecar = SteppedSidecar(job := story(a_job(tp=2)))
+    ready(sidecar, 2)
+
+    job.frontend.marks("signal")
+    assert ready(sidecar, 2)[0] == 503
+    stopped(job)
+    assert ready(sidecar, 2)[0] == 503
+
+
+def test_a_stopped_neighbour_does_not_drain_the_node(a_job):
+    sidecar = SteppedSidecar(at_rest(a_job(tp=2)), stopped(a_job(name="other")))
+
+    assert [ready(sidecar, 0, query)[0] for query in ("", "?deployment=other")] == [200, 503]
+
+
+def test_a_stopped_server_stays_drained_until_something_listens_on_its_port(a_job):
+    sidecar = SteppedSidecar(job := a_job(tp=2).warm())
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        job.frontend.journal.add_fact("identity", port=address[1], has_listened=True)
+        assert ready(sidecar) == (200, "healthy")
+    stopped(job)
+
+    for after, status in ((2, "healthy"), (700, "unknown")):  # its journals go after ten minutes
+        with later(after):
+            assert (sidecar.step()["status"], sidecar.http.get("/ready").status_code) == (status, 503)
+        with socket.create_server(address), later(after + 2):  # it was started again, without the probe
+            assert (sidecar.step()["status"], sidecar.http.get("/ready").status_code) == ("unknown", 200)
 
 
 def test_one_lost_request_drains_nothing(a_job):
@@ -76,7 +133,7 @@ def test_only_the_stalled_replica_is_drained(a_job):
     job.engines[1].words[layout.REQUESTS] = 1
     job.ranks[1].recorder.empty_step()
 
-    assert [ready(sidecar, 6, f"?replica={number}")[0] for number in (0, 1, 7)] == [200, 503, 200]
+    assert [ready(sidecar, 6, f"?replica={number}")[0] for number in (0, 1, 7)] == [200, 503, 404]
 
 
 def test_a_start_is_not_ready_until_its_api_server_listens(a_job):

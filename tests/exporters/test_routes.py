@@ -64,7 +64,6 @@ def test_the_scrape(sidecar):
         ("finding", "proved", "", "collective_mismatch"): 1,
         ("culprit", "rank1"): 1,
         ("local_culprits",): 1,
-        ("ready",): 1,
         ("step_requests", "rank0"): 1,
         ("step_requests", "rank1"): 1,
         ("incident_info", "proved", "rank1", incident["id"], "", run, "collective_mismatch"): 1,

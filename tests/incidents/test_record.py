@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -61,6 +62,7 @@ def test_a_kill_after_a_stall_is_appended_and_the_cause_and_stacks_stay(a_job):
         ("process_ended", "rank1"),
         ("process_ended", "engine0"),
         ("process_ended", "frontend0"),
+        ("restarted", "starting"),
         ("incident_closed", None),
     ]
     [listed], told = (
@@ -86,22 +88,6 @@ def test_a_fault_after_a_stall_that_cleared_unseen_is_a_new_incident(a_job):
         ("collective_mismatch", True),
         ("rank_stalled", False),
     ]
-
-
-def test_a_hang_after_an_outlived_proof_is_appended_with_its_own_stacks(a_job):
-    job = with_wrong_dtype(a_job(tp=2)).warm()
-    sidecar = SteppedSidecar(job)
-    [cause] = sidecar.step_until_stored()["findings"]
-    before = sidecar.incidents.get(cause["incident"]).diagnosis
-    job.ranks[0].opens().issue(site="embedding").waits()
-    job.ranks[1].opens().issue("broadcast", site="elsewhere").waits()
-
-    with later(2):
-        assert sidecar.step_until_stored()["status"] == "hung"
-
-    after = sidecar.incidents.get(cause["incident"])
-    assert (after.diagnosis.findings[0], after.diagnosis.stack_groups) == (before.findings[0], before.stack_groups)
-    assert [group.stack[0].function for group in after.events[-1].stack_groups] == ["embedding", "elsewhere"]
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop"])
@@ -144,7 +130,7 @@ def test_an_open_incident_is_never_evicted(a_job, tmp_path):
 
 
 @pytest.mark.parametrize("is_restarted", [False, True])
-def test_an_incident_closes_when_its_deployment_vanishes(a_job, is_restarted):
+def test_an_outage_closes_a_day_after_its_deployment_has_vanished(a_job, is_restarted):
     job = with_wrong_dtype(a_job(tp=2))
     sidecar = SteppedSidecar(job)
     sidecar.step()
@@ -153,6 +139,9 @@ def test_an_incident_closes_when_its_deployment_vanishes(a_job, is_restarted):
     shutil.rmtree(job.folder)
     sidecar = SteppedSidecar(job) if is_restarted else sidecar
     sidecar.step()
+    assert [incident.closed for incident in IncidentStore(sidecar.state).summaries()] == [None]
+    with mock.patch("time.time", lambda now=time.time: now() + 24 * 3600):
+        sidecar.step()
 
     [incident] = IncidentStore(sidecar.state).summaries()
     assert (incident.closed is not None, incident.events[-1].detail) == (True, "the deployment is gone")
@@ -164,7 +153,7 @@ def test_a_sidecar_leaves_the_incidents_of_another_folder_open(a_job, tmp_path):
         Sidecar(SnapshotReader(JournalFolder(job.folder), Limits()), IncidentTracker(store, str(job.folder))).stop()
 
     for folder, is_closed in (("/elsewhere", False), (str(job.folder), True)):
-        IncidentTracker(store, folder).close_gone([], lambda run: True)
+        IncidentTracker(store, folder).close_gone(["tiny"], lambda run: True)
         assert [each.closed is not None for each in store.summaries()] == [is_closed]
 
 

@@ -22,7 +22,7 @@ class Pair:
         self.jobs, self.folder = jobs, JournalFolder(journals)
 
     def diagnose(self):
-        return once.diagnose(SnapshotReader(self.folder, Limits()))
+        return once.from_journals(SnapshotReader(self.folder, Limits()))
 
     def operations(self, rank):
         process = self.folder.read().deployments[0].by_name[f"rank{rank}"]

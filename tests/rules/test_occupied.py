@@ -184,7 +184,7 @@ def test_a_task_reaches_a_peer_on_its_own_clock(a_job):
     own = job.scene().now.by_name["rank0"]
 
     sent = protocol.reading("id", 0, False, [[own]]).replace(b"{", b'{"age":0,', 1)
-    [[received]] = protocol.Reading.model_validate_json(sent).processes()
+    [[received]] = protocol.Reading.model_validate_json(sent).runs
     remote = transit.as_remote(received, "peer", 100, 0, 0)
 
     times = [(each.task_since, each.computed_at, each.outside_at) for each in (own, remote)]

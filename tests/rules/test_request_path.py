@@ -134,7 +134,7 @@ def test_all_of_it_reaches_another_node(a_job):
     sent = job.scene().now.by_name
 
     body = b'{"age":0,' + protocol.reading("id", 0, False, [[sent["engine0"], sent["rank0"]]])[1:]
-    [run] = protocol.Reading.model_validate_json(body).processes()
+    [run] = protocol.Reading.model_validate_json(body).runs
     engine, rank = (transit.as_remote(each, "peer", 100, 0, 0) for each in run)
 
     assert engine.hand_overs == {"receive": None, "admit": None, "send": sent["engine0"].held_since("send") + 100}
@@ -173,4 +173,4 @@ def test_a_blocked_api_server_holds_up_every_replica(a_job):
 def test_replicas_in_lockstep_share_their_fate(a_job):
     job = with_wrong_dtype(a_job(tp=2, dp=2))
 
-    assert rules.assess(job.scene()).replicas == dict.fromkeys((0, 1), ("degraded", True, False))
+    assert rules.assess(job.scene()).replicas == dict.fromkeys((0, 1), ("degraded", False, True))

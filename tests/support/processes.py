@@ -145,8 +145,10 @@ class Sidecar(Job):
         return [json.loads(file.read_text()) for file in sorted(self.folder.glob("state/incidents/2*/incident.json"))]
 
     def from_journals(self):
-        """The exit status and diagnosis of `stallscope diagnose`, which asks no sidecar."""
-        done = stallscope("diagnose", "--json", env=self.env)
+        """The exit status and diagnosis of `stallscope diagnose`. With a limit of its own, it asks no sidecar."""
+        done = stallscope(
+            "diagnose", "--json", "--stall-seconds", self.env.get("STALLSCOPE_STALL_SECONDS", 5), env=self.env
+        )
         assert done.stdout, done.stderr
         return done.returncode, json.loads(done.stdout)
 

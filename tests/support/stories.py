@@ -3,7 +3,7 @@
 import time
 
 from stallscope_probe.journal import layout
-from stallscope_probe.journal.layout import HandOver
+from stallscope_probe.journal.layout import HandOver, StepKind
 from stallscope_probe.recording import gauges
 
 
@@ -16,6 +16,22 @@ def hung(job):
 def stalled(job):
     job.warm().ranks[0].opens().issue(site="embedding").waits()
     job.ranks[1].opens()
+    return job
+
+
+def out_of_step(job):
+    """Two replicas in lockstep get one step out of line, and serve on."""
+    job.ranks[0].dp_step(StepKind.REAL, draft_passes=1)
+    job.ranks[1].dp_step(StepKind.DUMMY).dp_step(StepKind.DUMMY)
+    for rank in job.ranks * 6:
+        rank.dp_step(StepKind.REAL)
+    return job
+
+
+def stopped(job):
+    job.frontend.marks("signal")
+    for process in job.processes:
+        process.dies()
     return job
 
 

@@ -49,7 +49,7 @@ def hang(a_job):
         job = with_wrong_dtype(a_job(tp=2))
         job.ranks[0].waits()
         sidecar = SteppedSidecar(job, terminates=True, **options)
-        with mock.patch.object(recovery, "_kill") as kill, mock.patch("stallscope.rules.status._PROOF_HANG_SECONDS", 0):
+        with mock.patch.object(recovery, "_kill") as kill, mock.patch("stallscope.rules.causes._PROOF_HANG_SECONDS", 0):
             until(lambda: sidecar.step() and (kill.called or sidecar.terminator._refused))
         for file in job.folder.iterdir():
             file.unlink()

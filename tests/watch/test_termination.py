@@ -25,7 +25,7 @@ def test_our_own_kill_is_no_crash_to_any_reader(start):
     sidecar = watch(terminating(job))
 
     until(lambda: not job.holders.living())
-    alone = once.diagnose(SnapshotReader(JournalFolder(job.folder), Limits()))
+    alone = once.from_journals(SnapshotReader(JournalFolder(job.folder), Limits()))
     for diagnosis in (watch(sidecar).diagnosis(), watch(terminating(job)).diagnosis(), alone):
         assert (diagnosis.status, [each.verdict for each in diagnosis.findings]) == ("hung", ["collective_mismatch"])
     assert sidecar.tally().terminations == {("tiny", "ended"): 1}

@@ -36,9 +36,7 @@ from stallscope.model.finding import (
 )
 from stallscope.model.snapshot import Frame, StalledRequest
 from stallscope.probeless import explain as probeless
-from stallscope.sources.folder import JournalFolder
 from stallscope.watch import once
-from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.hooks.vllm import process
 
 __all__ = [
@@ -84,7 +82,7 @@ def diagnose(folder: _Path | None = None, *, pid: int | None = None, deployment:
     elif process.current() is not None:
         found = _in_another_process(chosen)
     else:
-        found = once.diagnose(SnapshotReader(JournalFolder(chosen.dir), chosen.limits))
+        found = once.diagnose(chosen.dir, chosen.limits)
     return found if deployment is None else found.only(deployment)
 
 

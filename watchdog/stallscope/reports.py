@@ -12,6 +12,7 @@ from stallscope.model.diagnosis import (
     ProcessEvidence,
     ProcessReport,
     StepReport,
+    counted,
 )
 from stallscope.model.finding import Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
@@ -33,13 +34,13 @@ def diagnosis(
     wall_offset: float,
     *,
     with_peers: bool = True,
+    nothing_listens: bool = False,
 ) -> Diagnosis:
     """The worst deployment comes first, so that the first finding is the cause that matters most.
 
     `problems` keep the whole sidecar from seeing, so while there are any, it vouches for no deployment.
     """
     ranked = sorted((found.unvouched() if problems else found for found in assessments), key=_urgency)
-    counted = [found for found in ranked if not found.context.now.succeeded] or ranked
     processes = tuple(report for found in ranked for report in _processes(found, wall_offset, with_peers))
     spots, deployments = list(problems), []
     for found in ranked:
@@ -48,7 +49,8 @@ def diagnosis(
         spots += (replace(spot, text=prefix + spot.text) for spot in own)
         deployments.append(_deployment(found, (*problems, *own)))
     return Diagnosis(
-        status=worst(found.status for found in counted),
+        status=worst(deployment.status for deployment in counted(deployments)),
+        ready=not nothing_listens and all(deployment.ready for deployment in counted(deployments)),
         findings=tuple(finding for found in ranked for finding in found.findings),
         processes=processes,
         patches=tuple(patch for found in ranked for patch in patches(found.context.now)),

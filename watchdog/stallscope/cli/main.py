@@ -118,11 +118,9 @@ def diagnose(
 
         diagnosis = Client(url, chosen.token).diagnose()
     else:
-        from stallscope.sources.folder import JournalFolder
         from stallscope.watch import once
-        from stallscope.watch.snapshot_reader import SnapshotReader
 
-        diagnosis = once.diagnose(SnapshotReader(JournalFolder(chosen.dir), chosen.limits))
+        diagnosis = once.diagnose(chosen.dir, chosen.limits, asks_sidecars=stall_seconds is None)
     _conclude(diagnosis if deployment is None else diagnosis.only(deployment), as_json)
 
 
@@ -212,7 +210,7 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
     reader = SnapshotReader(JournalFolder(chosen.dir), chosen.limits)
 
     def read() -> Diagnosis:
-        diagnosis = Client(url, chosen.token).diagnose() if url else once.diagnose(reader, evidence=False)
+        diagnosis = Client(url, chosen.token).diagnose() if url else once.from_journals(reader, evidence=False)
         return diagnosis if deployment is None else diagnosis.only(deployment)
 
     top.show(read)

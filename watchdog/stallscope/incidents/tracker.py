@@ -3,6 +3,7 @@
 An incident that keeps its deployment from serving stays open, also through restarts, until the deployment serves again.
 """
 
+import itertools
 import logging
 import time
 import uuid
@@ -59,7 +60,8 @@ class IncidentTracker:
     @property
     def down(self) -> list[Incident]:
         """The open incidents whose deployments have yet to serve again."""
-        return [case.incident for case in self._open.values() if case.incident.down_since]
+        cases = itertools.chain(*self._outlived.values(), self._open.values())
+        return [case.incident for case in cases if case.incident.down_since]
 
     def has_covered(self, run: str, finding: Finding) -> bool:
         """Whether an incident that is closed, or has gone on to a later start, covers this finding."""
@@ -81,7 +83,6 @@ class IncidentTracker:
         if joined.ends_incident:
             self._close(self._open.pop(run), "the suspicion cleared")
         elif joined.is_later_fault:
-            self.set_down(run, False)  # the later fault's incident is the outage now
             self._outlived.setdefault(run, []).append(self._open.pop(run))
         if not assessment.findings:
             return assessment
@@ -149,11 +150,12 @@ class IncidentTracker:
 
     def hand_over_outage(self, deployment: Deployment, is_gone: Callable[[str], bool]) -> None:
         """If this is a new start of a deployment that is down, its incident goes on with this start."""
-        for incident in self.down if deployment.run not in self._open else ():
-            earlier = incident.runs[-1]
-            if incident.deployment == deployment.name and deployment.run not in incident.runs and is_gone(earlier):
+        for earlier, case in list(self._open.items()) if deployment.run not in self._open else ():
+            incident = case.incident
+            is_next = incident.deployment == deployment.name and deployment.run not in incident.runs
+            if incident.down_since and is_next and is_gone(earlier):
                 self.close(earlier, "the deployment was started again")
-                case = self._open[deployment.run] = self._open.pop(earlier)
+                self._open[deployment.run] = self._open.pop(earlier)
                 case.cause = None
                 self._put(case, record.restarted(incident, Restart(deployment.run, deployment.shared_run)))
                 return

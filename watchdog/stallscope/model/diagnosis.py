@@ -139,6 +139,15 @@ class DeploymentReport:
     known_bugs: tuple[BugExposure, ...] = ()
 
 
+_ENDED = ("stopping", "stopped")
+
+
+def counted(deployments: Sequence[DeploymentReport]) -> Sequence[DeploymentReport]:
+    """The deployments that count for the node: not one that has given way to another, or was stopped beside another."""
+    present = [deployment for deployment in deployments if not deployment.succeeded] or deployments
+    return [d for d in present if not (d.phase in _ENDED and d.status is Status.HEALTHY)] or present
+
+
 @dataclass(frozen=True)
 class Event:
     """One thing that happened to an incident."""
@@ -178,6 +187,8 @@ class Diagnosis:
     """Of a stored incident."""
     blind_spot_details: tuple[BlindSpot, ...] = ()
     """`blind_spots` with their codes."""
+    ready: bool | None = None
+    """What `/ready` says. None in what a release before 0.3.0 stored."""
 
     def serving_as(self, name: str) -> str:
         """The deployment that now does the work of the one that was called `name`."""
@@ -196,11 +207,43 @@ class Diagnosis:
             processes=tuple(process for process in self.processes if process.deployment == name),
             patches=tuple(patch for patch in self.patches if patch.deployment == name),
             deployments=deployments,
+            ready=deployments[0].ready if deployments else None if self.deployments else self.ready,
             stack_groups=tuple(group for group in self.stack_groups if group.deployment == name),
         ).with_blind_spots(about.blind_spot_details if deployments else (missing, *about.blind_spot_details))
 
+    def of_replica(self, number: int) -> tuple[Status, bool] | None:
+        """The status and readiness of a DP replica. None if deployments are in sight and none has that replica."""
+        deployments = counted(self.deployments)
+        if seen := [deployment for deployment in deployments if number in deployment.replicas]:
+            is_ready = not any(number in deployment.unready_replicas for deployment in seen)
+            return worst(deployment.replicas[number] for deployment in seen), is_ready
+        if not deployments:
+            return self.status, self.ready is not False
+        # A replica that is not in sight yet starts with its deployment. One on another node cannot be judged here.
+        owners = [d for d in deployments if number >= 0 and (not d.config or number < int(d.config.get("dp", 1)))]
+        if not owners:
+            return None
+        is_ready = all(d.ready or d.phase not in ("loading", "compiling", "capturing", *_ENDED) for d in owners)
+        return Status.UNKNOWN, is_ready
+
     def with_blind_spots(self, spots: Sequence[BlindSpot]) -> "Diagnosis":
         return replace(self, blind_spots=tuple(spot.text for spot in spots), blind_spot_details=tuple(spots))
+
+
+def merged(parts: Sequence[Diagnosis]) -> Diagnosis:
+    """Joins the diagnoses of different deployments on one node. The worst comes first."""
+    ranked = sorted(parts, key=lambda part: list(Status).index(worst(d.status for d in counted(part.deployments))))
+    deployments = tuple(deployment for part in ranked for deployment in part.deployments)
+    return replace(
+        ranked[0],
+        status=worst(deployment.status for deployment in counted(deployments)),
+        ready=all(deployment.ready for deployment in counted(deployments)),
+        findings=tuple(finding for part in ranked for finding in part.findings),
+        processes=tuple(process for part in ranked for process in part.processes),
+        patches=tuple(patch for part in ranked for patch in part.patches),
+        deployments=deployments,
+        stack_groups=tuple(group for part in ranked for group in part.stack_groups),
+    ).with_blind_spots([spot for part in ranked for spot in part.blind_spot_details])
 
 
 @dataclass(frozen=True)

@@ -399,6 +399,8 @@ class Deployment:
     """Nothing of it lives here, and another deployment serves in its place or has started since."""
     replaced_by: str | None = None
     """The name given to a later start of it, which began while this one still had the name."""
+    is_port_taken: bool = False
+    """It has ended, and a server without the probe now listens on its port."""
 
     @cached_property
     def run(self) -> str:
@@ -477,3 +479,5 @@ class Snapshot:
     """What could not be read."""
     replaced: tuple[Deployment, ...] = ()
     """Those that have been started again, and are reported no more."""
+    nothing_listens: bool = False
+    """No deployment is in sight, and vLLM is known not to listen: it has only just been started, or was stopped."""

@@ -60,15 +60,17 @@ def effect_of_stall(
 
 def effect_of_proof(context: RuleContext, finding: Finding, patience: float = _PROOF_HANG_SECONDS) -> Effect:
     """A proof that holds is a hang once a process that works with its ranks has waited for `patience` seconds."""
+    # The ranks of a TP group each hold a part of every layer, so different exchanges give wrong answers.
+    gives_wrong_answers = finding.is_proof and finding.kind[1] == "tp"
     if finding.outlived:
-        return Effect(drains=False)
+        return Effect(drains=gives_wrong_answers)
     if not finding.is_proof:
         suspects = [process for process in context.now.processes if process.name in finding.culprits]
         drains = longest_wait(context, context.now.core) >= context.limits.stall_seconds
         return effect_of_stall(context, suspects)._replace(drains=drains)
     names = {*finding.culprits, *finding.waiting}
     hangs = longest_wait(context, linked_to(context.now, names) if names else context.now.core) >= patience
-    return Effect(drains=hangs, hangs=hangs)
+    return Effect(drains=hangs or gives_wrong_answers, hangs=hangs)
 
 
 def proof(

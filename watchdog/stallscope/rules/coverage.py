@@ -60,6 +60,8 @@ def _incomplete_groups(deployment: Deployment) -> Iterator[tuple[Member, ...]]:
 
 def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
     """What the probes say that they cannot see, and the patches over which they differ."""
+    if deployment.is_port_taken:
+        yield Unseen.NO_PROBE.says("It has ended, and a server that runs without the probe now listens on its port.")
     by_text: dict[str, list[str]] = {}
     for process in deployment.processes:
         for text in process.identity.blind_spots:

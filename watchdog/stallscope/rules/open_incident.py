@@ -93,6 +93,6 @@ def _is_more_exact(new: Finding, old: Finding) -> bool:
     if new.known_bug and not old.known_bug:
         return True
     if new.divergence is None or old.divergence is None:
-        return False
+        return not new.culprits  # the first death may have been seen a moment before all the others
     now, then = (sum(len(side.processes) for side in found.sides) for found in (new.divergence, old.divergence))
     return now > then or (now == then and set(new.culprits) < set(old.culprits))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stallscope.model.finding import Verdict
+from stallscope.model.finding import Finding, Verdict
 from stallscope.rules import verdicts
 from stallscope.rules.context import Cause, Effect, RuleContext
 
@@ -13,8 +13,13 @@ def stall_before_the_end(context: RuleContext) -> list[Cause]:
     return [
         stall._replace(effect=Effect(drains=stall.effect.drains))
         for stall in verdicts.suspicions(_last_moment(context))
-        if all(f.verdict is Verdict.RANK_FAILED and not {*f.culprits} <= {*stall.finding.culprits} for f in findings)
+        if not any(_explains(finding, stall.finding) for finding in findings)
     ]
+
+
+def _explains(finding: Finding, stall: Finding) -> bool:
+    """A failure explains a stall only if it is that of the stall's own culprits."""
+    return finding.verdict is not Verdict.RANK_FAILED or set() < set(finding.culprits) <= set(stall.culprits)
 
 
 def _last_moment(context: RuleContext) -> RuleContext:

@@ -23,6 +23,8 @@ class State(NamedTuple):
 
 
 def state_of(context: RuleContext, effects: Sequence[Effect]) -> State:
+    if context.now.is_port_taken:
+        return State(Status.UNKNOWN, is_ready=True)
     is_answered = context.canary is not None and context.canary.result == "answered"
     effects = [Effect(drains=False) if effect.canary and is_answered else effect for effect in effects]
     if any(effect.has_crashed for effect in effects):
@@ -32,14 +34,13 @@ def state_of(context: RuleContext, effects: Sequence[Effect]) -> State:
     status = Status.DEGRADED if effects else _without_finding(context)
     is_down = any(effect.drains for effect in effects)
     is_held = is_down or (not is_answered and _waits_for_a_stopped_process(context))
-    return State(status, status is not Status.STARTING and not is_held and not _has_yet_to_listen(context), is_down)
+    return State(status, not is_held and _listens(context), is_down)
 
 
 def takes_requests(context: RuleContext) -> bool:
     """Whether the deployment is meant to answer now, so that a canary's silence would mean something."""
-    deployment = context.now
-    is_running = deployment.is_alive and not deployment.is_starting and context.stopped_at == math.inf
-    return is_running and not any(map(activity.is_resting, deployment.core)) and not _has_yet_to_listen(context)
+    is_resting = any(map(activity.is_resting, context.now.core))
+    return _listens(context) and not is_resting
 
 
 def phase_of(context: RuleContext) -> str:
@@ -73,6 +74,11 @@ def _waits_for_a_stopped_process(context: RuleContext) -> bool:
     core = context.now.core
     is_stopped = any(p.alive and p.is_stopped and context.quiet_for(p) >= _STOPPED_SECONDS for p in core)
     return is_stopped and causes.longest_wait(context, core) >= _STOPPED_SECONDS
+
+
+def _listens(context: RuleContext) -> bool:
+    has_ended = context.stopped_at < math.inf or not context.now.is_alive
+    return not (has_ended or context.now.is_starting or _has_yet_to_listen(context))
 
 
 def _has_yet_to_listen(context: RuleContext) -> bool:

@@ -23,7 +23,7 @@ class JournalFolder:
     def __init__(self, path: Path, supervisor: str | None = None) -> None:
         """With `supervisor`, only the processes that one `stallscope run` started are seen, and those they replaced."""
         self.path = path
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         self._files = JournalFiles(path)
         self._last_read: dict[str, Process] = {}
         self._readers: dict[tuple[str, str], GroupReader] = {}
@@ -49,7 +49,7 @@ class JournalFolder:
     def read(self) -> Snapshot:
         taken, problems = time.monotonic(), list[BlindSpot]()
         runs = self._runs(problems)
-        own = [run for run in runs if any(self._supervisor in (None, p.identity.supervisor) for p in run)]
+        own = [run for run in runs if any(self.supervisor in (None, p.identity.supervisor) for p in run)]
         is_replaced = {_key(run): any(deployments.is_replaced(run, by) for by in own) for run in runs}
         runs = [run for run in runs if is_replaced[_key(run)] or any(run is other for other in own)]
         readers, self._readers = self._readers, {}

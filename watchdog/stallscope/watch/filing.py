@@ -127,6 +127,8 @@ class IncidentFiler:
     def _close_suspicion(self, assessment: Assessment) -> None:
         context, deployment, run = assessment.context, assessment.context.now, assessment.context.now.run
         if not deployment.is_alive or context.stopped_at < math.inf:
+            if deployment.is_port_taken:
+                self._tracker.set_down(run, False)
             self._tracker.close(run, "the deployment has ended")
             return
         # A sidecar that has only just started has yet to sample what a stored suspicion rests on.
@@ -177,6 +179,5 @@ class IncidentFiler:
 def _is_served_by_another(ended: Deployment, snapshot: Snapshot) -> bool:
     """Whether a deployment with another name has taken its place, such as one for another model on the same port."""
     serving = (other for other in snapshot.deployments if other.is_alive and not other.is_starting)
-    return not ended.is_alive and any(
-        other.name != ended.name and (other.name == ended.replaced_by or other.ports & ended.ports) for other in serving
-    )
+    others = (other for other in serving if other.name == ended.replaced_by or other.ports & ended.ports)
+    return ended.is_port_taken or (not ended.is_alive and any(other.name != ended.name for other in others))

@@ -119,12 +119,16 @@ class Loop:
         return replace(context, canary=canary) if canary else context
 
     def _remove_expired(self, assessments: list[Assessment], snapshot: Snapshot) -> None:
-        ended = [each for each in assessments if retention.has_ended(each.context.now)]
-        if ended and not self._reader.folder.lacks_room:
-            ended = [
-                each for each in ended if retention.has_expired(each.context.now, each.status, snapshot.deployments)
-            ]
-        for deployment in (*snapshot.replaced, *(each.context.now for each in ended)):
+        ended = [found for found in assessments if retention.has_ended(found.context.now)]
+        for assessment in ended:
+            deployment, incident = assessment.context.now, self._tracker.open_incident(assessment.context.now.run)
+            is_down = assessment.state.is_down or bool(incident and incident.down_since)
+            if retention.has_expired(deployment, snapshot.deployments, is_down=is_down):
+                self._tracker.set_down(deployment.run, False)
+            elif not self._reader.folder.lacks_room:
+                continue
+            self._remove(deployment)
+        for deployment in snapshot.replaced:
             self._remove(deployment)
 
     def without_incident(self) -> list[Deployment]:

@@ -1,5 +1,6 @@
 """The sidecar's threads, and its answers to the exporters. docs/architecture.md has a map of the threads."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -19,7 +20,7 @@ from stallscope.peers.mesh import COMPARE_SECONDS
 from stallscope.probeless.sampling import ATTACH_PAUSE_SECONDS, Attacher
 from stallscope.rules import Assessment
 from stallscope.sources.reading import Reading
-from stallscope.watch import gpus, retention
+from stallscope.watch import gpus, local_socket, retention
 from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.loop import Loop, View
@@ -30,6 +31,7 @@ from stallscope.watch.webhook import Webhook
 POLL_SECONDS = 0.2
 _VITALS_SECONDS = 0.5
 _FLUSH_SECONDS = 0.5
+_ANSWERS_APART_SECONDS = 0.01
 _STALE_SECONDS = 5.0
 _LAST_LOOK_SECONDS = 3.0
 _LAST_WORD_SECONDS = 5.0
@@ -64,12 +66,18 @@ class Sidecar:
         self.peers = PeerAnswers(reader.mesh, self._local_evidence, lambda: self._loop.view.reading)
         self._reader, self._attacher, self._gpus = reader, attacher, gpus.GpuSampler()
         self._local_cache, self._remote_cache = _EvidenceCache(), _EvidenceCache()
+        self._answerer: local_socket.Answerer | None = None
         self._compared: Reading | None = None
         self._stopping = threading.Event()
 
     def start(self) -> None:
         self.poll()
         self._repeat("loop", self._poll_if_due, POLL_SECONDS, self._loop.inbox.wait)
+        with contextlib.suppress(OSError):  # `diagnose` then reads the journals by itself
+            self._answerer = local_socket.Answerer(
+                self._reader.folder.path, lambda: self.diagnosis() if self.works else None
+            )
+            self._repeat("local", self._answerer.answer_next, _ANSWERS_APART_SECONDS)
         self._repeat("vitals", self._sample_vitals, _VITALS_SECONDS)
         if self._reader.mesh.discovery.is_configured:
             self._repeat("discovery", self._reader.mesh.discovery.update, POLL_SECONDS)
@@ -92,6 +100,9 @@ class Sidecar:
     def stop(self) -> None:
         """Looks one last time, and stores what that finds."""
         self._stopping.set()
+        if self._answerer:
+            self._answerer.close()
+            self._answerer = None
         with self._turn:
             self._loop.turn()
             deadline = time.monotonic() + _LAST_LOOK_SECONDS
@@ -139,7 +150,14 @@ class Sidecar:
             text = "The sidecar's last reading is out of date. See its log, and restart it."
             problems = (*problems, Unseen.SIDECAR_STUCK.says(text))
             assessments = tuple(assessment.out_of_date() for assessment in assessments)
-        return reports.diagnosis(assessments, problems, snapshot.taken, snapshot.wall_offset, with_peers=with_peers)
+        return reports.diagnosis(
+            assessments,
+            problems,
+            snapshot.taken,
+            snapshot.wall_offset,
+            with_peers=with_peers,
+            nothing_listens=snapshot.nothing_listens and not assessments and self.works,
+        )
 
     def tally(self) -> Tally:
         view, latest = self._loop.view, self._gpus.latest

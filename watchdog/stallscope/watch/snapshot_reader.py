@@ -18,6 +18,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.sources.reading import Reading
 from stallscope.sources.vitals import VitalsSampler
+from stallscope.watch.listeners import Listeners
 
 _QUIET_SECONDS = 1.0
 _ALARM_SECONDS = 0.4
@@ -31,6 +32,7 @@ class SnapshotReader:
         self.mesh = Mesh(discovery or PeerDiscovery((), None))
         self.latest = Reading()
         self.limits = limits
+        self._listeners = Listeners(is_parent=folder.supervisor is not None)
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._vitals: Mapping[str, Vitals] = {}
         # These four belong to whichever thread samples the vitals.
@@ -58,7 +60,7 @@ class SnapshotReader:
         local = replace(read, deployments=tuple(map(self._with_vitals, read.deployments))) if self._vitals else read
         whole = tuple(map(self._with_peers, local.deployments))
         snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
-        self.latest = Reading(snapshot, local, rings, self.folder.journals(), self.alarmed)
+        self.latest = Reading(self._listeners.added_to(snapshot), local, rings, self.folder.journals(), self.alarmed)
         self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
         return [
             RuleContext(each, before.get(each.run), self.limits, tuple(self._arrivals[each.run]))

@@ -46,7 +46,7 @@ def out_of_sight(context: RuleContext, difference: Difference, is_outlived: bool
         by_choice.setdefault((operation.digest, operation.openings), []).append(name)
     largest = max(by_choice.values(), key=len)
     has_majority = 2 * len(largest) > len(difference.operations)
-    return causes.proof(
+    cause = causes.proof(
         context,
         Verdict.COLLECTIVE_MISMATCH if difference.operations_differ else Verdict.STEP_SKEW,
         at=difference.at,
@@ -58,3 +58,5 @@ def out_of_sight(context: RuleContext, difference: Difference, is_outlived: bool
         waiting=difference.operations,
         outlived=is_outlived,
     )
+    gives_wrong_answers = cause.finding.is_proof and difference.members[0].side.name == "tp"
+    return cause._replace(effect=cause.effect._replace(drains=True)) if gives_wrong_answers else cause

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from stallscope.model.finding import Finding, Verdict
 from stallscope.model.links import linked_to
@@ -10,6 +11,11 @@ from stallscope.rules import causes, coverage, messages, outlived, stops
 from stallscope.rules.context import Cause, Effect, RuleContext
 
 _BEAT_SECONDS = 0.3
+_TOGETHER_SECONDS = 1.5
+_JOINT_DEATH_ADVICE = (
+    "Look outside vLLM: for OOMKilled in the container's state or the out-of-memory killer in `dmesg`, for a SIGKILL "
+    "from whatever supervises it, or for a restart of the node. Then start the deployment again."
+)
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
@@ -17,6 +23,9 @@ def find(context: RuleContext) -> Iterator[Cause]:
     if not context.now.core or all(process.alive and not process.marks for process in processes):
         return
     if any("stops" in process.blind for process in processes) or context.may_lack_a_stop:
+        return
+    if _died_together(context):
+        yield _joint_death(context)
         return
     vanished = [process for process in processes if _vanished(context, process)]
     failures = sorted(
@@ -54,6 +63,26 @@ def effect(context: RuleContext, finding: Finding) -> Effect:
         return causes.effect_of_proof(context, finding)
     # After a death vLLM shuts down by itself, and is given the time to.
     return causes.effect_of_proof(context, finding, context.limits.stall_seconds)._replace(has_crashed=True)
+
+
+def _died_together(context: RuleContext) -> bool:
+    """The kernel kills a container's processes one by one, so the last may still have seen the first die."""
+    processes = context.now.processes
+    if context.now.is_alive or len(processes) < 2 or not any(p.identity.root and not p.marks for p in processes):
+        return False
+    marks = [mark for process in processes for mark in process.marks]
+    times = [*(process.heartbeat for process in processes), *(mark.at for mark in marks)]
+    saw_only_deaths = all(mark.cause == "teardown" or mark.in_wait for mark in marks)
+    return saw_only_deaths and max(times) - min(times) <= _TOGETHER_SECONDS
+
+
+def _joint_death(context: RuleContext) -> Cause:
+    summary = (
+        f"All {len(context.now.processes)} processes died together, with no exception and no stop signal, "
+        "as when a container runs out of memory or is killed."
+    )
+    cause = causes.proof(context, Verdict.RANK_FAILED, at=math.inf, summary=summary, blamed=(), effect=effect)
+    return cause._replace(finding=replace(cause.finding, advice=_JOINT_DEATH_ADVICE))
 
 
 def _may_be_ending_actor(process: Process) -> bool:
