@@ -6,20 +6,20 @@ import pytest
 
 from stallscope import rules
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Frame
-from stallscope.probeless.conclusion import Assessable
+from stallscope.probeless.assess import Explainer
 from stallscope.probeless.text import inputs
 from stallscope.vllm import frames
 from tests.probeless.explaining import IN_ALL_REDUCE, ON_LOCK, dump, timeout
 
 
-def observed(text, sampled_seconds=None):
+def explainer(text, sampled_seconds=None):
     [observations] = inputs.read(io.BytesIO(text.encode()), "input", id)
     observations.sampled_seconds = sampled_seconds
-    return observations
+    return Explainer(observations, rules.Limits())
 
 
 def test_a_stack_gives_no_number_digest_or_time():
-    rank = Assessable(observed(dump(IN_ALL_REDUCE, ON_LOCK) * 2)).deployment.by_name["rank0"]
+    rank = explainer(dump(IN_ALL_REDUCE, ON_LOCK) * 2).deployment.by_name["rank0"]
 
     [side] = rank.groups
     [operation] = side.operations
@@ -33,7 +33,7 @@ def test_a_stack_gives_no_number_digest_or_time():
 
 
 def test_a_watchdogs_number_is_kept():
-    [side] = Assessable(observed(timeout(0, number=11))).deployment.by_name["rank0"].groups
+    [side] = explainer(timeout(0, number=11)).deployment.by_name["rank0"].groups
 
     assert (side.is_counted, side.issued, side.operations[0].digest) == (True, 11, None)
 
@@ -49,9 +49,7 @@ def test_a_watchdogs_number_is_kept():
     ],
 )
 def test_the_same_stacks_from_files_by_pid_and_round_after_round(sampled_seconds, rounds, status):
-    found, *_ = Assessable(observed(dump(IN_ALL_REDUCE, ON_LOCK) * 2, sampled_seconds)).explain(
-        rules.Limits(), **rounds
-    )
+    found, *_ = explainer(dump(IN_ALL_REDUCE, ON_LOCK) * 2, sampled_seconds).explain(**rounds)
 
     assert (found.status, [each.culprits for each in found.findings]) == (status, [("rank1",)] * (status != "unknown"))
     assert found.state.is_ready == (status == "unknown")

@@ -9,7 +9,7 @@ import pytest
 
 from stallscope.evidence import py_spy
 from stallscope.model.snapshot import Frame, Identity, Process
-from stallscope.probeless import live
+from stallscope.probeless import sampling
 from stallscope.sources.vitals import VitalsSampler
 from tests.support.processes import Job, until
 
@@ -108,9 +108,9 @@ def test_without_the_probe_a_stop_counts_only_if_it_spans_the_samples(tmp_path, 
         if at_first:
             stop()
         monkeypatch.setattr(py_spy, "samples", lambda *arguments: (samples(*arguments), stop())[0])
-        [sighting] = live.observe(process, 1, 10).sightings.values()
+        [record] = sampling.observe(process, 1, 10).records.values()
 
-    assert sighting.vitals.state == state
+    assert record.vitals.state == state
 
 
 def stack_of(*places):

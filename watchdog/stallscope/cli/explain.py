@@ -1,4 +1,4 @@
-"""`stallscope explain`, and `stallscope diagnose --pid`."""
+"""`stallscope explain`, with a progress bar."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,6 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.probeless import explain as probeless
-from stallscope.rules import Limits
 from stallscope_exporters.report import plain
 
 
@@ -19,7 +18,3 @@ def explain(names: Sequence[str]) -> Diagnosis:
         return probeless.of_files(
             names, lambda name, size: partial(bars.advance, bars.add_task(name, total=size)), plain
         )
-
-
-def of_process(pid: int, limits: Limits) -> Diagnosis:
-    return probeless.of_process(pid, limits)

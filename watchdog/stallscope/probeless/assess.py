@@ -1,22 +1,29 @@
 """Assesses a vLLM without the probe. Logs and stacks prove less than journals, so the rules' findings are narrowed."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
+from stallscope import reports
 from stallscope.model.blind_spots import Unseen
+from stallscope.model.diagnosis import Diagnosis, ProcessEvidence, Quote
+from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Confidence, Finding, Status, Verdict, in_order
-from stallscope.model.observed import Observed, ObservedPeriod
-from stallscope.model.snapshot import UNNUMBERED, UNTIMED
-from stallscope.rules import RuleContext, State, causes, messages, verdicts
+from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Deployment, Identity, Process
+from stallscope.probeless import inferences, messages
+from stallscope.probeless.context import UNNAMED_GROUP, DeploymentBuilder
+from stallscope.probeless.observations import Observations
+from stallscope.probeless.topology import topology_of
+from stallscope.rules import Assessment, Limits, RuleContext, State, causes, verdicts
+from stallscope.rules import messages as words
 from stallscope.rules.activity import Activity
 from stallscope.rules.context import Effect
+from stallscope.rules.status import phase_of
 from stallscope.rules.verdicts import collective_mismatch
 from stallscope.vllm import known_bugs
-
-UNNAMED_GROUP = "unnamed"
-"""A group whose operations have numbers, and whose name the log does not give."""
 
 # vLLM logs a wait on a queue after this long, and no healthy step takes as long.
 _LONG_WAIT_SECONDS = 60
@@ -24,13 +31,9 @@ _LONG_WAIT_SECONDS = 60
 _HUNG_SECONDS = 300
 # NCCL sets up a communicator in seconds.
 _LONG_START_SECONDS = 180
-_MAX_TOLD = 5
 
 
-@dataclass(frozen=True)
-class ObservedContext(RuleContext):
-    period: ObservedPeriod = ObservedPeriod()  # noqa: RUF009
-
+class _ObservedContext(RuleContext):
     @cached_property
     def activities(self) -> Mapping[str, Activity]:
         """A stack does not show whether a process is at work, nor whom it waits for outside of vLLM."""
@@ -42,175 +45,223 @@ class ObservedContext(RuleContext):
         return False
 
 
-def assess(context: ObservedContext) -> tuple[list[Finding], State, Unseen | None]:
-    """The cause if there is one, the state, and the reason if the status is `unknown`."""
-    found = verdicts.with_consequences(context, [*collective_mismatch.find(context)])
-    findings, period = _supported(context, [cause.finding for cause in found]), context.period
-    if findings and period.needs_second_round:
-        return [], State(Status.UNKNOWN, is_ready=True), Unseen.UNCONFIRMED
-    if not findings:
-        if doubt := _doubt(context):
-            return [], State(Status.UNKNOWN, is_ready=True), doubt
-        is_starting = bool(period.sampled_seconds) and any(p.phase == "loading" for p in context.now.core)
-        return [], State(Status.STARTING if is_starting else Status.HEALTHY, is_ready=not is_starting), None
-    has_died = any(p.observed and p.observed.ending in ("died", "sizes_differ") for p in context.now.core)
-    if has_died or (period.has_exited and findings[0].verdict is Verdict.RANK_FAILED):
-        status = Status.CRASHED
-    else:
-        status = Status.HUNG if _still_seconds(context) >= context.limits.hang_seconds else Status.DEGRADED
-    return known_bugs.name(context.now, findings), State(status, is_ready=False, is_down=True), None
+class Explanation(NamedTuple):
+    assessment: Assessment
+    doubt: Unseen | None
+    """Why the status is `unknown`."""
+    quotes: tuple[Quote, ...]
+    next_steps: tuple[str, ...]
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        whole = reports.diagnosis([self.assessment], (), time.time(), 0)
+        processes = whole.processes if self.assessment.activities else ()
+        return replace(whole, processes=processes, quotes=self.quotes, next_steps=self.next_steps)
 
 
-def _still_seconds(context: ObservedContext) -> float:
-    """Files do not say for how long, but people collect them of a server that they have given up on."""
-    period = context.period
-    if period.unchanged_seconds is not None:
-        return period.unchanged_seconds
-    return max(period.sampled_seconds, context.limits.stall_seconds) if period.sampled_seconds else math.inf
+class Explainer:
+    def __init__(self, observations: Observations, limits: Limits) -> None:
+        self._observations = observations
+        self.topology = topology = topology_of(observations)
+        inferences.add_silent_ranks(topology, observations)
+        self._failures = inferences.own_failures(topology, observations)
+        self._by_name = {process.name: process for process in topology.processes}
+        self._endings = {process.ending for process in topology.processes} - {None}
+        self._waited_seconds = inferences.waited_seconds(topology, observations)
+        self.deployment = DeploymentBuilder(topology, observations, self._failures).deployment()
+        # The waits count as seen twice. Whether the stacks are enough for that is for `_is_supported` to say.
+        self._context = _ObservedContext(self.deployment, self.deployment, limits)
 
+    def explain(
+        self, run: str = "", *, unchanged_seconds: float | None = None, needs_second_round: bool = False
+    ) -> Explanation:
+        """`--attach` samples round after round. It gives how long the stacks have been the same, if it knows."""
+        topology, observations, cause = self.topology, self._observations, self._cause()
+        doubt = self._doubt() if cause is None else Unseen.UNCONFIRMED if needs_second_round else None
+        cause = None if doubt else cause and known_bugs.name(self.deployment, [cause])[0]
+        state = State(Status.UNKNOWN, is_ready=True) if doubt else self._state(cause, unchanged_seconds)
 
-def _supported(context: ObservedContext, findings: Sequence[Finding]) -> list[Finding]:
-    """The cause alone, if there is one."""
-    period, observed = _inputs(context)
-    cause = next((each for each in findings if _is_supported(each, context, period, observed)), None)
-    # gloo aborts when two ranks send different sizes, though it does not say which two.
-    aborted = [name for name, each in observed.items() if each.ending == "sizes_differ"]
-    if aborted and not (cause and cause.verdict in (Verdict.COLLECTIVE_MISMATCH, Verdict.RANK_FAILED)):
-        who = messages.names(name for name in aborted if not name.startswith("process")) or "a process"
-        summary = f"gloo ended {who} because a peer's operation had another size. Either may be at fault."
-        cause = causes.proof(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
-    return [_as_observed(cause, period, observed)] if cause else _without_culprit(context, period, observed)
+        notes, steps = [*observations.notes, *topology.notes], tuple[str, ...]()
+        if cause and not cause.is_proof and not cause.known_bug:
+            steps = (messages.USE_PROBE,) if cause.culprits else (messages.TAKE_STACKS, messages.USE_PROBE)
+        elif doubt in messages.DOUBTS:
+            why, steps = messages.DOUBTS[doubt]
+            notes.append(doubt.says(f"{why} {messages.what_was_seen(topology, observations)}".strip()))
+        is_suspect = cause or doubt in (*messages.DOUBTS, Unseen.UNCONFIRMED)
+        if is_suspect and not (cause and (cause.known_bug or self._failures)):
+            notes += messages.bugs_to_rule_out(topology, observations)
+        if observations.sampled_seconds and doubt is not Unseen.EVIDENCE_FAILED:
+            notes.append(messages.NO_WORKER if doubt is Unseen.NO_WORKER else messages.STACKS_ONLY)
 
-
-def _without_culprit(context: RuleContext, period: ObservedPeriod, observed: dict[str, Observed]) -> list[Finding]:
-    """Those that waited in vain show a hang, though not whose it is."""
-    ranks = [p.name for p in context.now.core if p.is_worker and observed[p.name].ending == "timed_out"]
-    engines = [name for name, each in observed.items() if each.doing == "awaits_reply"]
-    if period.sampled_seconds:
-        return []
-    if ranks:
-        summary = (
-            f"{messages.names(ranks)} timed out waiting for a peer. Suspect the ranks that did not, and the network."
+        shown = self._without_counters(run)
+        assessment = Assessment(
+            RuleContext(shown, evidence=self._evidence()),
+            (cause,) if cause else (),
+            state,
+            phase_of(self._context) if topology.processes else shown.processes[0].phase,
+            blind_spots=tuple(notes),
+            activities={p.name: f"is {messages.activity(p).partition(', at ')[0]}" for p in topology.processes},
         )
-    elif engines and period.unanswered_seconds >= _HUNG_SECONDS:
-        minutes = period.unanswered_seconds / 60
-        summary = f"While serving, {messages.names(engines)} waited {minutes:.0f} min for a reply. A worker or a GPU "
-        summary += "hangs, and no line says which."
-    else:
-        return []
-    verdict = Verdict.STARTUP_STALLED if period.has_start and not period.has_served else Verdict.RANK_STALLED
-    finding = causes.suspicion(
-        context, verdict, Effect(drains=True), at=UNTIMED, summary=summary, blamed=(), waiting=ranks or engines
-    ).finding
-    advice = "Restart the deployment. To find the rank next time, take stacks while it hangs."
-    return [replace(finding, advice=advice)]
+        by_relevance = sorted(topology.processes, key=lambda process: not (cause and process.name in cause.culprits))
+        return Explanation(assessment, doubt, messages.quotes(by_relevance, observations), steps)
 
+    def _state(self, cause: Finding | None, unchanged_seconds: float | None) -> State:
+        sampled_seconds, limits = self._observations.sampled_seconds, self._context.limits
+        if cause is None:
+            is_starting = bool(sampled_seconds) and any(process.place.is_starting for process in self._by_name.values())
+            return State(Status.STARTING if is_starting else Status.HEALTHY, is_ready=not is_starting)
+        has_exited = self._observations.has_exited and cause.verdict is Verdict.RANK_FAILED
+        if has_exited or self._endings & {"died", "sizes_differ"}:
+            return State(Status.CRASHED, is_ready=False, is_down=True)
+        # Files do not say for how long, but people collect them of a server that they have given up on.
+        seconds = max(sampled_seconds, limits.stall_seconds) if sampled_seconds else math.inf
+        is_hung = (seconds if unchanged_seconds is None else unchanged_seconds) >= limits.hang_seconds
+        return State(Status.HUNG if is_hung else Status.DEGRADED, is_ready=False, is_down=True)
 
-def _doubt(context: ObservedContext) -> Unseen | None:
-    """With no finding: why the deployment still cannot be called healthy."""
-    period, by_name = _inputs(context)
-    observed = by_name.values()
-    if period.sampled_seconds:
-        has_worker = any(process.is_worker for process in context.now.core)
-        return Unseen.EVIDENCE_FAILED if period.has_gaps else None if has_worker else Unseen.NO_WORKER
-    if period.is_other_engine:
-        return Unseen.OTHER_ENGINE
-    if any(each.ending for each in observed):
-        return Unseen.ONLY_VICTIMS
-    if period.waited_seconds or period.is_starved:
-        return Unseen.SLOW_OR_HUNG
-    if period.fails_requests or period.has_exited:
-        return Unseen.FAILS_REQUESTS
-    if any(each.dumps for each in observed):
-        return None if _rests_or_works(context) else Unseen.USUAL_STACKS
-    if period.has_served:
-        return None
-    if period.has_start:
-        return Unseen.ENDS_IN_START_UP
-    return Unseen.COLLECTIVES_AGREE if any(each.numbered_groups for each in observed) else Unseen.NO_SIGN
+    def _cause(self) -> Finding | None:
+        context = self._context
+        found = verdicts.with_consequences(context, [*collective_mismatch.find(context)])
+        cause = next((cause.finding for cause in found if self._is_supported(cause.finding)), None)
+        # gloo aborts when two ranks send different sizes, though it does not say which two.
+        aborted = [process.name for process in self.topology.processes if process.ending == "sizes_differ"]
+        if aborted and not (cause and cause.verdict in (Verdict.COLLECTIVE_MISMATCH, Verdict.RANK_FAILED)):
+            names = words.names(name for name in aborted if not name.startswith("process")) or "a process"
+            summary = f"gloo ended {names} because a peer's operation had another size. Either may be at fault."
+            cause = causes.proof(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
+        return self._as_observed(cause) if cause else self._without_culprit()
 
+    def _is_supported(self, finding: Finding) -> bool:
+        """One dump of a healthy server also shows ranks that wait. Operations that cannot meet are another matter."""
+        verdict, observations, everyone = finding.verdict, self._observations, self.topology.processes
+        is_certain = verdict in (Verdict.RANK_FAILED, Verdict.COLLECTIVE_MISMATCH, Verdict.ENGINE_STALLED)
+        if is_certain or observations.sampled_seconds:
+            return True
+        culprits = [self._by_name[name] for name in finding.culprits]
+        involved = [*culprits, *(self._by_name[name] for name in finding.waiting)]
+        groups = {process.place.group for process in involved if process.place.doing == "collective"}
+        doings = {process.place.doing for process in everyone if process.record.samples}
+        # In the second case, a rank has left the step that its peer and its engine are still in.
+        if verdict is Verdict.DEADLOCK and (len(groups) > 1 or doings >= {"collective", "awaits_rpc", "awaits_reply"}):
+            return True
+        has_two_dumps = any(len(process.record.samples) > 1 for process in involved)
+        if verdict is Verdict.STARTUP_STALLED:
+            is_long = max(inferences.starting_seconds(observations), self._waited_seconds) >= _LONG_START_SECONDS
+            has_timed_out = any(p.record.ending and p.record.ending.error == "rendezvous" for p in involved)
+            return (is_long and "rendezvous" in doings) or has_two_dumps or has_timed_out
+        has_numbers = any(process.record.operations for process in involved)
+        ranks = max(2, self.topology.size("tp"), sum(bool(process.record.operations) for process in everyone))
+        may_be_more = "tp" not in self.topology.config and any(process.ending == "timed_out" for process in culprits)
+        if verdict is Verdict.DEVICE_STALLED and has_numbers and (len(culprits) < ranks or may_be_more):
+            return False  # the ranks that are not in the log may be the cause
+        if not has_numbers and all(p.place.doing == "unknown" or not p.record.samples for p in culprits):
+            return False
+        if has_numbers and verdict is Verdict.RANK_STALLED:
+            return True
+        # A healthy GPU server spends most of its time waiting for its GPUs and its queues.
+        is_unusual = any(process.place.doing in ("busy", "collective") for process in involved)
+        return self._waited_seconds >= _LONG_WAIT_SECONDS or (has_two_dumps and is_unusual)
 
-def _inputs(context: ObservedContext) -> tuple[ObservedPeriod, dict[str, Observed]]:
-    return context.period, {process.name: process.observed for process in context.now.core if process.observed}
+    def _as_observed(self, finding: Finding) -> Finding:
+        """Only the differing operations themselves are proof. The numbers and times that are not known are left out."""
+        finding = replace(finding, since=None, confidence=Confidence.SUSPECTED)
+        verdict, divergence, names = finding.verdict, finding.divergence, words.names(finding.culprits)
+        if verdict is Verdict.RANK_FAILED:
+            has_raised = any(self._by_name[name].ending == "raised" for name in finding.culprits)
+            died = f"{names} died before any other error: killed, or a native crash."
+            return replace(finding, summary=finding.summary if has_raised else died, waiting=())
+        if verdict is Verdict.ENGINE_STALLED:
+            in_vain = f"{names} never rests, so it has requests, yet no worker runs the model."
+            return replace(finding, summary=in_vain) if self._observations.sampled_seconds else finding
+        numbered = {group for process in self.topology.processes for group in process.record.operations}
+        if verdict is Verdict.COLLECTIVE_MISMATCH and (divergence is None or divergence.group in numbered):
+            return replace(finding, confidence=Confidence.PROVED)
+        if divergence and divergence.group == UNNAMED_GROUP:
+            return finding
 
+        idle = [name for name in finding.culprits if self._by_name[name].place.doing == "awaits_rpc"]
+        if idle and len(idle) < len(finding.culprits):  # it left a step that its peers are still in
+            waiting = in_order({*finding.waiting, *finding.culprits}.difference(idle))
+            finding = replace(finding, culprits=tuple(idle), waiting=waiting)
+        if verdict is Verdict.COLLECTIVE_MISMATCH and "sizes_differ" in self._endings:
+            finding = replace(finding, confidence=Confidence.PROVED)
+        if divergence:
+            sides = (replace(s, step=None, operation=s.kind and words.kind(s.kind)) for s in divergence.sides)
+            divergence = replace(divergence, number=UNNUMBERED, sides=tuple(sides))
+        summary = messages.activities(self._by_name[name] for name in (*finding.culprits, *finding.waiting))
+        return replace(finding, summary=summary, divergence=divergence)
 
-def _rests_or_works(context: RuleContext) -> bool:
-    dumped = [(p, p.observed.doing) for p in context.now.core if p.observed and p.observed.dumps]
-    doings = {doing for _, doing in dumped}
-    rests = doings <= {"idle", "awaits_rpc"} and any(process.is_engine for process, _ in dumped)
-    works = "moving" in doings and all(doing in ("moving", "awaits_rpc") for p, doing in dumped if p.is_worker)
-    return rests or works
-
-
-def _is_supported(
-    finding: Finding, context: RuleContext, period: ObservedPeriod, observed: dict[str, Observed]
-) -> bool:
-    """One dump of a healthy server also shows ranks that wait. Operations that cannot meet are another matter."""
-    verdict = finding.verdict
-    if period.sampled_seconds or verdict in (Verdict.RANK_FAILED, Verdict.COLLECTIVE_MISMATCH, Verdict.ENGINE_STALLED):
-        return True
-    culprits = [observed[name] for name in finding.culprits]
-    involved = [observed[name] for name in (*finding.culprits, *finding.waiting)]
-    if verdict is Verdict.DEADLOCK and len({each.group for each in involved if each.doing == "collective"}) > 1:
-        return True
-    doings = {each.doing for each in observed.values() if each.dumps}
-    if verdict is Verdict.DEADLOCK and doings >= {"collective", "awaits_rpc", "awaits_reply"}:
-        return True  # a rank has left the step that its peer and its engine are still in
-    has_two_dumps = any(each.dumps > 1 for each in involved)
-    if verdict is Verdict.STARTUP_STALLED:
-        is_long = max(period.starting_seconds, period.waited_seconds) >= _LONG_START_SECONDS and "rendezvous" in doings
-        return is_long or has_two_dumps or any(each.timed_out_at_rendezvous for each in involved)
-    has_numbers = any(each.numbered_groups for each in involved)
-    tp = int(context.now.identity.config.get("tp", 1))
-    everyone = max(2, tp, sum(bool(each.numbered_groups) for each in observed.values()))
-    may_be_more = "tp" not in context.now.identity.config and any(each.ending == "timed_out" for each in culprits)
-    if verdict is Verdict.DEVICE_STALLED and has_numbers and (len(culprits) < everyone or may_be_more):
-        return False  # the ranks that are not in the log may be the cause
-    if not has_numbers and all(each.doing == "unknown" or not each.dumps for each in culprits):
-        return False
-    if has_numbers and verdict is Verdict.RANK_STALLED:
-        return True
-    # A healthy GPU server spends most of its time waiting for its GPUs and its queues.
-    is_unusual = any(each.doing in ("busy", "collective") for each in involved)
-    return period.waited_seconds >= _LONG_WAIT_SECONDS or (has_two_dumps and is_unusual)
-
-
-def _as_observed(finding: Finding, period: ObservedPeriod, observed: dict[str, Observed]) -> Finding:
-    """Proved only by the differing operations themselves, and told without the numbers and times that are not known."""
-    finding = replace(finding, since=None, confidence=Confidence.SUSPECTED)
-    verdict, divergence, who = finding.verdict, finding.divergence, messages.names(finding.culprits)
-    if verdict is Verdict.RANK_FAILED:
-        has_raised = any(observed[name].ending == "raised" for name in finding.culprits)
-        died = f"{who} died before any other error: killed, or a native crash."
-        return replace(finding, summary=finding.summary if has_raised else died, waiting=())
-    if verdict is Verdict.ENGINE_STALLED:
-        in_vain = f"{who} never rests, so it has requests, yet no worker runs the model."
-        return replace(finding, summary=in_vain) if period.sampled_seconds else finding
-    numbered = {group for each in observed.values() for group in each.numbered_groups}
-    if verdict is Verdict.COLLECTIVE_MISMATCH and (divergence is None or divergence.group in numbered):
-        return replace(finding, confidence=Confidence.PROVED)
-    if divergence and divergence.group == UNNAMED_GROUP:
-        return finding
-
-    idle = [name for name in finding.culprits if observed[name].doing == "awaits_rpc"]
-    if idle and len(idle) < len(finding.culprits):  # it left a step that its peers are still in
-        waiting = in_order({*finding.waiting, *finding.culprits}.difference(idle))
-        finding = replace(finding, culprits=tuple(idle), waiting=waiting)
-    if verdict is Verdict.COLLECTIVE_MISMATCH and any(each.ending == "sizes_differ" for each in observed.values()):
-        finding = replace(finding, confidence=Confidence.PROVED)
-    if divergence:
-        sides = (
-            replace(side, step=None, operation=side.kind and messages.kind(side.kind)) for side in divergence.sides
+    def _without_culprit(self) -> Finding | None:
+        """Processes that waited in vain show a hang, though not whose it is."""
+        observations, everyone = self._observations, self.topology.processes
+        ranks = [process.name for process in everyone if process.is_worker and process.ending == "timed_out"]
+        engines = [process.name for process in everyone if process.place.doing == "awaits_reply"]
+        seconds = inferences.unanswered_seconds(self.topology, observations)
+        if ranks:
+            summary = (
+                f"{words.names(ranks)} timed out waiting for a peer. Suspect the ranks that did not, and the network."
+            )
+        elif engines and seconds >= _HUNG_SECONDS:
+            summary = (
+                f"While serving, {words.names(engines)} waited {seconds / 60:.0f} min for a reply. A worker or a GPU "
+            )
+            summary += "hangs, and no line says which."
+        else:
+            return None
+        is_starting = observations.has_start and not observations.has_served
+        verdict = Verdict.STARTUP_STALLED if is_starting else Verdict.RANK_STALLED
+        cause = causes.suspicion(
+            self._context,
+            verdict,
+            Effect(drains=True),
+            at=UNTIMED,
+            summary=summary,
+            blamed=(),
+            waiting=ranks or engines,
         )
-        divergence = replace(divergence, number=UNNUMBERED, sides=tuple(sides))
-    summary = activities_in_words((name, observed[name].activity) for name in (*finding.culprits, *finding.waiting))
-    return replace(finding, summary=summary, divergence=divergence)
+        advice = "Restart the deployment. To find the rank next time, take stacks while it hangs."
+        return replace(cause.finding, advice=advice)
 
+    def _doubt(self) -> Unseen | None:
+        """Why a deployment without a finding still cannot be called healthy."""
+        observations, everyone = self._observations, self.topology.processes
+        if observations.sampled_seconds:
+            has_worker = any(process.is_worker for process in everyone)
+            return Unseen.EVIDENCE_FAILED if observations.has_gaps else None if has_worker else Unseen.NO_WORKER
+        is_running = not observations.stopped
+        has_backlog = any(
+            not last.tokens and last.running + last.waiting for _, last in observations.throughput.values()
+        )
+        if observations.other_engine and not (observations.has_start or observations.throughput):
+            return Unseen.OTHER_ENGINE
+        if self._endings:
+            return Unseen.ONLY_VICTIMS
+        if self._waited_seconds or (has_backlog and is_running and not observations.is_asleep):
+            return Unseen.SLOW_OR_HUNG
+        if observations.has_exited or (is_running and any(last.status >= 500 for last in observations.requests[-1:])):
+            return Unseen.FAILS_REQUESTS
+        if any(process.record.samples for process in everyone):
+            return None if inferences.rests_or_works(self.topology) else Unseen.USUAL_STACKS
+        if observations.has_served or observations.has_start:
+            return None if observations.has_served else Unseen.ENDS_IN_START_UP
+        return Unseen.COLLECTIVES_AGREE if any(process.record.operations for process in everyone) else Unseen.NO_SIGN
 
-def activities_in_words(activities: Iterable[tuple[str, str]]) -> str:
-    """Takes each process's name and activity."""
-    alike: dict[str, list[str]] = {}
-    for name, activity in activities:
-        alike.setdefault(activity, []).append(name)
-    told = [f"{messages.names(names)} {messages.agree(names, 'is', 'are')} {doing}" for doing, names in alike.items()]
-    return "; ".join(told[:_MAX_TOLD]) + "."
+    def _without_counters(self, run: str) -> Deployment:
+        """Where no engine or worker was seen, a front end carries the release and the config."""
+        whole, version = self.deployment, self._observations.version
+        identity = Identity(
+            "", ("frontend",), config=self.topology.config, versions={"vllm": version} if version else {}
+        )
+        front_end = Process("frontend0", identity, phase="serving" if self._observations.ready else "loading")
+        seen = [whole.by_name[name] for name in in_order(whole.by_name)] or [front_end]
+        processes = (Process(p.name, replace(p.identity, key=run + p.name), p.alive, p.pid, p.phase) for p in seen)
+        return Deployment(whole.name, tuple(processes), time.monotonic())
+
+    def _evidence(self) -> Evidence:
+        found, dump = {}, "py-spy" if self._observations.sampled_seconds else "dump"
+        for process in self.topology.processes:
+            record = process.record
+            source = None if not record.stack else dump if record.samples else "traceback"
+            found[process.name] = ProcessEvidence(
+                record.stack or None, source, scheduler_output=record.scheduler_output
+            )
+        return Evidence(found)

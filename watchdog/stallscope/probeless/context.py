@@ -7,7 +7,7 @@ a log does give count back from the end of the observations, which is 0.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from stallscope.model.observed import Observed, ObservedPeriod
+from stallscope.model.observed import Observed
 from stallscope.model.snapshot import (
     ENGINE_GROUP,
     UNNUMBERED,
@@ -25,28 +25,13 @@ from stallscope.model.snapshot import (
     Wait,
     WaitKind,
 )
-from stallscope.probeless import inferences, messages
-from stallscope.probeless.assess import UNNAMED_GROUP
-from stallscope.probeless.observations import Ending, Issued, Observations
+from stallscope.probeless import inferences
+from stallscope.probeless.observations import Ending, LoggedOperation, Observations
 from stallscope.probeless.topology import ObservedProcess, Topology
 from stallscope.vllm import frames
 
-
-def period_of(topology: Topology, observations: Observations) -> ObservedPeriod:
-    has_backlog = any(not last.tokens and last.running + last.waiting for _, last in observations.throughput.values())
-    return ObservedPeriod(
-        sampled_seconds=observations.sampled_seconds,
-        waited_seconds=inferences.waited_seconds(topology, observations),
-        has_start=observations.has_start,
-        has_gaps=observations.has_gaps,
-        has_served=observations.has_served,
-        is_starved=has_backlog and not observations.is_asleep and not observations.stopped,
-        unanswered_seconds=inferences.unanswered_seconds(topology, observations),
-        starting_seconds=inferences.starting_seconds(observations),
-        has_exited=observations.has_exited,
-        fails_requests=not observations.stopped and any(each.status >= 500 for each in observations.requests[-1:]),
-        is_other_engine=bool(observations.other_engine) and not (observations.has_start or observations.throughput),
-    )
+UNNAMED_GROUP = "unnamed"
+"""A group whose operations have numbers, and whose name the log does not give."""
 
 
 class DeploymentBuilder:
@@ -61,11 +46,11 @@ class DeploymentBuilder:
             self._add_placed(key, name, members)
         numbered, silent, by_replica = (defaultdict[object, list[ObservedProcess]](list) for _ in range(3))
         for process in topology.processes:
-            for group in process.sighting.operations:
+            for group in process.record.operations:
                 numbered[group].append(process)
             if process.is_worker:
                 by_replica[process.replica].append(process)
-            if process.is_worker and not process.sighting.operations and process.rank is not None:
+            if process.is_worker and not process.record.operations and process.rank is not None:
                 silent[process.rank // topology.size("tp")].append(process)
         for group in sorted(map(str, numbered)):
             self._add_numbered(group, numbered[group], silent)
@@ -73,8 +58,10 @@ class DeploymentBuilder:
             if engine.is_engine and not engine.is_worker:
                 self._add_queues(engine, by_replica[engine.replica])
 
-    def deployment(self, name: str, backlogs: dict[int, Backlog]) -> Deployment:
-        return Deployment(name, tuple(self._process(process, backlogs) for process in self._topology.processes), 0.0)
+    def deployment(self) -> Deployment:
+        backlogs = inferences.backlogs(self._topology, self._observations)
+        processes = tuple(self._process(process, backlogs) for process in self._topology.processes)
+        return Deployment(self._observations.name or "vllm", processes, 0.0)
 
     def _groups_by_layout(self) -> Iterator[tuple[str, str, Sequence[ObservedProcess]]]:
         topology = self._topology
@@ -115,7 +102,7 @@ class DeploymentBuilder:
         self, group: str, seen: list[ObservedProcess], silent: Mapping[object, list[ObservedProcess]]
     ) -> None:
         """`silent` has the ranks without any numbered operation, by their TP group."""
-        known = {process.name: process.sighting.operations[group] for process in seen}
+        known = {process.name: process.record.operations[group] for process in seen}
         pending = {
             name: min(n) for name, each in known.items() if (n := [k for k, op in each.items() if op.is_pending])
         }
@@ -125,7 +112,7 @@ class DeploymentBuilder:
             [*seen, *(each for block in blocks for each in silent[block])], key=lambda each: each.rank or 0
         )
         for position, process in enumerate(members):
-            own: dict[int, Issued] = known.get(process.name, {})
+            own: dict[int, LoggedOperation] = known.get(process.name, {})
             operations = tuple(
                 _operation(number, Call(op.kind, "", op.dtype, site=frames.call_site(op.site)), op.size)
                 for number, op in sorted(own.items())
@@ -162,8 +149,8 @@ class DeploymentBuilder:
             marks = (Mark("raise", UNTIMED, alive, failure.error or "an exception", failure.stack),)
         config = {**self._topology.config, "dp_rank": process.replica}
         versions = {"vllm": self._observations.version} if self._observations.version else {}
-        state, has_worked = process.sighting.vitals or ("unknown", 0)
-        has_run_tokens = (process.sighting.scheduler_output or {}).get("total_num_scheduled_tokens")
+        state, has_worked = process.record.vitals or ("unknown", 0)
+        has_run_tokens = (process.record.scheduler_output or {}).get("total_num_scheduled_tokens")
         return Process(
             name=name,
             identity=Identity(name, process.roles, process.rank, config=config, versions=versions, has_loop=True),
@@ -183,26 +170,12 @@ class DeploymentBuilder:
             device_issued=int(name in self._on_device),
             # One that asks whether any DP rank is unfinished, and has run no token, may follow an empty step.
             empty_steps=int(place.purpose == "finish" and not has_run_tokens),
-            observed=_observed(process),
+            observed=Observed(place.doing, process.record.stack),
         )
 
 
-def _observed(process: ObservedProcess) -> Observed:
-    place, sighting, ending = process.place, process.sighting, process.sighting.ending
-    return Observed(
-        doing=place.doing,
-        group=place.group,
-        activity=messages.activity(process),
-        dumps=len(sighting.samples),
-        ending=ending.kind if ending else None,
-        timed_out_at_rendezvous=ending is not None and ending.error == "rendezvous",
-        numbered_groups=frozenset(sighting.operations),
-        stack=frames.main_thread(sighting.samples[-1]) if sighting.samples else ending.stack if ending else (),
-    )
-
-
 def _is_stopped(process: ObservedProcess) -> bool:
-    return process.sighting.vitals is not None and process.sighting.vitals.is_stopped
+    return process.record.vitals is not None and process.record.vitals.is_stopped
 
 
 def _is_held(process: ObservedProcess) -> bool:

@@ -1,4 +1,4 @@
-"""The two ways to a diagnosis without the probe: from files, and from a running process."""
+"""A diagnosis from files: logs, dumps and bundles."""
 
 import contextlib
 import os
@@ -6,18 +6,14 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import psutil
-
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
-from stallscope.probeless import process_trees, sampling
-from stallscope.probeless.conclusion import Assessable
+from stallscope.probeless.assess import Explainer
 from stallscope.probeless.observations import Observations, merged
 from stallscope.probeless.text import inputs
 from stallscope.probeless.text.files import Progress, UnreadableInput
 from stallscope.rules import Limits
-from stallscope.vllm import frames, processes
 
 OnOpen = Callable[[str, int | None], Progress]
 """Takes a file's name and size, and returns the function to call with the size of each piece that is read."""
@@ -31,7 +27,7 @@ def of_files(
     # An incident rests on the journals, which say more than any log.
     stored = next((part for part in parts if isinstance(part, Diagnosis)), None)
     if stored is None:
-        return Assessable(merged(part for part in parts if isinstance(part, Observations))).explain(Limits()).diagnosis
+        return Explainer(merged(part for part in parts if isinstance(part, Observations)), Limits()).explain().diagnosis
     text = "Only the first incident was read; give the other files by themselves."
     left_out = (Unseen.INPUT_LEFT_OUT.says(text),) * (len(parts) > 1)
     texts = (*stored.blind_spots, *(spot.text for spot in left_out))
@@ -48,16 +44,3 @@ def _read(name: str, shown: str, on_open: OnOpen) -> list[Observations | Diagnos
     except OSError as error:
         advice = "Give the files in it" if isinstance(error, IsADirectoryError) else "Check its name and permissions"
         raise InputError(f"cannot read {shown} ({error.strerror}). {advice}.") from None
-
-
-def of_process(pid: int, limits: Limits) -> Diagnosis:
-    try:
-        root = process_trees.root_of(psutil.Process(pid))
-    except (psutil.Error, ValueError, OverflowError):
-        advice = "Run this where `ps` shows vLLM, such as in its container."
-        raise InputError(f"there is no process {pid}. {advice}") from None
-    observations, explanation = sampling.look_at(root, limits)
-    stacks = (sample[0] for each in observations.sightings.values() for sample in each.samples)
-    if not observations.has_gaps and not any(frames.is_vllm(frame) for stack in stacks for frame in stack):
-        raise InputError(f"process {pid} is not part of a running vLLM. Find one with `{processes.HOW_TO_FIND}`.")
-    return explanation.diagnosis

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.diagnosis import Quote
-from stallscope.probeless import assess
 from stallscope.probeless.observations import Observations
 from stallscope.probeless.topology import ObservedProcess, Topology
 from stallscope.rules import messages
 from stallscope.vllm import known_bugs
 
 _MAX_QUOTES = 16
+_MAX_ACTIVITIES = 5
 _PURPOSES = {
     "batch": "the DP ranks' batch all-reduce",
     "finish": "the all-reduce that asks whether any DP rank is unfinished",
@@ -71,7 +71,7 @@ DOUBTS = {
 
 def activity(process: ObservedProcess) -> str:
     """To follow "is" or "are"."""
-    place, vitals, ending = process.place, process.sighting.vitals, process.sighting.ending
+    place, vitals, ending = process.place, process.record.vitals, process.record.ending
     if vitals and vitals.is_stopped:
         return "stopped by a signal"
     where = f", at {messages.site(place.site)}" if place.site else ""
@@ -80,7 +80,7 @@ def activity(process: ObservedProcess) -> str:
         return (
             f"in {_PURPOSES.get(place.purpose, f'{article} {messages.kind(place.kind)} of group {place.group}')}{where}"
         )
-    numbered = [op for each in process.sighting.operations.values() for op in each.values()]
+    numbered = [op for each in process.record.operations.values() for op in each.values()]
     if place.doing == "unknown" and numbered:
         op = min((op for op in numbered if op.is_pending), default=max(numbered))
         return f"{'in' if op.is_pending else 'past'} {messages.kind(op.kind)} {op.number}"
@@ -89,16 +89,20 @@ def activity(process: ObservedProcess) -> str:
     return _DOINGS[place.doing] + where
 
 
-def activities_in_words(processes: Iterable[ObservedProcess]) -> str:
-    return assess.activities_in_words((process.name, activity(process)) for process in processes)
+def activities(processes: Iterable[ObservedProcess]) -> str:
+    alike: dict[str, list[str]] = {}
+    for process in processes:
+        alike.setdefault(activity(process), []).append(process.name)
+    told = [f"{messages.names(names)} {messages.agree(names, 'is', 'are')} {doing}" for doing, names in alike.items()]
+    return "; ".join(told[:_MAX_ACTIVITIES]) + "."
 
 
 def quotes(processes: Iterable[ObservedProcess], observations: Observations) -> tuple[Quote, ...]:
     found: list[Quote] = []
     for process in processes:
-        sighting = process.sighting
-        found += [*([sighting.ending.quote] if sighting.ending else []), *sighting.quotes]
-        found += (quote for _, quote in sighting.notices[:1])
+        record = process.record
+        found += [*([record.ending.quote] if record.ending else []), *record.quotes]
+        found += (quote for _, quote in record.notices[:1])
     statistics = [line.quote for lines in observations.throughput.values() for line in lines][:4]
     is_early = observations.other_engine or not observations.ready
     progress = statistics or filter(None, [observations.latest if is_early else observations.ready])
@@ -115,8 +119,8 @@ def what_was_seen(topology: Topology, observations: Observations) -> str:
     for first, last in list(observations.throughput.values())[:1]:
         tokens = "tokens" if last.tokens else f"no token for {last.at.seconds - first.at.seconds:.0f} s"
         told.append(f"Its last statistics show {messages.count(last.running + last.waiting, 'request')} and {tokens}.")
-    if heard := [each for each in topology.processes if each.place.doing != "unknown" or each.sighting.ending]:
-        told.append(activities_in_words(heard))
+    if heard := [each for each in topology.processes if each.place.doing != "unknown" or each.record.ending]:
+        told.append(activities(heard))
     return " ".join(told)
 
 

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.diagnosis import Quote
-from stallscope.model.observed import EndingKind
 from stallscope.model.snapshot import Stack, Vitals
+from stallscope.vllm import frames
 
 MAX_PROCESSES = 4096
 MAX_SAMPLES = 512
 DAY = 24 * 3600
 
+EndingKind = Literal["raised", "died", "lost_peer", "timed_out", "sizes_differ", "follows"]
+"""All but the first two are what happens to a process because of another."""
 
-class Who(NamedTuple):
+
+class ProcessId(NamedTuple):
     """A process, by whatever its lines or its dump call it."""
 
     title: str = ""
@@ -41,7 +44,7 @@ class Ending:
     stack: Stack = ()
 
 
-class Issued(NamedTuple):
+class LoggedOperation(NamedTuple):
     """An operation that NCCL's watchdog or the Flight Recorder gave with its number."""
 
     number: int
@@ -53,7 +56,7 @@ class Issued(NamedTuple):
 
 
 @dataclass
-class Sighting:
+class ProcessRecord:
     """All that was observed of one process."""
 
     samples: list[list[Stack]] = field(default_factory=list)
@@ -63,13 +66,18 @@ class Sighting:
     notices: list[tuple[Moment, Quote]] = field(default_factory=list)
     """The first and the last time that it said it had waited a minute on a queue."""
     ending: Ending | None = None
-    operations: dict[str, dict[int, Issued]] = field(default_factory=dict)
+    operations: dict[str, dict[int, LoggedOperation]] = field(default_factory=dict)
     """By group and number. A group whose name begins with `?` is only a guess."""
     scheduler_output: dict[str, Any] | None = None
     vitals: Vitals | None = None
     """Its `last_work` is 0 if it showed no sign of work while it was sampled."""
 
-    def add(self, other: "Sighting") -> None:
+    @property
+    def stack(self) -> Stack:
+        """That of its last dump, or else of its traceback."""
+        return frames.main_thread(self.samples[-1]) if self.samples else self.ending.stack if self.ending else ()
+
+    def add(self, other: "ProcessRecord") -> None:
         self.samples = [*self.samples, *other.samples][-MAX_SAMPLES:]
         self.quotes = [*self.quotes, *other.quotes][-4:]
         notices = sorted([*self.notices, *other.notices], key=lambda notice: notice[0])
@@ -110,7 +118,7 @@ class Request(NamedTuple):
 class Observations:
     """Of one start of one deployment."""
 
-    sightings: dict[Who, Sighting] = field(default_factory=dict)
+    records: dict[ProcessId, ProcessRecord] = field(default_factory=dict)
     config: dict[str, bool | int | str] = field(default_factory=dict)
     version: str | None = None
     name: str | None = None
@@ -137,15 +145,15 @@ class Observations:
     nccl_started: float | None = None
     dumped_at: float | None = None
     """The seconds of the day that a `date` beside the dumps gave."""
-    held: set[Who] = field(default_factory=set)
+    held: set[ProcessId] = field(default_factory=set)
     """While a log is read: those with a notice or an ending, which later tokens may clear."""
     latest: Quote | None = None
     """The last line that says how far it has got."""
 
-    def of(self, who: Who) -> Sighting:
-        if who not in self.sightings and len(self.sightings) >= MAX_PROCESSES:
-            return Sighting()
-        return self.sightings.setdefault(who, Sighting())
+    def record(self, process_id: ProcessId) -> ProcessRecord:
+        if process_id not in self.records and len(self.records) >= MAX_PROCESSES:
+            return ProcessRecord()
+        return self.records.setdefault(process_id, ProcessRecord())
 
     def silent_seconds(self, last: Throughput) -> float:
         """For how long requests were taken after these statistics, with none of the later ones that a token brings."""
@@ -158,14 +166,14 @@ class Observations:
     @property
     def is_troubled(self) -> bool:
         starves = any(first is not last or self.silent_seconds(last) for first, last in self.throughput.values())
-        return starves or any(s.ending or s.notices or s.samples or s.operations for s in self.sightings.values())
+        return starves or any(s.ending or s.notices or s.samples or s.operations for s in self.records.values())
 
 
 def merged(parts: Iterable[Observations]) -> Observations:
     whole = Observations()
     for part in parts:
-        for who, sighting in part.sightings.items():
-            whole.of(who).add(sighting)
+        for process_id, record in part.records.items():
+            whole.record(process_id).add(record)
         whole.config = {**part.config, **whole.config}
         whole.throughput.update(part.throughput)
         whole.version, whole.name = whole.version or part.version, whole.name or part.name

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from stallscope.model.blind_spots import BlindSpot, Unseen
-from stallscope.probeless.observations import MAX_PROCESSES, Observations, Sighting, Who
+from stallscope.probeless.observations import MAX_PROCESSES, EndingKind, Observations, ProcessId, ProcessRecord
 from stallscope.vllm import frames, launch_config, log_lines
 from stallscope.vllm import processes as titles
 from stallscope.vllm.frames import Place
@@ -16,8 +16,12 @@ class ObservedProcess:
     rank: int | None = None
     replica: int = 0
     pid: int | None = None
-    sighting: Sighting = field(default_factory=Sighting)
+    record: ProcessRecord = field(default_factory=ProcessRecord)
     place: Place = Place("unknown")  # noqa: RUF009
+
+    @property
+    def ending(self) -> EndingKind | None:
+        return self.record.ending.kind if self.record.ending else None
 
     @property
     def is_worker(self) -> bool:
@@ -42,46 +46,51 @@ class Topology:
         return self.size("tp") * self.size("pp") * self.size("pcp")
 
 
-def _roles(who: Who, sighting: Sighting, is_v0: bool) -> set[str]:
-    stacks = [frames.main_thread(sample) for sample in sighting.samples[-1:]]
-    seen = set().union(*map(frames.roles, stacks or [sighting.ending.stack if sighting.ending else ()]))
-    if titles.is_engine(who.title):
+def _roles(process_id: ProcessId, record: ProcessRecord, is_v0: bool) -> set[str]:
+    seen = frames.roles(record.stack)
+    if titles.is_engine(process_id.title):
         return {"engine"} | seen
-    if titles.is_front_end(who.title):
+    if titles.is_front_end(process_id.title):
         return set()
-    if titles.is_worker(who.title) or who.rank is not None:
+    if titles.is_worker(process_id.title) or process_id.rank is not None:
         return {"worker"} | seen
-    if who == Who() and not stacks and (sighting.notices or sighting.ending or sighting.scheduler_output):
+    if (
+        process_id == ProcessId()
+        and not record.samples
+        and (record.notices or record.ending or record.scheduler_output)
+    ):
         return seen or ({"engine", "worker"} if is_v0 else {"engine"})  # these print with no prefix
     return seen
 
 
-def _by_process(observations: Observations) -> list[tuple[Who, Sighting]]:
+def _by_process(observations: Observations) -> list[tuple[ProcessId, ProcessRecord]]:
     """One process goes by several names: before it has its groups, after, and in a dump."""
-    found: list[tuple[Who, Sighting]] = []
+    found: list[tuple[ProcessId, ProcessRecord]] = []
     by_pid: dict[tuple[int, str], int] = {}
-    for who, sighting in sorted(observations.sightings.items(), key=lambda item: -len(item[0].title)):
-        position = by_pid.get((who.pid or 0, who.host)) if who.pid else None
-        if position is None or not found[position][0].title.startswith(who.title):
-            by_pid[who.pid or 0, who.host] = position = len(found)
-            found.append((who, Sighting()))
+    for process_id, record in sorted(observations.records.items(), key=lambda item: -len(item[0].title)):
+        position = by_pid.get((process_id.pid or 0, process_id.host)) if process_id.pid else None
+        if position is None or not found[position][0].title.startswith(process_id.title):
+            by_pid[process_id.pid or 0, process_id.host] = position = len(found)
+            found.append((process_id, ProcessRecord()))
         known, whole = found[position]
-        whole.add(sighting)
-        found[position] = (known._replace(rank=who.rank) if known.rank is None else known), whole
+        whole.add(record)
+        found[position] = (known._replace(rank=process_id.rank) if known.rank is None else known), whole
     return found
 
 
-def _config(observations: Observations, seen: list[tuple[Who, Sighting]]) -> dict[str, bool | int | str]:
+def _config(observations: Observations, seen: list[tuple[ProcessId, ProcessRecord]]) -> dict[str, bool | int | str]:
     config = dict(observations.config)
     for axis in titles.AXES:
-        if indexes := [index for who, _ in seen if (index := titles.index(who.title, axis)) is not None]:
+        if indexes := [index for process_id, _ in seen if (index := titles.index(process_id.title, axis)) is not None]:
             config[axis.lower()] = max(int(config.get(axis.lower(), 1)), min(max(indexes) + 1, MAX_PROCESSES))
     stacks = [
         each
         for _, s in seen
         for each in (*(t for sample in s.samples[-1:] for t in sample), s.ending.stack if s.ending else ())
     ]
-    if runner := frames.runner(stacks) or ("v0" if any(titles.is_v0_worker(who.title) for who, _ in seen) else None):
+    if runner := frames.runner(stacks) or (
+        "v0" if any(titles.is_v0_worker(process_id.title) for process_id, _ in seen) else None
+    ):
         config.setdefault("runner", runner)
     return config
 
@@ -91,7 +100,11 @@ def topology_of(observations: Observations) -> Topology:
     topology = Topology([], _config(observations, seen), [])
     if not observations.sampled_seconds:
         launch_config.check_sizes(topology.config)
-    found = [(who, s, roles) for who, s in seen if (roles := _roles(who, s, topology.config.get("runner") == "v0"))]
+    found = [
+        (process_id, s, roles)
+        for process_id, s in seen
+        if (roles := _roles(process_id, s, topology.config.get("runner") == "v0"))
+    ]
     if "tp" not in observations.config and topology.config.keys() & {"tp", "pp", "dp"} == {"tp"}:  # only titles gave it
         topology.config["tp"] = max(topology.size("tp"), sum("worker" in roles for _, _, roles in found))
     has_own_workers = any(roles == {"worker"} for _, _, roles in found)
@@ -100,9 +113,9 @@ def topology_of(observations: Observations) -> Topology:
     )
     named: dict[str, ObservedProcess] = {}
     unranked = []
-    for who, sighting, roles in found:
-        process = _process(who, roles | {"worker"} if is_one_process else roles, topology)
-        process.sighting = sighting
+    for process_id, record, roles in found:
+        process = _process(process_id, roles | {"worker"} if is_one_process else roles, topology)
+        process.record = record
         if process.is_worker and process.rank is None:
             unranked.append(process)
         else:
@@ -114,30 +127,32 @@ def topology_of(observations: Observations) -> Topology:
     return topology
 
 
-def _process(who: Who, roles: set[str], topology: Topology) -> ObservedProcess:
-    replica = titles.replica(who.title)
+def _process(process_id: ProcessId, roles: set[str], topology: Topology) -> ObservedProcess:
+    replica = titles.replica(process_id.title)
     ordered = tuple(role for role in ("worker", "engine") if role in roles)
     if "worker" not in roles:
-        return ObservedProcess(f"engine{replica}", ordered, None, replica, who.pid)
-    rank = who.rank
-    if (local := titles.local_rank(who.title)) is not None:
+        return ObservedProcess(f"engine{replica}", ordered, None, replica, process_id.pid)
+    rank = process_id.rank
+    if (local := titles.local_rank(process_id.title)) is not None:
         rank = replica * topology.replica_size + local
-    elif titles.is_engine(who.title) or any(titles.index(who.title, axis) is not None for axis in titles.AXES):
+    elif titles.is_engine(process_id.title) or any(
+        titles.index(process_id.title, axis) is not None for axis in titles.AXES
+    ):
         rank = 0
         for axis in titles.AXES:
             rank = rank * topology.size(axis.lower()) + (
-                replica if axis == "DP" else titles.index(who.title, axis) or 0
+                replica if axis == "DP" else titles.index(process_id.title, axis) or 0
             )
     elif rank is None and "engine" in roles and topology.config.get("runner") == "v0":
         rank = 0
     replica = rank // topology.replica_size if rank is not None and topology.size("dp") > 1 else 0
-    return ObservedProcess(f"rank{rank}", ordered, rank, replica, who.pid)
+    return ObservedProcess(f"rank{rank}", ordered, rank, replica, process_id.pid)
 
 
 def _add(named: dict[str, ObservedProcess], process: ObservedProcess) -> None:
     known = named.setdefault(process.name, process)
     if known is not process:
-        known.sighting.add(process.sighting)
+        known.record.add(process.record)
         known.roles, known.pid = max(known.roles, process.roles, key=len), known.pid or process.pid
 
 
@@ -162,9 +177,9 @@ def _guess_ranks(
 
 
 def _place(process: ObservedProcess, observations: Observations) -> Place:
-    sighting = process.sighting
+    record = process.record
     # A stack that was read while it changed may be cut short.
-    samples = [sample for sample in sighting.samples if frames.anchor(sample)] or sighting.samples
+    samples = [sample for sample in record.samples if frames.anchor(sample)] or record.samples
     if samples:
         last = frames.of(samples[-1])
         has_moved = len({frames.anchor(sample) for sample in samples}) > 1
@@ -177,20 +192,20 @@ def _place(process: ObservedProcess, observations: Observations) -> Place:
         ):
             return Place("moving", is_starting=last.is_starting)
         return last
-    ending = sighting.ending
+    ending = record.ending
     if ending and ending.error == "rendezvous":
         return Place("rendezvous", is_starting=True)
     if ending and ending.kind in ("lost_peer", "timed_out", "sizes_differ") and ending.stack:
         place = frames.of([ending.stack])
         if place.doing != "busy":
             return place
-    if process.is_engine and not process.is_worker and (sighting.notices or (ending and ending.error == "RPC")):
+    if process.is_engine and not process.is_worker and (record.notices or (ending and ending.error == "RPC")):
         return Place("awaits_reply", is_starting=observations.has_start and observations.ready is None)
-    if sighting.notices and not process.is_engine and observations.ready and _is_v0_notice(sighting):
+    if record.notices and not process.is_engine and observations.ready and _is_v0_notice(record):
         return Place("collective", "tp", "broadcast_object")
     return Place("unknown")
 
 
-def _is_v0_notice(sighting: Sighting) -> bool:
+def _is_v0_notice(record: ProcessRecord) -> bool:
     """V1's workers print theirs when they are merely idle."""
-    return not (found := log_lines.QUEUE_NOTICE.search(sighting.notices[0][1].text)) or not found[1]
+    return not (found := log_lines.QUEUE_NOTICE.search(record.notices[0][1].text)) or not found[1]

@@ -5,9 +5,8 @@ import re
 from dataclasses import dataclass, field
 
 from stallscope.model.diagnosis import Quote
-from stallscope.model.observed import EndingKind
 from stallscope.model.snapshot import Frame
-from stallscope.probeless.observations import Ending, Issued, Moment, Observations, Who
+from stallscope.probeless.observations import Ending, EndingKind, LoggedOperation, Moment, Observations, ProcessId
 from stallscope.probeless.text.stack_dumps import PYTHON_FRAME
 from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import frames, log_lines, processes
@@ -34,9 +33,9 @@ _PATIENCE = 40
 _MAX_FRAMES = 256
 
 
-def issued(number: int, name: str, size: int, dtype: str | None = None) -> Issued:
+def issued(number: int, name: str, size: int, dtype: str | None = None) -> LoggedOperation:
     kind = operation_kind(name)
-    return Issued(number, kind, size, dtype) if kind in _SIZED else Issued(number, kind)
+    return LoggedOperation(number, kind, size, dtype) if kind in _SIZED else LoggedOperation(number, kind)
 
 
 @dataclass
@@ -48,55 +47,57 @@ class _Traceback:
 
 class EndingReader:
     def __init__(self) -> None:
-        self._open: dict[Who, _Traceback] = {}
+        self._open: dict[ProcessId, _Traceback] = {}
 
     @property
     def is_open(self) -> bool:
         return bool(self._open)
 
     def read(self, line: Line, at: Moment, quote: Quote, observations: Observations) -> None:
-        text, who = line.text[:4000], line.who
-        self._follow_traceback(text, who, quote)
+        text, process_id = line.text[:4000], line.process
+        self._follow_traceback(text, process_id, quote)
         if log_lines.ENGINE_IS_DEAD.search(text) and not observations.stopped and "raise " not in text:
             observations.has_exited = True
-            if not any(each.ending for each in observations.sightings.values()):  # the engine's own lines are missing
-                _end(observations, Who(processes.engine_title(0)), Ending("follows", at, quote))
+            if not any(each.ending for each in observations.records.values()):  # the engine's own lines are missing
+                _end(observations, ProcessId(processes.engine_title(0)), Ending("follows", at, quote))
             return
-        if observations.stopped or re.search(r"\braise \w|^Api", f"{who.title} {text}", re.IGNORECASE):
+        if observations.stopped or re.search(r"\braise \w|^Api", f"{process_id.title} {text}", re.IGNORECASE):
             return
         fails_to_start = bool(log_lines.FAILED_START.search(text))
         if (
             fails_to_start
             or log_lines.FAILED_STEP.search(text)
-            or (who.rank is not None and log_lines.TRACEBACK.search(text))
+            or (process_id.rank is not None and log_lines.TRACEBACK.search(text))
         ):
-            observations.has_exited |= fails_to_start or processes.is_engine(who.title)
+            observations.has_exited |= fails_to_start or processes.is_engine(process_id.title)
             if "WorkerProc" in text:
                 observations.quoted_config.setdefault("executor", "mp")
-            if ending := _end(observations, who, Ending("raised", at, quote)):
-                self._open[who] = _Traceback(ending)
+            if ending := _end(observations, process_id, Ending("raised", at, quote)):
+                self._open[process_id] = _Traceback(ending)
         elif _FROM_NCCL.search(text):
-            _watchdog(text, who, at, quote, observations)
+            _watchdog(text, process_id, at, quote, observations)
         elif _MISMATCH.search(text):
             _fingerprints(_FINGERPRINT.findall(text), quote, observations)
         elif log_lines.SIZES_DIFFER.search(text):
-            _end(observations, who, Ending("sizes_differ", at, quote))
+            _end(observations, process_id, Ending("sizes_differ", at, quote))
         elif log_lines.TIMEOUT.search(text) or log_lines.RPC_TIMEOUT.search(text):
-            _end(observations, who, Ending("timed_out", at, quote, _timeout_name(text)))
+            _end(observations, process_id, Ending("timed_out", at, quote, _timeout_name(text)))
         elif log_lines.LOST_PEER.search(text) and "gloo" in text:
-            _end(observations, who, Ending("lost_peer", at, quote))
+            _end(observations, process_id, Ending("lost_peer", at, quote))
         elif log_lines.NATIVE_CRASH.search(text):
-            _end(observations, who, Ending("died", at, quote))
+            _end(observations, process_id, Ending("died", at, quote))
         elif death := log_lines.DEATH.search(text):
-            _end(observations, _victim(death.groupdict(), who), Ending("died", at, quote))
+            _end(observations, _victim(death.groupdict(), process_id), Ending("died", at, quote))
 
-    def _follow_traceback(self, text: str, who: Who, quote: Quote) -> None:
+    def _follow_traceback(self, text: str, process_id: ProcessId, quote: Quote) -> None:
         for each in list(self._open):
             self._open[each].patience -= 1
             if self._open[each].patience < 0:
                 del self._open[each]
         # Recent releases print a raw traceback without the process's prefix.
-        trace = self._open.get(who) or (next(reversed(self._open.values()), None) if who == Who() else None)
+        trace = self._open.get(process_id) or (
+            next(reversed(self._open.values()), None) if process_id == ProcessId() else None
+        )
         if trace is None:
             return
         ending = trace.ending
@@ -119,9 +120,9 @@ class EndingReader:
 
 def _fingerprints(prints: list[tuple[str, ...]], quote: Quote, observations: Observations) -> None:
     for rank, number, name, shape, dtype in prints:
-        size, sighting = math.prod(map(int, re.findall(r"\d+", shape))), observations.of(Who(rank=int(rank)))
-        sighting.operations.setdefault("default", {})[int(number)] = issued(int(number), name, size, dtype or None)
-        sighting.quotes = [quote]
+        size, record = math.prod(map(int, re.findall(r"\d+", shape))), observations.record(ProcessId(rank=int(rank)))
+        record.operations.setdefault("default", {})[int(number)] = issued(int(number), name, size, dtype or None)
+        record.quotes = [quote]
 
 
 def _kind_of_error(text: str) -> EndingKind:
@@ -146,39 +147,39 @@ def _timeout_name(text: str) -> str:
     )
 
 
-def _end(observations: Observations, who: Who, ending: Ending) -> Ending | None:
+def _end(observations: Observations, process_id: ProcessId, ending: Ending) -> Ending | None:
     """Only a process's first ending counts."""
-    sighting = observations.of(who)
-    if sighting.ending is None:
-        sighting.ending = ending
-        observations.held.add(who)
+    record = observations.record(process_id)
+    if record.ending is None:
+        record.ending = ending
+        observations.held.add(process_id)
         return ending
     return None
 
 
-def _victim(named: dict[str, str], speaker: Who) -> Who:
+def _victim(named: dict[str, str], speaker: ProcessId) -> ProcessId:
     if "local" in named:
-        return Who(processes.worker_title(speaker.title, named["local"]))
+        return ProcessId(processes.worker_title(speaker.title, named["local"]))
     pid, rank = (int(named[key]) if key in named else None for key in ("pid", "rank"))
-    return Who(named.get("title", ""), pid, rank=rank)
+    return ProcessId(named.get("title", ""), pid, rank=rank)
 
 
-def _watchdog(text: str, who: Who, at: Moment, quote: Quote, observations: Observations) -> None:
+def _watchdog(text: str, process_id: ProcessId, at: Moment, quote: Quote, observations: Observations) -> None:
     """The counters in a `dump signal` line are the default group's, and so are not read."""
     if found := _WATCHDOG.search(text):
         position, number = int(found[1]), int(found[2])
-        who = who._replace(rank=position) if who.rank is None else who
-        sighting = observations.of(who)
-        if not any(number in operations for operations in sighting.operations.values()):
+        process_id = process_id._replace(rank=position) if process_id.rank is None else process_id
+        record = observations.record(process_id)
+        if not any(number in operations for operations in record.operations.values()):
             # Until a line names the group, the first rank of a block of neighbours stands for it.
-            guess = f"?{(who.rank or 0) - position}"
-            sighting.operations.setdefault(guess, {})[number] = issued(number, found[3], int(found[4] or 0))
-            sighting.quotes = [*sighting.quotes[:1], quote]
-        _end(observations, who, Ending("timed_out", at, quote, "watchdog"))
+            guess = f"?{(process_id.rank or 0) - position}"
+            record.operations.setdefault(guess, {})[number] = issued(number, found[3], int(found[4] or 0))
+            record.quotes = [*record.quotes[:1], quote]
+        _end(observations, process_id, Ending("timed_out", at, quote, "watchdog"))
     elif "terminated with exception" in text and (error := re.search(r"exception: (\w+ error)", text)):
-        _end(observations, who, Ending("raised", at, quote, error[1]))
+        _end(observations, process_id, Ending("raised", at, quote, error[1]))
     if named := _GROUP.search(text):
-        operations = observations.of(who).operations
+        operations = observations.record(process_id).operations
         for guess in [group for group in operations if group.startswith("?")]:
             name = named[1] if "GUID" in named[0] else f"{named[1]} of rank {guess[1:]}"
             operations.setdefault(name, {}).update(operations.pop(guess))

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from stallscope.evidence.py_spy_dump import THREADS, DumpedFrame, stack_of
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident, Quote
-from stallscope.probeless.observations import MAX_PROCESSES, Observations, Who
+from stallscope.probeless.observations import MAX_PROCESSES, Observations, ProcessId
 from stallscope.probeless.text import endings, files
 from stallscope.probeless.text.files import MAX_JSON, Progress, UnreadableInput
 from stallscope.probeless.text.log import LogReader
@@ -129,10 +129,10 @@ def _py_spy_dump(document: Any, name: str) -> Observations:
         raise UnreadableInput(f"has more than {MAX_PROCESSES} processes. Give the dumps of one deployment")
     for pid, group in itertools.groupby(in_order, lambda each: each.pid):
         own = list(group)
-        sighting = observations.of(Who(pid=pid))
-        sighting.samples.append([stack_of(thread.frames) for thread in own])
+        record = observations.record(ProcessId(pid=pid))
+        record.samples.append([stack_of(thread.frames) for thread in own])
         inner = filter(is_vllm, stack_of(own[0].frames))
-        sighting.quotes = [Quote(name, 1, f"{each.function} ({each.file}:{each.line})") for each in inner][:1]
+        record.quotes = [Quote(name, 1, f"{each.function} ({each.file}:{each.line})") for each in inner][:1]
     return observations
 
 
@@ -144,7 +144,7 @@ def _flight_recorder_dump(document: Any, name: str) -> Observations:
             "is a Flight Recorder dump, which does not hold its rank. End its name in the rank: trace_3.json"
         )
     observations = Observations()
-    sighting = observations.of(Who(rank=int(rank[1])))
+    record = observations.record(ProcessId(rank=int(rank[1])))
     for entry in entries:
         if not entry.is_p2p:
             size, dtype = sum(map(math.prod, entry.input_sizes)), next(iter(entry.input_dtypes), None)
@@ -152,7 +152,7 @@ def _flight_recorder_dump(document: Any, name: str) -> Observations:
                 is_pending=entry.state != "completed" and not entry.retired,
                 site=stack_of(entry.frames),
             )
-            sighting.operations.setdefault(entry.process_group[0], {})[issued.number] = issued
+            record.operations.setdefault(entry.process_group[0], {})[issued.number] = issued
             last = f"its last collective is {entry.profiling_name} {issued.number} of group {entry.process_group[0]}"
-            sighting.quotes = [Quote(name, 1, f"{last}, {'pending' if issued.is_pending else 'finished'}")]
+            record.quotes = [Quote(name, 1, f"{last}, {'pending' if issued.is_pending else 'finished'}")]
     return observations

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Quote
-from stallscope.probeless.observations import DAY, Moment, Observations, Request, Throughput, Who
+from stallscope.probeless.observations import DAY, Moment, Observations, ProcessId, Request, Throughput
 from stallscope.probeless.text import endings, stack_dumps, wrappers
 from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import config_fields, log_lines, processes, scheduler_dump
@@ -47,7 +47,7 @@ class LogReader:
         self._run = Observations()
         self._troubled: Observations | None = None
         self._restarts = 0
-        self._starters: set[tuple[str, Who]] = set()
+        self._starters: set[tuple[str, ProcessId]] = set()
         self._has_served = self._is_a_server = False
         self._clock = Clock()
         self._stacks, self._endings = stack_dumps.StackReader(name), endings.EndingReader()
@@ -89,28 +89,28 @@ class LogReader:
             self._start(found, line)
             self._run.latest = quote
         elif found := log_lines.QUEUE_NOTICE.search(text):
-            notices = self._run.of(line.who).notices
+            notices = self._run.record(line.process).notices
             notices[1:] = [(at, quote)]
-            self._run.held.add(line.who)
+            self._run.held.add(line.process)
             if found[1]:
                 self._run.quoted_config.setdefault("executor", "mp")
         elif log_lines.SCHEDULER_DUMP.search(text):
-            self._run.of(line.who).scheduler_output = scheduler_dump.fields(text)
+            self._run.record(line.process).scheduler_output = scheduler_dump.fields(text)
         else:
             self._endings.read(line, at, quote, self._run)
             self._life(line, at, quote)
             self._surroundings(line, quote)
-        if line.who.pid and processes.is_worker(line.who.title):
-            self._run.of(line.who)
+        if line.process.pid and processes.is_worker(line.process.title):
+            self._run.record(line.process)
         self._run.has_gaps |= bool(log_lines.MERGED_BY_RAY.search(text))
 
     def _start(self, found: re.Match[str], line: Line) -> None:
         """Each engine and each externally launched rank announces a start, but none does so twice."""
-        starter = (found[0][:8], line.who._replace(pid=None))
+        starter = (found[0][:8], line.process._replace(pid=None))
         self._stacks.close()
-        is_over = any(each.ending or each.samples for each in self._run.sightings.values())
+        is_over = any(each.ending or each.samples for each in self._run.records.values())
         has_ended = self._has_served or self._run.stopped or is_over
-        if has_ended or (starter in self._starters and line.who.title):
+        if has_ended or (starter in self._starters and line.process.title):
             self._restarts = 1 if self._run.is_troubled else self._restarts + 1
             self._troubled = self._run if self._run.is_troubled else self._troubled
             self._run, self._starters, self._has_served = Observations(), set(), False
@@ -126,7 +126,7 @@ class LogReader:
 
     def _life(self, line: Line, at: Moment, quote: Quote) -> None:
         run, text = self._run, line.text
-        self._is_a_server |= processes.is_front_end(line.who.title)
+        self._is_a_server |= processes.is_front_end(line.process.title)
         if (is_up := bool(log_lines.SERVER_READY.search(text))) or log_lines.ENGINE_READY.search(text):
             self._forget_waits(None)
             self._has_served |= is_up
@@ -191,15 +191,15 @@ class LogReader:
 
     def _forget_waits(self, engine: int | None) -> None:
         """What came before the end of start-up, or before more tokens, was slow and not hung."""
-        for who in list(self._run.held):
-            sighting, replica = self._run.of(who), processes.index(who.title, "DP")
+        for process_id in list(self._run.held):
+            record, replica = self._run.record(process_id), processes.index(process_id.title, "DP")
             if engine is None or replica is None or replica == engine:
-                sighting.notices = []
-                ending = sighting.ending
+                record.notices = []
+                ending = record.ending
                 if ending and engine is not None and self._clock.seconds - ending.at.seconds > _RECOVERED_SECONDS:
-                    sighting.ending = None
-                if sighting.ending is None:
-                    self._run.held.remove(who)
+                    record.ending = None
+                if record.ending is None:
+                    self._run.held.remove(process_id)
 
 
 def _starts_of_interest(piece: str) -> Iterator[int]:

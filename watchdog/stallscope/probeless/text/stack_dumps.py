@@ -4,7 +4,7 @@ import re
 
 from stallscope.model.diagnosis import Quote
 from stallscope.model.snapshot import Frame
-from stallscope.probeless.observations import Observations, Sighting, Who
+from stallscope.probeless.observations import Observations, ProcessId, ProcessRecord
 from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import config_fields, log_lines, processes
 from stallscope.vllm.frames import is_vllm
@@ -22,40 +22,42 @@ _PATIENCE = 200
 """Lines of locals or of native frames that may lie between two Python frames."""
 
 
-def who_is(pid: int | None, command: str) -> Who:
+def identify(pid: int | None, command: str) -> ProcessId:
     title = processes.TITLE.match(command)
-    return Who(title[1] if title else "", pid)
+    return ProcessId(title[1] if title else "", pid)
 
 
 class StackReader:
     def __init__(self, file_name: str) -> None:
         named = log_lines.STACK_DUMP_FILE.search(file_name) or _LABEL.search(file_name.rpartition("/")[2])
         self._of_file = (
-            Who(named[1], int(named[2])) if named and named.lastindex == 2 else Who(rank=named and int(named[1]))
+            ProcessId(named[1], int(named[2]))
+            if named and named.lastindex == 2
+            else ProcessId(rank=named and int(named[1]))
         )
-        self._sighting: Sighting | None = None
+        self._record: ProcessRecord | None = None
         self._threads: list[tuple[bool, list[Frame]]] = []
         self._quotes: list[Quote] = []
         self._order = "py-spy"
-        self._label: Who | None = None
+        self._label: ProcessId | None = None
         self._unnamed = self._patience = 0
         self._lacks_header = False
 
     @property
     def is_open(self) -> bool:
-        return self._sighting is not None
+        return self._record is not None
 
     def read(self, line: Line, quote: Quote, observations: Observations) -> bool:
         """Whether the line was part of a dump."""
         text = line.text[:2000]
         if frame := self._frame(text):
-            if self._sighting is None:  # its header was left out
+            if self._record is None:  # its header was left out
                 self._unnamed += self._label is None
                 self._open(observations, self._label or self._of_file._replace(host=f"{quote.source}#{self._unnamed}"))
                 self._lacks_header = True  # so an empty line ends it
             self._add(frame, quote)
         elif found := _PROCESS.search(text):
-            self._open(observations, who_is(int(found[1]), found[2]))
+            self._open(observations, identify(int(found[1]), found[2]))
             observations.config = {**config_fields.fields(found[2]), **observations.config}
             observations.name = observations.name or config_fields.model_name(found[2])
         elif found := log_lines.STACK_DUMP.search(text):
@@ -66,7 +68,7 @@ class StackReader:
                 observations, self._of_file._replace(host="" if self._of_file.pid else quote.source), "outermost"
             )
         elif _THREAD.search(text):
-            self._begin_thread(text, line.who, observations)
+            self._begin_thread(text, line.process, observations)
         else:
             self._other(text)
             return False
@@ -74,15 +76,15 @@ class StackReader:
         return True
 
     def close(self) -> None:
-        sighting, self._sighting = self._sighting, None
+        record, self._record = self._record, None
         threads = [frames for _, frames in sorted(self._threads, key=lambda thread: not thread[0]) if frames]
-        if sighting is not None and threads:
+        if record is not None and threads:
             stacks = [tuple(frames[::-1] if self._order == "outermost" else frames) for frames in threads]
-            if self._order == "fatal" and sighting.ending:
-                sighting.ending.stack = max(stacks, key=lambda stack: sum(map(is_vllm, stack)))
+            if self._order == "fatal" and record.ending:
+                record.ending.stack = max(stacks, key=lambda stack: sum(map(is_vllm, stack)))
             else:
-                sighting.samples = [*sighting.samples[1 - _MAX_DUMPS :], stacks]
-            sighting.quotes = self._quotes[-1:] if self._order == "outermost" else self._quotes[:1]
+                record.samples = [*record.samples[1 - _MAX_DUMPS :], stacks]
+            record.quotes = self._quotes[-1:] if self._order == "outermost" else self._quotes[:1]
         self._threads, self._quotes, self._order = [], [], "py-spy"
 
     def _frame(self, text: str) -> Frame | None:
@@ -94,9 +96,9 @@ class StackReader:
             return None
         return Frame(found[3], found[1], int(found[2]))
 
-    def _open(self, observations: Observations, who: Who, order: str = "py-spy") -> None:
+    def _open(self, observations: Observations, process_id: ProcessId, order: str = "py-spy") -> None:
         self.close()
-        self._sighting, self._order, self._label = observations.of(who), order, None
+        self._record, self._order, self._label = observations.record(process_id), order, None
         self._lacks_header = False
 
     def _add(self, frame: Frame, quote: Quote) -> None:
@@ -108,10 +110,10 @@ class StackReader:
             if is_vllm(frame) and (is_main or self._order == "fatal"):
                 self._quotes = [*self._quotes[:1], quote]
 
-    def _begin_thread(self, text: str, who: Who, observations: Observations) -> None:
+    def _begin_thread(self, text: str, process_id: ProcessId, observations: Observations) -> None:
         if _FAULTHANDLER.search(text):
-            if self._order != "fatal" or self._sighting is not observations.of(who):
-                self._open(observations, who, "fatal")
+            if self._order != "fatal" or self._record is not observations.record(process_id):
+                self._open(observations, process_id, "fatal")
         elif "MainThread" in text and any(is_main for is_main, _ in self._threads):
             self.close()
         if len(self._threads) < _MAX_THREADS:
@@ -125,6 +127,6 @@ class StackReader:
         title, rank = (processes.TITLE.search(text), _LABEL.search(text)) if is_label else (None, None)
         if title or rank:
             self.close()
-            self._label = Who(title[1]) if title and not rank else Who(rank=rank and int(rank[1]))
+            self._label = ProcessId(title[1]) if title and not rank else ProcessId(rank=rank and int(rank[1]))
         elif self._patience < 0 or (self._lacks_header and not text.strip("> ")):
             self.close()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from stallscope.probeless.observations import Who
+from stallscope.probeless.observations import ProcessId
 
 MAX_KEPT = 1 << 16
 """Characters of a line that are looked at."""
@@ -35,7 +35,7 @@ _MONTH_DAYS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 class Line(NamedTuple):
     text: str
-    who: Who
+    process: ProcessId
     seconds: float | None
     """By vLLM's own clock, into a leap year."""
     stamp: float | None = None
@@ -112,9 +112,11 @@ def unwrap(raw: str) -> Line:
     ranks = dict(_RANK.findall(head)) if "]:" in head else {}
     rank = ranks.get("rank") or ranks.get("default")
     host = next((each[2] for each in processes if each[2]), "")
-    who = Who(title, int(pid) if pid else None, host, int(rank) if rank else None)
+    process_id = ProcessId(title, int(pid) if pid else None, host, int(rank) if rank else None)
     own_time = _TIME.search(head)
-    return Line(text.strip().strip("│`").strip(), who, _seconds(own_time) if own_time else None, _stamp(head, own_time))
+    return Line(
+        text.strip().strip("│`").strip(), process_id, _seconds(own_time) if own_time else None, _stamp(head, own_time)
+    )
 
 
 def _stamp(head: str, own: re.Match[str] | None) -> float | None:
