@@ -36,6 +36,7 @@ from stallscope.model.finding import (
 )
 from stallscope.model.snapshot import Frame, StalledRequest
 from stallscope.probeless import explain as probeless
+from stallscope.probeless import sampling
 from stallscope.watch import once
 from stallscope_probe.hooks.vllm import process
 
@@ -78,7 +79,7 @@ def diagnose(folder: _Path | None = None, *, pid: int | None = None, deployment:
     """As `stallscope diagnose`: from the journals in `folder` or STALLSCOPE_DIR, or from the stacks of `pid`'s vLLM."""
     chosen = settings.load(dir=folder)
     if pid is not None:
-        found = probeless.of_process(pid, chosen.limits)
+        found = sampling.of_process(pid, chosen.limits)
     elif process.current() is not None:
         found = _in_another_process(chosen)
     else:

@@ -110,7 +110,7 @@ def diagnose(
     if url is not None and pid is not None:
         raise InputError("give --url or --pid, not both.")
     if pid is not None:
-        from stallscope.cli.explain import of_process
+        from stallscope.probeless.sampling import of_process
 
         diagnosis = of_process(pid, chosen.limits)
     elif url is not None:
