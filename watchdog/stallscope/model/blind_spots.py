@@ -15,7 +15,7 @@ class BlindSpot:
 class Unseen(Code):
     """docs/reference.md lists these codes. A released code keeps its name and its meaning."""
 
-    def says(self, text: str) -> BlindSpot:  # type: ignore[override]
+    def says(self, text: str) -> BlindSpot:
         # The text may quote a file name that is not valid UTF-8.
         return BlindSpot(self.value, text.encode(errors="replace").decode())
 

@@ -58,7 +58,7 @@ class StepReport:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProcessReport:
+class ProcessReport(ProcessEvidence):
     deployment: str
     name: str
     roles: tuple[str, ...]
@@ -79,14 +79,6 @@ class ProcessReport:
     """The sidecar that reported it, if it runs on another node."""
     requests: int | None = None
     oldest_request_seconds: float | None = None
-    stack: tuple[Frame, ...] | None = None
-    stack_source: str | None = None
-    native_stack: tuple[Frame, ...] | None = None
-    scheduler_output: Mapping[str, Any] | None = None
-    os: Mapping[str, Any] | None = None
-    gpu: Gpu | None = None
-    threads: tuple[NamedStack, ...] | None = None
-    tasks: tuple[NamedStack, ...] | None = None
     rpc: str | None = None
     hand_overs: Mapping[str, float] = field(default_factory=dict)
     """Those on a request's way that are watched, each with the seconds for which it has been held."""

@@ -455,6 +455,10 @@ class Deployment:
         """Some process of it lives, on any node."""
         return any(process.alive for process in self.processes)
 
+    @property
+    def has_ended_here(self) -> bool:
+        return not any(process.alive for process in self.local)
+
     @cached_property
     def ports(self) -> frozenset[int]:
         """The ports on which its front ends are to serve HTTP."""

@@ -13,7 +13,6 @@ from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.rules import Assessment, RuleContext
 from stallscope.sources.reading import Reading
-from stallscope.watch import retention
 from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.filing import IncidentFiler
@@ -21,6 +20,8 @@ from stallscope.watch.recovery import Terminator
 from stallscope.watch.snapshot_reader import SnapshotReader, is_troubled
 
 _SETTLED_SECONDS = 20.0
+_SHORT_SECONDS = 10 * 60
+_LONG_SECONDS = 24 * 3600
 
 Result = TypeVar("Result")
 
@@ -119,11 +120,11 @@ class Loop:
         return replace(context, canary=canary) if canary else context
 
     def _remove_expired(self, assessments: list[Assessment], snapshot: Snapshot) -> None:
-        ended = [found for found in assessments if retention.has_ended(found.context.now)]
+        ended = [found for found in assessments if found.context.now.has_ended_here]
         for assessment in ended:
             deployment, incident = assessment.context.now, self._tracker.open_incident(assessment.context.now.run)
             is_down = assessment.state.is_down or bool(incident and incident.down_since)
-            if retention.has_expired(deployment, snapshot.deployments, is_down=is_down):
+            if _has_expired(deployment, snapshot.deployments, is_down=is_down):
                 self._tracker.set_down(deployment.run, False)
             elif not self._reader.folder.lacks_room:
                 continue
@@ -136,7 +137,7 @@ class Loop:
 
     def _remove(self, deployment: Deployment) -> None:
         """A run's journals go together, since a part of them could make a stop look like a crash."""
-        if retention.has_ended(deployment) and not self._filer.needs_journals(deployment.run):
+        if deployment.has_ended_here and not self._filer.needs_journals(deployment.run):
             for process in deployment.local:
                 self._reader.folder.remove(process)
 
@@ -182,3 +183,12 @@ class Inbox:
     def wait(self, seconds: float) -> None:
         self._woken.wait(seconds)
         self._woken.clear()
+
+
+def _has_expired(deployment: Deployment, others: Sequence[Deployment], *, is_down: bool) -> bool:
+    """The journals of an outage are kept for a day, unless another deployment started about then or later."""
+    ended = max(process.heartbeat for process in deployment.local)
+    starts = (min(p.identity.started for p in other.local) for other in others if not other.has_ended_here)
+    awaits_restart = is_down and all(start < ended - _SHORT_SECONDS for start in starts)
+    # abs(), since the monotonic times in a journal from before a reboot may lie ahead of ours.
+    return abs(deployment.taken - ended) > (_LONG_SECONDS if awaits_restart else _SHORT_SECONDS)

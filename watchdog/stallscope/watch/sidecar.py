@@ -20,7 +20,7 @@ from stallscope.peers.mesh import COMPARE_SECONDS
 from stallscope.probeless.sampling import ATTACH_PAUSE_SECONDS, Attacher
 from stallscope.rules import Assessment
 from stallscope.sources.reading import Reading
-from stallscope.watch import gpus, local_socket, retention
+from stallscope.watch import gpus, local_socket
 from stallscope.watch.canaries import Canaries
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.loop import Loop, View
@@ -120,7 +120,7 @@ class Sidecar:
         """After `stop`, for a sidecar that ends with its vLLM. A run with an open incident keeps its journals."""
         deadline = time.monotonic() + _LAST_LOOK_SECONDS
         with self._turn:
-            while not all(map(retention.has_ended, self._loop.without_incident())) and time.monotonic() < deadline:
+            while not all(d.has_ended_here for d in self._loop.without_incident()) and time.monotonic() < deadline:
                 time.sleep(0.05)  # a worker may outlive its server by a moment
                 self._loop.turn()
             self.incidents.flush()

@@ -3,31 +3,9 @@
 import enum
 
 
-class Coded(str):
-    """A text for people, with its code."""
-
-    code: str
-
-    def __new__(cls, code: str, text: str) -> "Coded":
-        made = super().__new__(cls, text)
-        made.code = str(code)
-        return made
-
-    def __reduce__(self) -> tuple[type["Coded"], tuple[str, str]]:
-        return Coded, (self.code, str(self))
-
-
-def code_of(text: str) -> str:
-    """`other` for a text that has none, such as an older probe's."""
-    return text.code if isinstance(text, Coded) else "other"
-
-
 class Code(str, enum.Enum):
     def __str__(self) -> str:
         return str(self.value)
-
-    def says(self, text: str) -> Coded:
-        return Coded(self, text)
 
 
 class Unrecorded(Code):
