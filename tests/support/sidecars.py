@@ -13,6 +13,7 @@ from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
+from stallscope_exporters.access import Access
 from stallscope_exporters.api import create_app
 from tests.support.processes import until
 
@@ -31,7 +32,7 @@ class SteppedSidecar(Sidecar):
             terminates=terminates,
             **(more(store) if more else {}),
         )
-        self.http = TestClient(create_app(self, token))
+        self.http = TestClient(create_app(self, Access(token)), "http://localhost")
 
     def step(self):
         with self.jobs[0].locks(*self.jobs[1:]) if self.jobs else contextlib.nullcontext():

@@ -1,5 +1,9 @@
 """The sidecar's settings: flags over environment variables over defaults."""
 
+import contextlib
+import os
+import secrets
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -27,7 +31,9 @@ class Settings(BaseSettings):
     state_dir: Path = Field(default_factory=lambda: platformdirs.user_state_path("stallscope"))
     stall_seconds: Seconds = Limits.stall_seconds
     hang_seconds: Seconds = Limits.hang_seconds
-    token: str | None = None
+    token: Secret = None
+    make_token: bool = False
+    """After `load`, this is true only if `token` is the one that stallscope made."""
     on_hang: Literal["report", "terminate", "terminate-confirmed"] = "report"
     kills_per_hour: Annotated[int, Field(ge=1, le=100)] = 3
     peers: str = ""
@@ -97,10 +103,32 @@ def check_for_a_sidecar(settings: Settings) -> None:
 
 def load(**flags: Any) -> Settings:
     try:
-        return Settings(**{name: value for name, value in flags.items() if value is not None})
+        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
         where = f"STALLSCOPE_{name.upper()}" + f" (or --{name.replace('_', '-')})" * (name in flags)
         given = "not usable" if name in SECRETS else repr(first["input"])
         raise InputError(f"{where} is {given}. {first['msg'].removeprefix('Value error, ')}.") from None
+    settings.make_token &= not settings.token
+    if settings.make_token:
+        settings.token = _stored_token(settings.state_dir / "token")
+    return settings
+
+
+def _stored_token(file: Path) -> str:
+    """Reads the token in this file, and makes the file first if there is none."""
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft, contextlib.suppress(FileExistsError):
+                print(secrets.token_hex(16), file=draft, flush=True)
+                os.fsync(draft.fileno())
+                os.link(draft.name, file)  # of two commands that start at once, the first one's token holds
+        token = file.read_text("ascii", "replace").strip()
+    except OSError as error:
+        advice = "Set STALLSCOPE_STATE_DIR to a writable folder, or set STALLSCOPE_TOKEN"
+        raise InputError(f"cannot keep a token in {file} ({error.strerror}). {advice}.") from None
+    if not (token.isascii() and token.isalnum()):
+        raise InputError(f"{file} holds no usable token. Delete it, and a new one is made.")
+    return token

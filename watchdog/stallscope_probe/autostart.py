@@ -26,11 +26,6 @@ log = logging.getLogger(LOGGER)
 _being_handed_over: list[int] = []
 
 
-def is_on() -> bool:
-    """YAML makes `true` of an unquoted `on`."""
-    return os.environ.get("STALLSCOPE_AUTOSTART", "").strip().lower() in ("on", "true", "yes", "1")
-
-
 class Keeper:
     """For a thread that may block."""
 

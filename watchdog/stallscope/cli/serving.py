@@ -8,13 +8,13 @@ import ipaddress
 import logging
 import os
 import resource
-import secrets
 import signal
 import socket
 import sys
 import threading
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -34,6 +34,7 @@ from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope.watch.webhook import Webhook
 from stallscope_exporters import chat, report
+from stallscope_exporters.access import Access
 from stallscope_exporters.api import create_app
 
 log = logging.getLogger("stallscope")
@@ -58,7 +59,7 @@ def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: 
     reader = SnapshotReader(JournalFolder(settings.dir, supervisor), settings.limits, peers)
     store, page = (
         IncidentStore(settings.state_dir / "incidents"),
-        settings.page_url or _page_at(settings.host, settings.port),
+        _page_url(settings),
     )
     webhook = Webhook(settings.webhook_url, page, chat.text) if settings.webhook_url else None
     tracker = IncidentTracker(store, str(settings.dir), webhook.tell if webhook else None)
@@ -92,9 +93,6 @@ def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None
         if not is_autostarted:
             raise InputError(f"{problem}.") from None
         log.error("There is no HTTP, since it %s, with STALLSCOPE_HOST or STALLSCOPE_PORT.", problem)
-    if is_autostarted and listener and not settings.token and not _is_on_loopback(listener):
-        log.warning("There is no STALLSCOPE_TOKEN, so only the metrics and the health routes answer.")
-        settings = settings.model_copy(update={"token": secrets.token_hex()})
     # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sidecar = start_sidecar(settings, attach=attach)
@@ -139,27 +137,34 @@ def _end_after_vllm(sidecar: Sidecar) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _is_on_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
-def _page_at(host: str, port: int) -> str:
-    return f"http://{Address(socket.gethostname() if host in ('0.0.0.0', '::', '') else host, port)}"
+def _page_url(settings: Settings) -> str:
+    host = socket.gethostname() if settings.host in ("0.0.0.0", "::", "") else settings.host
+    return (settings.page_url or f"http://{Address(host, settings.port)}").rstrip("/")
 
 
 def listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    return socket.create_server((settings.host, settings.port), family=family)
+    """`::` stands for every address of both families, or of IPv4 alone where the kernel has no IPv6."""
+    if settings.host == "::" and socket.has_dualstack_ipv6():
+        return socket.create_server(("::", settings.port), family=socket.AF_INET6, dualstack_ipv6=True)
+    host = "0.0.0.0" if settings.host == "::" else settings.host
+    return socket.create_server((host, settings.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None:
-    """Until a stop signal if this is the main thread, and otherwise for ever."""
-    host, port = listener.getsockname()[:2]
-    if not settings.token and not _is_on_loopback(listener):
-        log.warning("Listening beyond loopback with no STALLSCOPE_TOKEN: anyone who reaches the port can read stacks.")
-    log.info("Watching %s; see http://%s:%d/diagnose", settings.dir, f"[{host}]" if ":" in host else host, port)
+    """Runs until a stop signal if this is the main thread, and otherwise for ever."""
+    address, page = Address(*listener.getsockname()[:2]), _page_url(settings)
+    own_names = settings.host.lower(), urlsplit(page).hostname or ""
+    access = Access(settings.token, ipaddress.ip_address(address.host).is_loopback, own_names)
+    log.info("Watching %s; see http://%s/diagnose", settings.dir, address)
+    if settings.make_token:
+        log.info("The web page is at %s/#token=%s", page, settings.token)
+    elif not settings.token and not access.is_on_loopback:
+        log.warning(
+            "Listening beyond loopback with no STALLSCOPE_TOKEN, so only the metrics and the health routes answer. "
+            "The web page, the diagnosis and peers need a token."
+        )
     config = uvicorn.Config(
-        create_app(sidecar, settings.token),
+        create_app(sidecar, access),
         http=_Connection,
         backlog=_ACCEPTED_AT_ONCE,
         log_level="warning",

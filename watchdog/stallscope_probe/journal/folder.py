@@ -31,9 +31,10 @@ def create(folder: str, name: str) -> int:
     for dead in dead_journals(folder, name)[:-_KEPT_DEAD_JOURNALS]:  # a crash loop with no sidecar would fill the tmpfs
         remove(folder, dead)
     draft = os.path.join(folder, f".{name}")
-    fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+    fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o400)
     try:
-        os.fchmod(fd, 0o644)
+        # Truncating a mapped file kills its writer with SIGBUS, so not even the owner may open it for writing.
+        os.fchmod(fd, 0o444)
         os.lockf(fd, os.F_TLOCK, 0)
         os.ftruncate(fd, layout.SIZE)
         for offset, size in layout.FIRST_PARTS:

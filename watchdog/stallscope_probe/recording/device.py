@@ -2,10 +2,10 @@
 
 import ctypes
 import mmap
-import os
 import sys
 from typing import Any
 
+from stallscope_probe import setting
 from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import MARKS_FINISHED, MARKS_ISSUED, Phase
 from stallscope_probe.recording import compiled
@@ -29,10 +29,9 @@ def set_up_marks(recorder: Recorder) -> None:
     """On the thread that runs the steps, whose CUDA context is current."""
     if not (cuda := _cuda()) or "mark_device" in vars(recorder):
         return
-    if os.environ.get("STALLSCOPE_DEVICE_MARKS", "").lower() == "off":
-        recorder.blind_spot(
-            Unrecorded.DEVICE_MARKS_OFF, "has STALLSCOPE_DEVICE_MARKS=off, so a stuck GPU is not told apart"
-        )
+    if setting("DEVICE_MARKS") == "off":
+        cause = "STALLSCOPE_PROBE=observe" if setting("PROBE") == "observe" else "STALLSCOPE_DEVICE_MARKS=off"
+        recorder.blind_spot(Unrecorded.DEVICE_MARKS_OFF, f"has {cause}, so a stuck GPU is not told apart")
     else:
         vars(recorder)["mark_device"] = _Marks(recorder, cuda).fastest().queue
 

@@ -7,7 +7,7 @@ import sys
 import time
 import uuid
 
-from stallscope_probe import __version__
+from stallscope_probe import __version__, mistakes, setting
 from stallscope_probe.hooks.vllm import helper_thread, ray_actors, releases
 from stallscope_probe.journal import folder
 from stallscope_probe.journal.writer import Journal
@@ -135,8 +135,10 @@ def _open() -> Recorder | None:
             "STALLSCOPE_PROBE=off turns all of it off.",
             __version__,
             directory,
-            os.environ.get("STALLSCOPE_PATCHES", "").strip() or "auto",
+            setting("PATCHES"),
         )
+        for mistake in mistakes():
+            log.error("stallscope: %s", mistake)
     return recorder
 
 

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stallscope_probe import setting
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recording import call_sites
@@ -29,7 +30,7 @@ class HotPath(NamedTuple):
 def hot_path() -> HotPath:
     machine = os.uname().machine
     file = os.path.join(os.path.dirname(__file__), f"hot_path.{machine}.abi3.so")
-    if os.environ.get("STALLSCOPE_PROBE", "").strip().lower() == "python":
+    if setting("PROBE") == "python":
         return HotPath(None, "STALLSCOPE_PROBE is python")
     if not os.path.exists(file):
         return HotPath(None, f"there is no compiled part for {machine}; install stallscope with a C compiler at hand")
