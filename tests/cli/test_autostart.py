@@ -3,14 +3,16 @@
 import contextlib
 import os
 import shutil
+import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from stallscope import settings
+from stallscope_probe import autostart
 from tests.support import miniature
-from tests.support.processes import HTTP, Sidecar, answers, free_port, has_evidence, sidecars, stallscope, until
+from tests.support.processes import HTTP, Job, Sidecar, answers, free_port, has_evidence, sidecars, stallscope, until
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +43,10 @@ def test_one_sidecar_starts_apart_from_the_ranks_comes_back_and_ends_after_them(
         held = [os.readlink(f"/proc/{first.pid}/fd/{number}") for number in (0, 1, 2)]
         assert held == ["/dev/null", *[str(place.folder / f"journals/sidecar-{os.getuid()}.log")] * 2]
 
+        until(lambda: "Stack of rank1" in "".join(job.log for job in ranks))
+        [line] = (line for job in ranks for line in job.log.splitlines() if "/?incident=" in line)
+        assert "collective_mismatch (proved), culprit rank1" in line
+
         first.kill()
 
         [second] = until(lambda: [each for each in sidecars(place.folder) if each != first])
@@ -67,3 +73,38 @@ def test_a_service_called_stallscope_does_not_set_the_port(monkeypatch):
     monkeypatch.setenv("STALLSCOPE_PORT", "tcp://10.96.0.7:9828")
 
     assert (settings.load().port, settings.load(port=1).port) == (9828, 1)
+
+
+def start_idle(stack, place, name="vllm", **variables):
+    """A process with the probe and no torch, in the test's folder."""
+    program = f"import logging; logging.basicConfig(level='INFO'){miniature.JOINS}time.sleep(600)"
+    command = [sys.executable, "-I", "-c", program]
+    return stack.enter_context(Job(command, place.folder / f"{name}.log", {**place.env, **variables}))
+
+
+def errors(job):
+    return [line for line in job.log.splitlines() if line.startswith("ERROR")]
+
+
+def test_it_runs_nothing_from_the_working_folder_and_outlives_a_mistyped_setting(place):
+    (place.folder / "secrets.py").write_text("raise SystemExit('the wrong secrets.py')")
+    with contextlib.ExitStack() as stack:
+        vllm = start_idle(stack, place, STALLSCOPE_ON_HANG="terminat")
+
+        until(lambda: answers(f"{place.url}/health") and errors(vllm), 60, lambda: vllm.log)
+
+        [error] = errors(vllm)
+        assert "STALLSCOPE_ON_HANG is 'terminat'" in error
+        assert vllm.log.count("started a sidecar") == 1
+        assert {file.stat().st_mode & 0o777 for file in place.folder.glob("journals/*.settings")} == {0o600}
+
+
+def test_a_sidecar_that_cannot_start_gives_one_error_with_the_reason(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(autostart, "_WITHOUT_WORKING_FOLDER", "import a_missing_library")
+    caplog.set_level("INFO")
+
+    for _ in range(4):
+        until(lambda: autostart._start_if_absent(str(tmp_path)))
+
+    assert [record.levelname for record in caplog.records] == ["INFO", "ERROR"]
+    assert "No module named 'a_missing_library'" in caplog.text

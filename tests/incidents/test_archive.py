@@ -5,17 +5,21 @@ import json
 import os
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from stallscope import settings
+from stallscope.incidents import archive
 from stallscope.incidents.archive import BundleArchive
+from stallscope.incidents.outlet import BackOff
 from stallscope.model.errors import InputError
 from stallscope_exporters import report
 from tests.support import miniature
 from tests.support.processes import Job, Sidecar, free_port, has_evidence, stallscope, until
+from tests.support.receivers import Receiver
 from tests.support.sidecars import SteppedSidecar, watch, with_wrong_dtype
 from tests.support.stories import hung
 from tests.watch.conftest import start  # noqa: F401
@@ -23,7 +27,7 @@ from tests.watch.conftest import start  # noqa: F401
 
 def copying(target, *jobs, **options):
     def more(store):
-        return {"archive": BundleArchive(store, target.as_uri(), report.for_a_bundle)}
+        return {"outlets": [BundleArchive(store, lambda name: target.as_uri(), report.for_a_bundle)]}
 
     return SteppedSidecar(*jobs, more=more, **options)
 
@@ -33,11 +37,40 @@ def test_a_kill_waits_for_the_copy(start, tmp_path):  # noqa: F811
     sidecar = watch(copying(tmp_path / "kept here", folder=job.folder, terminates=True))
     assert job.holders.living() == job.processes
 
-    sidecar._archive.copy()
+    sidecar._outlets[0].deliver()
     watch(sidecar)
 
     until(lambda: not job.holders.living())
     assert len(list((tmp_path / "kept here").iterdir())) == 1
+
+
+def test_a_kill_gets_a_fresh_try_however_long_the_back_off_is(start, tmp_path):  # noqa: F811
+    job, target = start(), tmp_path / "kept"
+    sidecar = copying(target, folder=job.folder, terminates=True)
+    back_off = sidecar._outlets[0].back_offs[target.as_uri()] = BackOff()
+    for _ in range(10):
+        back_off.note(has_failed=True)
+    hung(job)
+
+    watch(sidecar)._outlets[0].deliver()
+
+    [bundle] = target.iterdir()
+    assert job.holders.living() == job.processes
+    assert bundle.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(("variables", "region"), [({}, "eu-north-1"), ({"AWS_REGION": "us-west-2"}, None)])
+def test_s3_is_asked_for_the_region_unless_one_is_given(variables, region):
+    with (
+        Receiver(lambda path: (403, {}, ("x-amz-bucket-region", "eu-north-1"))) as s3,
+        mock.patch.object(archive, "_S3", s3.url),
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch("obstore.store.from_url") as opened,
+    ):
+        archive._open("s3://hangs/night")
+
+    assert opened.call_args.kwargs.get("region") == region
+    assert [asked.path for asked in s3.asked] == ["/hangs"] * bool(region)
 
 
 def test_a_kill_does_not_wait_for_ever(start, tmp_path):  # noqa: F811
@@ -54,14 +87,14 @@ def test_the_next_sidecar_copies_what_the_last_could_not_and_only_that(a_job, tm
     target.touch()
     first = copying(target, with_wrong_dtype(a_job(tp=2)))
     first.step_until_stored()
-    first._archive.copy()
+    first._outlets[0].deliver()
     assert (first.tally().sources_up["bundles"], "Check STALLSCOPE_BUNDLE_URL" in caplog.text) == (False, True)
     target.unlink()
 
-    copying(target, *first.jobs)._archive.copy()
+    copying(target, *first.jobs)._outlets[0].deliver()
     [bundle] = target.iterdir()
     bundle.unlink()
-    copying(target, *first.jobs)._archive.copy()
+    copying(target, *first.jobs)._outlets[0].deliver()
 
     assert (bundle.name, list(target.iterdir())) == (f"stallscope-{first.incidents.summaries()[0].id}.tar.gz", [])
 

@@ -14,7 +14,7 @@ class Asked(NamedTuple):
 
 
 class Receiver:
-    """`answer` gives a status and JSON for a path. It may block until `closing` is set."""
+    """`answer` gives a status, JSON and any headers for a path. It may block until `closing` is set."""
 
     def __init__(self, answer=lambda path: (200, {})):
         self.asked, self.answer, self.closing = [], answer, threading.Event()
@@ -24,13 +24,15 @@ class Receiver:
             def do_GET(self):
                 body = self.rfile.read(int(self.headers["Content-Length"] or 0))
                 receiver.asked.append(Asked(self.path, dict(self.headers), json.loads(body or "null")))
-                status, content = receiver.answer(self.path.partition("?")[0])
+                status, content, *headers = receiver.answer(self.path.partition("?")[0])
                 with contextlib.suppress(OSError):
                     self.send_response_only(status)
+                    for header in headers:
+                        self.send_header(*header)
                     self.end_headers()
                     self.wfile.write(json.dumps(content).encode())
 
-            do_POST = do_GET
+            do_POST = do_HEAD = do_GET
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}"

@@ -11,6 +11,7 @@ from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
+from stallscope.watch.recovery import Policy, Terminator
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.access import Access
@@ -19,19 +20,18 @@ from tests.support.processes import until
 
 
 class SteppedSidecar(Sidecar):
-    def __init__(
-        self, *jobs, state=None, token=None, folder=None, terminates=False, on_event=None, more=None, **limits
-    ):
+    def __init__(self, *jobs, state=None, token=None, folder=None, terminates=False, more=None, **limits):
         """`more` gives the sidecar's further arguments, for its store of incidents."""
         folder = folder or jobs[0].folder
         self.jobs, self.state = list(jobs), state or folder.with_name("state")
-        store = IncidentStore(self.state)
-        super().__init__(
+        tracker = IncidentTracker(IncidentStore(self.state))
+        reader, options = (
             SnapshotReader(JournalFolder(folder), Limits(**limits)),
-            IncidentTracker(store, on_event=on_event),
-            terminates=terminates,
-            **(more(store) if more else {}),
+            dict(more(tracker.store) if more else {}),
         )
+        policy = Policy("terminate-confirmed" if options.pop("ends_confirmed", False) else "terminate")
+        terminator = Terminator(reader.folder, tracker, lambda deployment: policy, options.get("outlets", ()))
+        super().__init__(reader, tracker, terminator=terminator if terminates else None, **options)
         self.http = TestClient(create_app(self, Access(token)), "http://localhost")
 
     def step(self):

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 
 from stallscope.incidents.store import IncidentStore
-from stallscope.watch import recovery
 from tests.support.processes import Job, until
 from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
 
@@ -47,11 +46,10 @@ def test_a_pid_that_a_journal_claims_is_neither_traced_nor_signalled(a_job):
     with (
         mock.patch("subprocess.run") as traced,
         mock.patch("os.pidfd_open") as signalled,
-        mock.patch.object(recovery, "_FRONT_END_SECONDS", 0),
-        mock.patch.object(recovery, "_kill_holder", wraps=recovery._kill_holder) as tried,
+        mock.patch("os.kill", signalled),
         mock.patch("stallscope.rules.causes._PROOF_HANG_SECONDS", 0),
     ):
-        until(lambda: sidecar.step() and tried.called)
+        until(lambda: sidecar.step() and sidecar.terminator.results)
 
     assert (traced.called, signalled.called) == (False, False)
     assert str(os.getpid()) not in json.dumps([each["pid"] for each in sidecar.step()["processes"]])

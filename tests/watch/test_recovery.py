@@ -1,14 +1,13 @@
 import contextlib
 import os
 import signal
-from unittest import mock
 
 import pytest
 
-from stallscope.watch import recovery
 from tests.support import miniature
-from tests.support.processes import Sidecar, has_evidence, ranks, until
-from tests.support.sidecars import SteppedSidecar, with_wrong_dtype
+from tests.support.processes import Sidecar, has_evidence, ranks
+from tests.support.sidecars import SteppedSidecar, watch
+from tests.support.stories import hung
 
 pytestmark = pytest.mark.slow
 
@@ -42,20 +41,15 @@ def test_two_deployments_stay_apart_and_only_the_proved_hang_is_ended(tmp_path):
 
 
 @pytest.fixture
-def hang(a_job):
+def hang(start):
     """Each call hangs a new start of one deployment under a new sidecar, and tells whether that ended it."""
 
-    def start(**options):
-        job = with_wrong_dtype(a_job(tp=2))
-        job.ranks[0].waits()
-        sidecar = SteppedSidecar(job, terminates=True, **options)
-        with mock.patch.object(recovery, "_kill") as kill, mock.patch("stallscope.rules.causes._PROOF_HANG_SECONDS", 0):
-            until(lambda: sidecar.step() and (kill.called or sidecar.terminator._refused))
-        for file in job.folder.iterdir():
-            file.unlink()
-        return kill.called
+    def hang(**options):
+        job = hung(start())
+        watch(SteppedSidecar(folder=job.folder, terminates=True, **options))
+        return not job.holders.living()
 
-    return start
+    return hang
 
 
 def test_the_rate_limit_outlasts_the_sidecar(hang, caplog):

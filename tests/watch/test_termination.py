@@ -105,3 +105,36 @@ def test_it_acts_without_pidfd(start, monkeypatch, lack):
     watch(terminating(job))
 
     until(lambda: not job.holders.living())
+
+
+def events(sidecar):
+    [incident] = sidecar.incidents.summaries()
+    return [event.event for event in incident.events]
+
+
+@pytest.mark.parametrize("lack", ["namespace", "permission"])
+def test_without_privileges_it_says_so_at_once_and_refuses(start, caplog, lack):
+    job = start()
+    sidecar = terminating(job)
+    hidden = mock.patch("stallscope.sources.journal.JournalFile.holder", return_value=0)
+    with hidden if lack == "namespace" else mock.patch("os.kill", side_effect=PermissionError):
+        sidecar.step()
+        assert caplog.text.count("STALLSCOPE_ON_HANG cannot end tiny") == 1
+        hung(job)
+        watch(watch(sidecar))
+
+    assert job.holders.living() == job.processes
+    assert sidecar.tally().terminations == {("tiny", "refused_unprivileged"): 1}
+    assert events(sidecar) == ["incident_opened", "termination_refused"]
+    assert sidecar.incidents.summaries()[0].terminated is None
+
+
+def test_a_kill_that_leaves_a_process_alive_counts_as_failed(start, monkeypatch):
+    job = hung(start())
+    monkeypatch.setattr("stallscope.watch.recovery._kill_holder", lambda file: None)
+    monkeypatch.setattr("stallscope.watch.recovery._EXIT_SECONDS", 0)
+
+    sidecar = watch(watch(terminating(job)))
+
+    assert sidecar.tally().terminations == {("tiny", "failed"): 1}
+    assert events(sidecar) == ["incident_opened", "terminating", "termination_failed"]

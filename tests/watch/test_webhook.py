@@ -1,4 +1,8 @@
+import email.utils
+import itertools
 import logging
+import threading
+import time
 
 import pytest
 
@@ -8,7 +12,7 @@ from stallscope.watch import webhook
 from stallscope_exporters import chat
 from tests.support.processes import free_port, until
 from tests.support.receivers import Receiver
-from tests.support.sidecars import SteppedSidecar, watch, with_wrong_dtype
+from tests.support.sidecars import SteppedSidecar, later, watch, with_wrong_dtype
 from tests.support.stories import hung
 
 SECRET = "T000/B000/hush"
@@ -16,58 +20,118 @@ SECRET = "T000/B000/hush"
 
 @pytest.fixture
 def receiver(monkeypatch):
-    monkeypatch.setattr(webhook, "_BACK_OFF_SECONDS", (0.01,) * 5)
+    monkeypatch.setattr(webhook, "_PACE_SECONDS", 0)
     with Receiver() as receiver:
         yield receiver
 
 
-def telling(url, *jobs, **options):
-    hook = webhook.Webhook(f"{url}/{SECRET}", "http://page.example/", chat.text)
-    return hook, SteppedSidecar(*jobs, on_event=hook.tell, more=lambda store: {"webhook": hook}, **options)
+def posting(url, *jobs, **options):
+    def more(store):
+        def link_to(incident):
+            return chat.link_to(incident, "http://page.example")
+
+        return {"outlets": [webhook.Webhook(store, lambda name: f"{url}/{SECRET}", link_to, chat.text)]}
+
+    return SteppedSidecar(*jobs, more=more, **options)
 
 
-def test_each_event_is_posted_in_order_though_the_receiver_fails_at_first(start, receiver):
-    failures = [(503, {}), (429, {})]
-    receiver.answer = lambda path: failures.pop() if failures else (200, {})
-    job = hung(start(name="<!channel>\n"))
-    hook, sidecar = telling(receiver.url, folder=job.folder, terminates=True)
-
-    watch(sidecar)
-    until(lambda: not job.holders.living())
-    watch(sidecar)
-    hook.flush(30)
-
-    [incident], (first, second, *told) = sidecar.incidents.summaries(), receiver.bodies
-    assert first == second == told[0]
-    assert [each["event"] for each in told] == [each.event for each in incident.events]
-    assert (first["incident"], first["status"], first["culprits"]) == (incident.id, "hung", ["rank1"])
-    assert first["text"].startswith("&lt;!channel&gt;\\n is hung: collective_mismatch (proved), culprit rank1.")
-    assert first["text"].endswith(f" http://page.example/?incident={incident.id}")
-    assert "for a restart, since the hang is proved" in told[1]["text"]
+def deliver(sidecar):
+    sidecar._outlets[0].deliver(is_urgent=True)
 
 
-def test_a_receiver_that_never_answers_delays_nothing_and_fills_no_memory(start, receiver):
+def events(receiver):
+    return [body["event"] for body in receiver.bodies]
+
+
+def test_a_kill_is_announced_before_it_is_made_and_its_deaths_are_one_post(start, receiver):
+    job, living = hung(start(name="<!channel>\n")), []
+    receiver.answer = lambda path: living.append(len(job.holders.living())) or (200, {})
+    sidecar = posting(receiver.url, folder=job.folder, terminates=True)
+
+    deliver(watch(watch(sidecar)))
+
+    assert events(receiver) == ["incident_opened", "terminating", "process_ended"]
+    assert living[:2] == [4, 4]
+    [incident], (opened, terminating, _) = sidecar.incidents.summaries(), receiver.bodies
+    assert (opened["incident"], opened["status"], opened["culprits"]) == (incident.id, "hung", ["rank1"])
+    assert opened["text"].startswith("&lt;!channel&gt;\\n is hung: collective_mismatch (proved), culprit rank1.")
+    assert opened["text"].endswith(f" http://page.example/?incident={incident.id}")
+    assert "for a restart, since the hang is proved" in terminating["text"]
+
+
+def test_the_next_sidecar_posts_what_the_last_could_not_and_only_that(start, receiver):
+    job = hung(start())
+    receiver.answer = lambda path: (200 if events(receiver) == ["incident_opened"] else 503, {})
+    watch(watch(posting(receiver.url, folder=job.folder, terminates=True)))
+    receiver.asked.clear()
+    receiver.answer = lambda path: (200, {})
+
+    for _ in range(2):
+        deliver(posting(receiver.url, folder=job.folder))
+
+    assert events(receiver) == ["terminating", "process_ended"]
+
+
+def test_a_new_address_is_not_told_of_closed_incidents(a_job, receiver):
+    earlier = SteppedSidecar(job := with_wrong_dtype(a_job(tp=2)))
+    earlier.step()
+    earlier._loop._tracker.close(earlier.incidents.summaries()[0].run, "it is over")
+    earlier.incidents.flush()
+
+    deliver(posting(receiver.url, job))
+
+    assert earlier.incidents.summaries()[0].closed
+    assert receiver.asked == []
+
+
+@pytest.mark.parametrize("is_date", [False, True])
+def test_retry_after_holds_even_before_a_kill(a_job, receiver, is_date):
+    wait = email.utils.formatdate(time.time() + 600, usegmt=True) if is_date else "600"
+    receiver.answer = lambda path: (429, {}, ("Retry-After", wait))
+    sidecar = posting(receiver.url, with_wrong_dtype(a_job(tp=2)))
+    sidecar.step()
+
+    posts = []
+    for seconds in (0, 500, 602):
+        with later(seconds):
+            deliver(sidecar)
+        posts.append(len(receiver.asked))
+
+    assert posts == [1, 1, 2]
+
+
+def test_posts_are_a_second_apart(start):
+    times = []
+    with Receiver(lambda path: times.append(time.monotonic()) or (200, {})) as receiver:
+        job = hung(start())
+        watch(watch(SteppedSidecar(folder=job.folder, terminates=True)))
+        deliver(posting(receiver.url, folder=job.folder))
+
+    assert [second - first >= 1 for first, second in itertools.pairwise(times)] == [True, True]
+
+
+def test_a_receiver_that_never_answers_does_not_prevent_a_kill(start, receiver, monkeypatch):
+    monkeypatch.setattr("stallscope.watch.recovery._LAST_WORD_SECONDS", 0.1)
     receiver.answer, job = receiver.never, hung(start())
-    hook, sidecar = telling(receiver.url, folder=job.folder, terminates=True)
 
-    watch(sidecar)
-    until(lambda: not job.holders.living())
-    incident = watch(sidecar).incidents.get(sidecar.incidents.summaries()[0].id)
-    for _ in range(3 * webhook.MAX_PENDING):
-        hook.tell(incident, incident.events[-1])
+    watch(posting(receiver.url, folder=job.folder, terminates=True))
 
-    assert (len(hook._pending), hook._pending[0]["event"]) == (webhook.MAX_PENDING, "terminating")
+    assert job.holders.living() == []
+    receiver.closing.set()
+    until(lambda: not any(thread.name == "webhook" for thread in threading.enumerate()))
 
 
-def test_the_address_shows_nowhere(a_job, receiver, caplog):
+def test_no_secret_shows_anywhere(a_job, caplog):
     caplog.set_level(logging.DEBUG, "stallscope")
-    hook, sidecar = telling(f"http://127.0.0.1:{free_port()}", with_wrong_dtype(a_job(tp=2)))
+    sidecar = posting(f"http://127.0.0.1:{free_port()}", with_wrong_dtype(a_job(tp=2)))
     sidecar.step_until_stored()
-    hook.flush(30)
+    deliver(sidecar)
     with pytest.raises(InputError, match="STALLSCOPE_WEBHOOK_URL") as refusal:
         settings.load(webhook_url=f"hooks.example/{SECRET}")
 
     shown = caplog.text + "".join(sidecar.http.get(route).text for route in ("/diagnose", "/metrics", "/incidents"))
-    shown += str(refusal.value) + repr(settings.load(webhook_url=f"https://hooks.example/{SECRET}"))
-    assert ("hush" in shown, "The webhook cannot be reached" in shown) == (False, True)
+    shown += str(refusal.value) + repr(settings.load(webhook_url=f"https://hooks.example/{SECRET}", token="hush"))
+    shown += "".join(f"{file} {file.read_text()}" for file in sidecar.state.rglob("*") if file.is_file())
+    assert "hush" not in shown
+    assert "The webhook cannot be reached" in shown
     assert 'source_up{source="webhook"} 0' in shown

@@ -1,16 +1,18 @@
 """The sidecar's settings: flags over environment variables over defaults."""
 
 import contextlib
+import difflib
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from stallscope.incidents import archive
 from stallscope.model.errors import InputError
@@ -22,6 +24,7 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Secret = Annotated[str | None, Field(repr=False)]
 
 SECRETS = ("token", "canary_token", "webhook_url")
+_OF_THE_PROBE = ("PROBE", "AUTOSTART", "DEPLOYMENT", "PATCHES", "DEVICE_MARKS")
 
 
 class Settings(BaseSettings):
@@ -37,11 +40,11 @@ class Settings(BaseSettings):
     on_hang: Literal["report", "terminate", "terminate-confirmed"] = "report"
     kills_per_hour: Annotated[int, Field(ge=1, le=100)] = 3
     peers: str = ""
-    canary_url: str | None = None
+    canary_url: Secret = None
     canary_token: Secret = None
     webhook_url: Secret = None
     page_url: str | None = None
-    bundle_url: str | None = None
+    bundle_url: Secret = None
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = discovery.DEFAULT_PORT
 
@@ -96,6 +99,12 @@ class Settings(BaseSettings):
         return Limits(self.stall_seconds, self.hang_seconds)
 
 
+class _WithoutEnvironment(Settings):
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (sources["init_settings"],)
+
+
 def check_for_a_sidecar(settings: Settings) -> None:
     if settings.on_hang == "terminate-confirmed" and not settings.canary_url:
         raise InputError("terminate-confirmed needs a canary. Set STALLSCOPE_CANARY_URL to vLLM's address.")
@@ -106,14 +115,56 @@ def load(**flags: Any) -> Settings:
         settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
-        name = str(first["loc"][0])
-        where = f"STALLSCOPE_{name.upper()}" + f" (or --{name.replace('_', '-')})" * (name in flags)
-        given = "not usable" if name in SECRETS else repr(first["input"])
-        raise InputError(f"{where} is {given}. {first['msg'].removeprefix('Value error, ')}.") from None
-    settings.make_token &= not settings.token
-    if settings.make_token:
-        settings.token = _stored_token(settings.state_dir / "token")
+        raise InputError(_explained(first, has_flag=first["loc"][0] in flags)) from None
+    _add_made_token(settings)
     return settings
+
+
+def of_variables(variables: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Settings for autostart, where nobody is there to correct a mistake, and a sentence about each mistake.
+
+    A value that cannot be used gives way to its default, and then nothing is killed.
+    """
+    given: dict[str, Any] = {name: variables.get(f"STALLSCOPE_{name.upper()}") for name in Settings.model_fields}
+    given, mistakes = {name: value for name, value in given.items() if value}, []
+    try:
+        settings = _WithoutEnvironment(**given)
+    except ValidationError as error:
+        mistakes = [_explained(details) for details in error.errors()]
+        unusable = {details["loc"][0] for details in error.errors()}
+        settings = _WithoutEnvironment(**{name: value for name, value in given.items() if name not in unusable})
+        if "token" in unusable:  # the user wanted the private routes closed
+            settings.token = secrets.token_hex()
+    try:
+        _add_made_token(settings)
+        check_for_a_sidecar(settings)
+    except InputError as error:
+        mistakes.append(str(error))
+    if mistakes:
+        settings.on_hang = "report"
+        mistakes.append("Until that is corrected, stallscope watches this vLLM with the default, and never ends it.")
+    return settings, [*mistakes, *misspelled(variables)]
+
+
+def misspelled(variables: Mapping[str, str]) -> Iterator[str]:
+    """A sentence about each variable whose name is nearly that of a setting."""
+    known = [*(name.upper() for name in Settings.model_fields), *_OF_THE_PROBE]
+    for name in (variable.removeprefix("STALLSCOPE_") for variable in variables if variable.startswith("STALLSCOPE_")):
+        if name not in known and (meant := difflib.get_close_matches(name.upper(), known, 1, 0.8)):
+            yield f"STALLSCOPE_{name} is not a setting, and has no effect. Did you mean STALLSCOPE_{meant[0]}?"
+
+
+def _explained(error: Mapping[str, Any], *, has_flag: bool = False) -> str:
+    name = str(error["loc"][0])
+    where = f"STALLSCOPE_{name.upper()}" + f" (or --{name.replace('_', '-')})" * has_flag
+    given = "not usable" if name in SECRETS else repr(error["input"])
+    return f"{where} is {given}. {error['msg'].removeprefix('Value error, ')}."
+
+
+def _add_made_token(settings: Settings) -> None:
+    is_wanted, settings.make_token = settings.make_token and not settings.token, False
+    if is_wanted:
+        settings.token, settings.make_token = _stored_token(settings.state_dir / "token"), True
 
 
 def _stored_token(file: Path) -> str:

@@ -5,53 +5,72 @@ A sidecar holds a lock on the folder of journals. Whichever process finds it fre
 
 import contextlib
 import fcntl
+import json
 import logging
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from stallscope_probe import LOGGER
-from stallscope_probe.journal import folder
+from stallscope_probe.journal import folder, layout
+from stallscope_probe.recording.recorder import Recorder
 
 SIDECAR = "stallscope-sidecar/stallscope"
 """In the probe's folder. No module can have that name, so nothing of it is on vLLM's path."""
+STARTED = "stallscope: Watching "
+"""A sidecar logs this once it runs."""
 
 _LOOK_SECONDS, _LONGEST_BACK_OFF_SECONDS, _SETTLED_SECONDS = 2.0, 300.0, 600.0
-_MAX_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES, _TAIL_BYTES = 1 << 20, 1 << 16
+_AGAIN = ", after a crash that vLLM's log reports."
+# With `-m`, a user's own secrets.py or json.py in vLLM's working folder would be run in place of the real module.
+_WITHOUT_WORKING_FOLDER = "import sys; sys.path.remove(''); import stallscope.__main__"
 _NOT_PASSED_ON = ("PYTHON", "LD_PRELOAD")
 
 log = logging.getLogger(LOGGER)
 _being_handed_over: list[int] = []
 
 
-class Keeper:
-    """For a thread that may block."""
-
-    def __init__(self) -> None:
-        self._look_at = self._started_at = 0.0
-        self._back_off = _LOOK_SECONDS
-
-    def look(self) -> None:
-        if (now := time.monotonic()) < self._look_at:
-            return
-        self._look_at = now + _LOOK_SECONDS
+def keep_a_sidecar(recorder: Recorder) -> None:
+    """Runs on a thread that may block, until this process's launch ends."""
+    journal, started_at, pause = recorder.journal, 0.0, _LOOK_SECONDS
+    _leave_settings(os.path.join(journal.folder, journal.name + layout.SETTINGS_SUFFIX))
+    while not recorder.is_closed:
         try:
-            if not _start_if_absent(folder.configured()):
-                return
+            has_tried = _start_if_absent(journal.folder)
         except Exception as error:
-            log.warning("stallscope: cannot start a sidecar (%s). Run `stallscope serve` beside vLLM.", error)
-        is_failing = self._started_at and now - self._started_at < _SETTLED_SECONDS
-        self._back_off = min(2 * self._back_off, _LONGEST_BACK_OFF_SECONDS) if is_failing else _LOOK_SECONDS
-        self._started_at, self._look_at = now, now + self._back_off
+            has_tried = True
+            if not started_at:
+                log.warning("stallscope: cannot start a sidecar (%s). Run `stallscope serve` beside vLLM.", error)
+        if has_tried:
+            is_failing = started_at and time.monotonic() - started_at < _SETTLED_SECONDS
+            started_at, pause = (
+                time.monotonic(),
+                min(2 * pause, _LONGEST_BACK_OFF_SECONDS) if is_failing else _LOOK_SECONDS,
+            )
+        time.sleep(pause if has_tried else _LOOK_SECONDS)
+
+
+def _leave_settings(path: str) -> None:
+    """The sidecar may be another vLLM's, and must treat this one by its own settings. They can hold secrets."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith("STALLSCOPE_")}
+    if state := variables.get("STALLSCOPE_STATE_DIR"):
+        variables["STALLSCOPE_STATE_DIR"] = folder.resolved(state)
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            json.dump(variables, file)
+    except OSError as error:
+        log.warning("stallscope: cannot write %s (%s), so a hang will only be reported.", path, error.strerror)
 
 
 def _start_if_absent(journals: str) -> bool:
     _being_handed_over.append(lock := os.open(journals, os.O_RDONLY | os.O_DIRECTORY))
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _start(Path(journals, f"sidecar-{os.getuid()}.log"), lock)
+        _start(journals, lock)
     except BlockingIOError:
         return False
     finally:
@@ -59,19 +78,21 @@ def _start_if_absent(journals: str) -> bool:
     return True
 
 
-def _start(output: Path, lock: int) -> None:
-    """By way of a shell that leaves at once, since vLLM and Ray kill all that descends from their processes."""
+def _start(journals: str, lock: int) -> None:
+    """Starts it through a shell that leaves at once, since vLLM and Ray kill all that descends from their processes."""
     bundled = Path(__file__).parents[1] / SIDECAR
     if not bundled.exists() and not Path(__file__).parents[1].joinpath("stallscope").is_dir():
         raise FileNotFoundError("the probe's folder has none; write it with `install-probe --with-sidecar`")
-    program = [str(bundled)] if bundled.exists() else [sys.executable, "-m", "stallscope"]
+    program = [str(bundled)] if bundled.exists() else [sys.executable, "-c", _WITHOUT_WORKING_FOLDER]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_PASSED_ON)}
-    is_full = output.exists() and output.stat().st_size > _MAX_LOG_BYTES
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_TRUNC * is_full
-    with open(os.open(output, flags, 0o600), "wb") as file:
+    output = Path(journals, f"sidecar-{os.getuid()}.log")
+    with open(os.open(output, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600), "r+b", buffering=0) as file:
+        if os.fstat(file.fileno()).st_uid != os.geteuid():
+            raise PermissionError(f"{output} belongs to another user")
+        has_crashed = _report_crash(file, output)
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *program, "serve", "--autostarted"],
-            env=variables,
+            env={**variables, "STALLSCOPE_DIR": journals},
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -79,7 +100,27 @@ def _start(output: Path, lock: int) -> None:
             start_new_session=True,
             check=True,
         )
-    log.info("stallscope: started a sidecar, which logs to %s.", output)
+    if not has_crashed:
+        log.info("stallscope: started a sidecar, which logs to %s.", output)
+
+
+def _report_crash(file: BinaryIO, path: Path) -> bool:
+    """Gives one ERROR for a launch whose sidecar keeps failing before it starts, and returns whether it does.
+
+    Any of the launch's processes may start the next sidecar, so they keep their notes in the sidecar's log.
+    """
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - _TAIL_BYTES))
+    heading = f"Starting a sidecar for launch {os.environ.get('STALLSCOPE_LAUNCH')}"
+    _, is_ours, since = file.read().decode(errors="replace").rpartition(heading)
+    ending, *output = since.strip().splitlines() or [""]
+    has_crashed = bool(is_ours and output) and STARTED not in since
+    if has_crashed and ending != _AGAIN:
+        log.error("stallscope: the sidecar cannot start: %r. vLLM runs unwatched; see %s.", output[-1][:500], path)
+    if size > _MAX_LOG_BYTES:
+        file.truncate(0)
+    file.write(f"{heading}{_AGAIN if has_crashed else '.'}\n".encode())
+    return has_crashed
 
 
 def _leave_lock_to_parent() -> None:

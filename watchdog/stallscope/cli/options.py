@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,8 +61,14 @@ def with_sidecar_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_options(**given: Any) -> None:
-        options = settings.load(**{name: given.pop(name) for name in _OF_A_SIDECAR})
-        settings.check_for_a_sidecar(options)
+        flags = {name: given.pop(name) for name in _OF_A_SIDECAR}
+        if given.get("autostarted"):  # it reports each vLLM's mistakes in that vLLM's own log
+            options, _ = settings.of_variables(os.environ)
+        else:
+            for mistake in settings.misspelled(os.environ):
+                print(f"stallscope: {mistake}", file=sys.stderr)
+            options = settings.load(**flags)
+            settings.check_for_a_sidecar(options)
         command(options=options, **given)
 
     parameters = [own for name, own in inspect.signature(command).parameters.items() if name != "options"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import gc
 import ipaddress
 import logging
@@ -13,23 +14,28 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from stallscope.cli.own_settings import OwnSettings, SharedSettings
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
+from stallscope.model.diagnosis import Incident
 from stallscope.model.errors import InputError
 from stallscope.peers import discovery
 from stallscope.peers.client import Address
 from stallscope.probeless.sampling import Attacher
 from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
-from stallscope.watch.canaries import Canaries
+from stallscope.watch.canaries import CanariesByAddress
+from stallscope.watch.log_summary import LogSummaries, Records, VllmLog, to_own_log
+from stallscope.watch.recovery import PRIVILEGES, Policy, Terminator
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope.watch.webhook import Webhook
@@ -47,55 +53,85 @@ _ACCEPTED_AT_ONCE = 64
 _LINGER_SECONDS = 20.0
 
 
-def start_sidecar(settings: Settings, supervisor: str | None = None, *, attach: bool = False) -> Sidecar:
+def start_sidecar(
+    settings: Settings,
+    supervisor: str | None = None,
+    *,
+    attach: bool = False,
+    is_autostarted: bool = False,
+    problems: Sequence[str] = (),
+) -> Sidecar:
+    """`supervisor` is given under `stallscope run`. `problems` are for the log of each vLLM that autostarts it."""
     handler = logging.StreamHandler()
     handler.setFormatter(LineFormatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    log.info("Watching %s.", settings.dir)  # autostart takes this line as the sign of a successful start
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each journal is kept open
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    vllm_log = VllmLog(settings.dir, lambda: reader.snapshot.deployments)
+    own = OwnSettings(settings, vllm_log, problems) if is_autostarted else SharedSettings(settings)
     peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
-    reader = SnapshotReader(JournalFolder(settings.dir, supervisor), settings.limits, peers)
-    store, page = (
-        IncidentStore(settings.state_dir / "incidents"),
-        _page_url(settings),
+    folder, store = JournalFolder(settings.dir, supervisor), IncidentStore(settings.state_dir / "incidents")
+    reader: SnapshotReader = SnapshotReader(
+        folder, settings.limits, peers, lambda deployment: own.of(deployment).limits
     )
-    webhook = Webhook(settings.webhook_url, page, chat.text) if settings.webhook_url else None
-    tracker = IncidentTracker(store, str(settings.dir), webhook.tell if webhook else None)
+    tracker = IncidentTracker(store, str(settings.dir))
+    link_to = functools.partial(chat.link_to, page_url=_page_url(settings))
+
+    def headline(incident: Incident) -> Records:
+        return [(logging.ERROR, chat.headline(incident, link_to(incident)))]
+
+    def summary(incident: Incident) -> Records:
+        return [*headline(incident), (logging.WARNING, chat.short_report(incident))]
+
+    outlets = [
+        Webhook(store, lambda name: own.named(name).webhook_url, link_to, chat.text),
+        BundleArchive(store, lambda name: own.named(name).bundle_url, report.for_a_bundle),
+        LogSummaries(store, "logged", summary, to_own_log),
+    ]
+    if supervisor is None:  # under `run`, our log is vLLM's. Under autostart, vLLM's is the only one that is kept.
+        outlets.append(LogSummaries(store, "logged-by-vllm", summary if is_autostarted else headline, vllm_log.write))
     sidecar = Sidecar(
         reader,
         tracker,
-        terminates=settings.on_hang != "report",
-        ends_confirmed=settings.on_hang == "terminate-confirmed",
-        canaries=Canaries(settings.canary_url, settings.canary_token, settings.stall_seconds)
-        if settings.canary_url
-        else None,
-        webhook=webhook,
-        archive=BundleArchive(store, settings.bundle_url, report.for_a_bundle) if settings.bundle_url else None,
-        kills_per_hour=settings.kills_per_hour,
+        terminator=Terminator(folder, tracker, lambda deployment: _policy(own.of(deployment)), outlets),
+        canaries=CanariesByAddress(lambda deployment: _canary_address(own.of(deployment))),
+        outlets=outlets,
         attacher=Attacher(settings.limits) if attach else None,
     )
     sidecar.start()
     return sidecar
 
 
+def _policy(settings: Settings) -> Policy:
+    return Policy(settings.on_hang, settings.kills_per_hour)
+
+
+def _canary_address(settings: Settings) -> tuple[str, str | None, float] | None:
+    return (settings.canary_url, settings.canary_token, settings.stall_seconds) if settings.canary_url else None
+
+
 def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None:
     """Runs until a stop signal. An autostarted sidecar keeps running without HTTP if its port is taken."""
-    listener = None
+    listener, problems = None, []
     if is_autostarted:
         _step_aside()
     try:
         listener = listen(settings)
         settings.port = listener.getsockname()[1]
     except OSError as error:
-        problem = f"cannot listen on {settings.host}:{settings.port} ({error.strerror}). Change --host or --port"
+        problem = f"cannot listen on {settings.host}:{settings.port} ({error.strerror})"
         if not is_autostarted:
-            raise InputError(f"{problem}.") from None
-        log.error("There is no HTTP, since it %s, with STALLSCOPE_HOST or STALLSCOPE_PORT.", problem)
+            raise InputError(f"{problem}. Choose another --host or --port.") from None
+        problems.append(f"The sidecar {problem}, so it has no HTTP. Change STALLSCOPE_HOST or STALLSCOPE_PORT.")
     # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    sidecar = start_sidecar(settings, attach=attach)
+    sidecar = start_sidecar(settings, attach=attach, is_autostarted=is_autostarted, problems=problems)
+    if settings.on_hang != "report" and os.getpid() == 1:
+        log.error("STALLSCOPE_ON_HANG cannot end a vLLM outside this container's PID namespace. %s.", PRIVILEGES)
     try:
         if is_autostarted:
             threading.Thread(target=_end_after_vllm, args=(sidecar,), name="presence", daemon=True).start()
@@ -155,7 +191,7 @@ def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None
     address, page = Address(*listener.getsockname()[:2]), _page_url(settings)
     own_names = settings.host.lower(), urlsplit(page).hostname or ""
     access = Access(settings.token, ipaddress.ip_address(address.host).is_loopback, own_names)
-    log.info("Watching %s; see http://%s/diagnose", settings.dir, address)
+    log.info("Listening; see http://%s/diagnose", address)
     if settings.make_token:
         log.info("The web page is at %s/#token=%s", page, settings.token)
     elif not settings.token and not access.is_on_loopback:

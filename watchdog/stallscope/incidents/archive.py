@@ -1,12 +1,12 @@
 """Keeps a copy of each incident's bundle elsewhere, since the state folder may die with its pod."""
 
+import contextlib
+import functools
 import hashlib
 import importlib.util
 import logging
 import os
 import tempfile
-import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -15,71 +15,63 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import TypeAdapter
 
+from stallscope.incidents.outlet import BackOff, Outlet
 from stallscope.incidents.store import IncidentStore
 from stallscope.model.diagnosis import Incident, IncidentSummary
 
 log = logging.getLogger("stallscope")
 
 _NOTE = "copied"
-_LONGEST_BACK_OFF_SECONDS = 60.0
+_S3 = "https://s3.amazonaws.com"
+_TIMEOUT_SECONDS = 30
 _INCIDENT = TypeAdapter(Incident)
 
 
-class BundleArchive:
-    def __init__(self, store: IncidentStore, url: str, reports: Callable[[Incident], dict[str, str]]) -> None:
+class BundleArchive(Outlet):
+    name = "bundles"
+
+    def __init__(
+        self, store: IncidentStore, url_for: Callable[[str], str | None], reports: Callable[[Incident], dict[str, str]]
+    ) -> None:
         """`reports` gives the texts that go into a bundle, by file name."""
-        self._store, self._url, self._reports = store, url, reports
-        self._put: Callable[[str, bytes], object] | None = None
+        super().__init__(store, url_for)
+        self._reports = reports
+        self._open = functools.cache(_open)
         self._copied: dict[str, IncidentSummary] = {}
         """The store makes a new summary at each change, so this tells which version was copied."""
-        self._copying = threading.Lock()
-        self._back_off = self._retry_at = 0.0
-        self.works = True
 
-    def is_copied(self, incident_id: str) -> bool:
-        """In its latest version."""
-        return any(each is self._copied.get(incident_id) for each in self._store.summaries())
+    def lacks(self, incident_id: str) -> bool:
+        """Whether the incident's latest version has yet to be copied."""
+        return any(summary.id == incident_id for summary, _ in self._changed())
 
-    def copy(self) -> None:
-        """All that has changed, the newest first. It may block for as long as the network does."""
-        with self._copying:
-            if time.monotonic() < self._retry_at:
-                return
+    def _changed(self) -> list[tuple[IncidentSummary, str]]:
+        changed = (summary for summary in self._store.summaries() if self._copied.get(summary.id) is not summary)
+        return [(summary, url) for summary in changed if (url := self._url_for(summary.deployment))]
+
+    def _deliver(self) -> None:
+        """The newest incident goes first."""
+        while due := [pair for pair in self._changed() if self.back_offs.setdefault(pair[1], BackOff()).is_over]:
+            summary, url = due[0]
             try:
-                while changed := [each for each in self._store.summaries() if self._copied.get(each.id) is not each]:
-                    self._copy(changed[0])
+                self._copy(summary, url)
             except Exception as error:
-                self._failed(error)
-            self._copied = {
-                each.id: self._copied[each.id] for each in self._store.summaries() if each.id in self._copied
-            }
+                if not self.back_offs[url].is_failing:
+                    reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+                    advice = "Check STALLSCOPE_BUNDLE_URL and its credentials"
+                    log.error("Cannot copy a bundle (%s). %s. The copy will be tried again.", reason, advice)
+                self.back_offs[url].note(has_failed=True)
+        kept = {summary.id for summary in self._store.summaries()}
+        self._copied = {incident_id: summary for incident_id, summary in self._copied.items() if incident_id in kept}
 
-    def flush(self, seconds: float) -> None:
-        """For a sidecar that is about to end. What is left is copied by the next."""
-        self._retry_at = 0.0
-        thread = threading.Thread(target=self.copy, name="archive", daemon=True)
-        thread.start()
-        thread.join(seconds)
-
-    def _copy(self, summary: IncidentSummary) -> None:
+    def _copy(self, summary: IncidentSummary, url: str) -> None:
         if incident := self._store.get(summary.id):
-            version = hashlib.sha256(self._url.encode() + _INCIDENT.dump_json(incident)).hexdigest()
+            version = hashlib.sha256(url.encode() + _INCIDENT.dump_json(incident)).hexdigest()
             is_there = self._store.note(incident.id, _NOTE) == version
             if not is_there and (bundle := self._store.bundle(incident.id, self._reports(incident))):
-                self._put = self._put or _open(self._url)
-                self._put(f"stallscope-{incident.id}.tar.gz", bundle)
+                self._open(url)(f"stallscope-{incident.id}.tar.gz", bundle)
                 self._store.set_note(incident.id, _NOTE, version)
-                self.works, self._back_off = True, 0.0
+                self.back_offs[url].note(has_failed=False)
         self._copied[summary.id] = summary
-
-    def _failed(self, error: Exception) -> None:
-        if self.works:
-            reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            log.error(
-                "Cannot copy a bundle (%s). Check STALLSCOPE_BUNDLE_URL and its credentials; it is tried again.", reason
-            )
-        self.works, self._back_off = False, min(_LONGEST_BACK_OFF_SECONDS, 2 * self._back_off or 1.0)
-        self._retry_at = time.monotonic() + self._back_off
 
 
 def check_url(url: str) -> None:
@@ -100,14 +92,31 @@ def _open(url: str) -> Callable[[str, bytes], object]:
     from obstore.store import from_url
 
     # An endpoint of one's own, such as MinIO's, is often plain HTTP. Retries are the caller's.
-    options: dict[str, Any] = {"client_options": {"allow_http": True, "timeout": timedelta(seconds=30)}}
+    options: dict[str, Any] = {"client_options": {"allow_http": True, "timeout": timedelta(seconds=_TIMEOUT_SECONDS)}}
+    if parts.scheme == "s3" and (region := _region_of(parts.netloc)):
+        options["region"] = region
     store = from_url(url.rstrip("/"), retry_config={"max_retries": 0}, **options)
     return lambda name, content: store.put(name, content, use_multipart=False)
+
+
+def _region_of(bucket: str) -> str | None:
+    """Asks S3, unless the user has named a region or an endpoint. obstore would just assume us-east-1."""
+    if any(
+        name.startswith(("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT")) and os.environ[name]
+        for name in os.environ
+    ):
+        return None
+    import httpx
+
+    headers = httpx.head(f"{_S3}/{bucket}", timeout=_TIMEOUT_SECONDS).headers
+    return dict(headers).get("x-amz-bucket-region")
 
 
 def _write(folder: Path, name: str, content: bytes) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as scratch, open(Path(scratch, name), "wb") as draft:
+        with contextlib.suppress(OSError):  # a mounted bucket has no modes
+            os.fchmod(draft.fileno(), 0o600)
         draft.write(content)
         draft.flush()
         os.fsync(draft.fileno())

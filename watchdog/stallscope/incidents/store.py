@@ -16,6 +16,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from stallscope.model.diagnosis import Incident, IncidentSummary
+from stallscope.model.finding import Confidence
 
 log = logging.getLogger("stallscope")
 
@@ -40,13 +41,19 @@ class IncidentStore:
         self.works = True
         self.in_use: set[str] = set()
         """The ids of the incidents that are open here. They are kept whatever the limits."""
-        stored = (self._load(name) for name in self._names())
-        self._index = {incident.id: _summary(incident) for incident in stored if incident}
+        self._notes: dict[str, dict[str, str | None]] = {}
+        self._unsaved_notes: set[tuple[str, str]] = set()
+        self._index: dict[str, IncidentSummary] = {}
+        self._proved: set[str] = set()
+        for incident in filter(None, map(self._load, self._names())):
+            self._add_to_index(incident)
+        with contextlib.suppress(OSError):  # earlier releases let every user read it
+            folder.chmod(folder.stat().st_mode & ~0o077)
 
     def summaries(self) -> list[IncidentSummary]:
         """Newest first."""
         with self._lock:
-            return sorted(self._index.values(), key=lambda each: each.opened, reverse=True)
+            return sorted(self._index.values(), key=lambda summary: summary.opened, reverse=True)
 
     def get(self, incident_id: str) -> Incident | None:
         return self._unsaved.get(incident_id) or self._load(incident_id)
@@ -59,22 +66,32 @@ class IncidentStore:
         return os.path.exists(self._folder / incident_id / _FILE)
 
     def note(self, incident_id: str, name: str) -> str | None:
-        """A small file beside the incident, which goes when that does."""
-        with contextlib.suppress(OSError, ValueError):
-            return (self._folder / incident_id / name).read_text()
-        return None
+        """A short text that is kept beside the incident, and goes when the incident does."""
+        notes = self._notes.setdefault(incident_id, {})
+        if name not in notes:
+            try:
+                notes.setdefault(name, (self._folder / incident_id / name).read_text())
+            except (OSError, ValueError):
+                notes.setdefault(name, None)
+        return notes[name]
 
     def set_note(self, incident_id: str, name: str, text: str) -> None:
-        with contextlib.suppress(OSError):
-            (self._folder / incident_id / name).write_text(text)
+        with self._lock:
+            self._notes.setdefault(incident_id, {})[name] = text
+            self._unsaved_notes.add((incident_id, name))
+        if self._writing.acquire(blocking=False):  # otherwise the disk may be slow, and a later flush writes it
+            try:
+                self._write_notes()
+            finally:
+                self._writing.release()
 
     def put(self, incident: Incident) -> None:
         with self._lock:
-            self._index[incident.id] = _summary(incident)
+            self._add_to_index(incident)
             self._unsaved[incident.id] = incident
-            closed = [each for each in self._unsaved.values() if each.closed]
+            closed = [unsaved for unsaved in self._unsaved.values() if unsaved.closed]
             if len(closed) > _MAX_UNSAVED and not self.works:
-                del self._unsaved[closed[0].id], self._index[closed[0].id]
+                self._forget(min(closed, key=self._worth).id)
 
     def flush(self) -> None:
         with self._writing:
@@ -85,6 +102,7 @@ class IncidentStore:
                     with self._lock:
                         if self._unsaved.get(incident.id) is incident:
                             del self._unsaved[incident.id]
+                self._write_notes()
                 if pending:
                     self._prune()
                     self.works = True
@@ -126,11 +144,10 @@ class IncidentStore:
         return incident if incident.id == incident_id else None
 
     def _write(self, incident: Incident) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         draft, final = Path(tempfile.mkdtemp(prefix=".draft-", dir=self._folder)), self._folder / incident.id
         try:
-            draft.chmod(0o755)
-            with open(draft / _FILE, "wb") as file:
+            with open(draft / _FILE, "wb", opener=_private) as file:
                 file.write(_INCIDENT.dump_json(incident, indent=1))
                 file.flush()
                 os.fsync(file.fileno())
@@ -141,21 +158,61 @@ class IncidentStore:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
+    def _write_notes(self) -> None:
+        """A note that cannot be written is tried again later. Losing one only means that something is sent twice."""
+        with self._lock:
+            unsaved = {key: self._notes[key[0]][key[1]] for key in self._unsaved_notes}
+        for (incident_id, name), text in unsaved.items():
+            with contextlib.suppress(OSError):
+                with open(draft := self._folder / incident_id / f".{name}", "w", opener=_private) as file:
+                    file.write(text or "")
+                draft.replace(draft.with_name(name))
+                with self._lock:
+                    if self._notes.get(incident_id, {}).get(name) == text:
+                        self._unsaved_notes.discard((incident_id, name))
+
+    def _add_to_index(self, incident: Incident) -> None:
+        self._index[incident.id] = _summary(incident)
+        if any(finding.confidence is Confidence.PROVED for finding in incident.diagnosis.findings):
+            self._proved.add(incident.id)
+
+    def _forget(self, incident_id: str) -> None:
+        for kept in (self._index, self._unsaved, self._notes):
+            kept.pop(incident_id, None)
+        self._proved.discard(incident_id)
+        self._unsaved_notes = {key for key in self._unsaved_notes if key[0] != incident_id}
+
+    def _worth(self, summary: IncidentSummary) -> tuple[bool, bool, float]:
+        """An outage is worth most, then a proof, then a suspicion that cleared. Among equals the newer is."""
+        return summary.stopped_serving is not None, summary.id in self._proved, summary.opened
+
     def _prune(self) -> None:
         max_incidents, max_bytes = self._limits
-        total = 0
-        by_worth = sorted(self.summaries(), key=lambda each: (each.id not in self.in_use, each.closed is not None))
-        for position, summary in enumerate(by_worth):
+        summaries, total = self.summaries(), 0
+        # Whatever it is worth, an incident that has only just closed is still linked to, and still being sent.
+        recent = {
+            summary.id
+            for summary in sorted(summaries, key=lambda s: s.closed or 0, reverse=True)[: max_incidents // 10]
+        }
+
+        def rank(summary: IncidentSummary) -> tuple[object, ...]:
+            return summary.id in self.in_use, summary.closed is None, summary.id in recent, self._worth(summary)
+
+        for position, summary in enumerate(sorted(summaries, key=rank, reverse=True)):
             with contextlib.suppress(OSError):
                 total += (self._folder / summary.id / _FILE).stat().st_size
             if position and (position >= max_incidents or total > max_bytes) and summary.id not in self.in_use:
                 shutil.rmtree(self._folder / summary.id, ignore_errors=True)
                 with self._lock:
-                    self._index.pop(summary.id, None)
+                    self._forget(summary.id)
         for draft in self._folder.glob(".draft-*"):  # left by a sidecar that was killed as it wrote
             with contextlib.suppress(OSError):
                 if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
                     shutil.rmtree(draft)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _summary(incident: Incident) -> IncidentSummary:

@@ -1,158 +1,231 @@
-"""Ends a deployment whose hang is proved or, if so asked, confirmed, so that its supervisor starts it again."""
+"""Kills a deployment whose hang is proved or, if so asked, confirmed, so that its supervisor starts it again."""
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import psutil
 
+from stallscope.incidents import outlet
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import log_event
+from stallscope.incidents.outlet import Outlet
 from stallscope.incidents.tracker import IncidentTracker
-from stallscope.model.diagnosis import Incident
+from stallscope.model.diagnosis import Event, Incident
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import Assessment
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.vllm import exposure
+from stallscope_probe.from_sidecar import EXIT_SIGNAL
 
 log = logging.getLogger("stallscope")
 
 MAX_PER_HOUR = 3
-_FRONT_END_SECONDS = 10.0
+PRIVILEGES = (
+    "The sidecar needs vLLM's PID namespace, and vLLM's UID or the capability KILL. Compose has them in privileges.yaml"
+)
 _PEERS_SECONDS = 8.0
 _COPY_SECONDS = 10.0
+_LAST_WORD_SECONDS = 3.0
+_FRONT_END_SECONDS = 10.0
+_EXIT_SECONDS = 60.0  # a process that frees a GPU's memory, or dumps core, is slow to go
+_LOOK_SECONDS = 0.05
+
+
+class Policy(NamedTuple):
+    """A deployment's STALLSCOPE_ON_HANG and STALLSCOPE_KILLS_PER_HOUR."""
+
+    on_hang: str
+    kills_per_hour: int = MAX_PER_HOUR
 
 
 class _Due(NamedTuple):
+    incident: str
     at: float
     keys: frozenset[str]
-    """Of the hung processes."""
-    is_proved: bool = True
+    """The keys of the hung processes."""
+    is_proved: bool
+
+
+class _Kill(NamedTuple):
+    deployment: str
+    incident: str
+    survivors: Future[list[str]]
 
 
 class Terminator:
+    """The loop's thread calls it. Each kill has a thread of its own, which only completes a future."""
+
     def __init__(
         self,
         folder: JournalFolder,
         tracker: IncidentTracker,
-        max_per_hour: int = MAX_PER_HOUR,
-        *,
-        ends_confirmed: bool = False,
-        archive: BundleArchive | None = None,
+        policy_of: Callable[[Deployment], Policy],
+        outlets: Sequence[Outlet] = (),
     ) -> None:
-        self._folder, self._tracker, self._max_per_hour = folder, tracker, max_per_hour
-        self._ends_confirmed, self._archive = ends_confirmed, archive
+        self._folder, self._tracker, self._policy_of, self._outlets = folder, tracker, policy_of, outlets
         self.results: Counter[tuple[str, str]] = Counter()
-        """By deployment, and `ended` or the reason for a refusal."""
+        """By deployment, and by `ended`, `failed` or the reason for a refusal."""
         self._warned_of: dict[str, str] = {}
-        self._copy_deadlines: dict[str, float] = {}
+        # The rest is by run, since one incident may cover several starts.
         self._due: dict[str, _Due] = {}
-        self._ended: set[str] = set()
+        self._copy_deadlines: dict[str, float] = {}
+        self._killed: set[str] = set()
+        self._under_way: dict[str, _Kill] = {}
         self._refused: set[tuple[str, str]] = set()
 
     @property
     def saw_a_hang(self) -> bool:
         return bool(self._due)
 
-    def consider(self, assessment: Assessment, *, has_evidence: bool, neighbours: Sequence[Deployment] = ()) -> None:
-        deployment = assessment.context.now
+    def warn_of_obstacles(self, deployment: Deployment) -> None:
+        """Says what would keep a kill from helping. It does so once for each start, as soon as its config is known."""
+        is_new = deployment.run != self._warned_of.get(deployment.name) and deployment.identity.config
+        if is_new and deployment.is_alive and self._policy_of(deployment).on_hang != "report":
+            self._warned_of[deployment.name] = deployment.run
+            if obstacle := _obstacle(self._files(deployment.local)):
+                log.error("STALLSCOPE_ON_HANG cannot end %s, since %s. %s.", deployment.name, obstacle, PRIVILEGES)
+            for warning in exposure.restart_warnings(exposure.of_deployment(deployment)):
+                log.warning("%s: %s", deployment.name, warning)
+
+    def consider(self, assessment: Assessment, *, has_evidence: bool, neighbours: Sequence[Deployment]) -> None:
+        deployment, policy = assessment.context.now, self._policy_of(assessment.context.now)
         incident = self._tracker.open_incident(deployment.run)
-        if incident is None or incident.id in self._ended:
+        if policy.on_hang == "report" or incident is None or deployment.run in self._killed:
             return
-        due = self._due_for(incident.id, assessment)
+        due = self._due_for(incident.id, assessment, policy)
         if due is None or deployment.taken < due.at or not has_evidence:
             return
         hung = [process for process in deployment.local if process.identity.key in due.keys]
         if not any(process.alive for process in hung):
             return
-        if not self._tracker.store.works:
-            self._refuse(incident, "refused_unstored", "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
-        elif not incident.terminated and self._recent(incident.deployment) >= self._max_per_hour:
-            ended = f"it was ended {self._max_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
-            self._refuse(incident, "refused_limit", f"{ended}. A restart is no cure")
-        elif self._tracker.store.is_saved(incident.id) and not self._awaits_copy(incident.id, deployment.taken):
-            if not incident.terminated:  # otherwise an earlier sidecar was itself ended before it could act
+        # An earlier sidecar may have decided on this kill, and been ended itself before it could act.
+        is_decided = any(event.event == "terminating" for event in _of_this_start(incident))
+        if obstacle := _obstacle(self._files(hung)):
+            self._refuse(deployment, "refused_unprivileged", f"{obstacle}. {PRIVILEGES}")
+        elif not self._tracker.store.works:
+            self._refuse(deployment, "refused_unstored", "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
+        elif not is_decided and self._recent_kills(deployment.name) >= policy.kills_per_hour:
+            ended = f"it was ended {policy.kills_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
+            self._refuse(deployment, "refused_limit", f"{ended}. Restarting does not seem to help")
+        elif self._tracker.store.is_saved(incident.id) and not self._awaits_copy(incident.id, deployment):
+            if not is_decided:
                 reason = "the hang is proved" if due.is_proved else "it is hung, and its canary went unanswered"
                 self._tracker.mark_terminated(deployment.run, reason)
-            self._ended.add(incident.id)
-            self.results[deployment.name, "ended"] += 1
-            arguments = (incident.id, deployment, hung, neighbours, self._folder.journals())
+            self._killed.add(deployment.run)
+            kill = self._under_way[deployment.run] = _Kill(deployment.name, incident.id, Future())
+            arguments = (kill, deployment, hung, neighbours, self._folder.journals())
             threading.Thread(target=self._end, args=arguments, name="terminate", daemon=True).start()
 
-    def warn_of_restart(self, deployment: Deployment) -> None:
-        """Once for each start, as soon as its config is known."""
-        if deployment.run == self._warned_of.get(deployment.name) or not deployment.identity.config:
-            return
-        self._warned_of[deployment.name] = deployment.run
-        for warning in exposure.restart_warnings(exposure.of_deployment(deployment)):
-            log.warning("%s: %s", deployment.name, warning)
+    def follow_up(self) -> None:
+        """Counts the kills that have finished, and forgets suspicions that have cleared."""
+        for run in [run for run, kill in self._under_way.items() if kill.survivors.done()]:
+            kill = self._under_way.pop(run)
+            self.results[kill.deployment, "failed" if kill.survivors.result() else "ended"] += 1
+            if survivors := ", ".join(kill.survivors.result()):
+                problem = f"{survivors} outlived the kill by {_EXIT_SECONDS:.0f} s. Restart the container or the node"
+                log.error("Could not end %s: %s.", kill.deployment, problem)
+                self._tracker.add_event(run, "termination_failed", problem)
+        for run, due in list(self._due.items()):
+            if not (due.is_proved or run in self._killed or due.incident in self._tracker.store.in_use):
+                del self._due[run]
 
-    def forget_closed(self, open_incidents: Collection[str]) -> None:
-        """A suspicion that has cleared is due no more, and was no hang for the exit status."""
-        for incident in [key for key, due in self._due.items() if not due.is_proved and key not in open_incidents]:
-            if incident not in self._ended:
-                del self._due[incident]
-
-    def _due_for(self, incident: str, assessment: Assessment) -> _Due | None:
+    def _due_for(self, incident: str, assessment: Assessment, policy: Policy) -> _Due | None:
         """A proof stays due until the ranks serve again, since another node may end its ranks and leave ours hung."""
-        deployment, earlier = assessment.context.now, self._due.get(incident)
-        has_proof = assessment.is_proved
-        hung = assessment.held if has_proof else assessment.confirmed if self._ends_confirmed else ()
-        if earlier and (earlier.is_proved != has_proof or not (has_proof or hung)):
-            del self._due[incident]
+        deployment, is_proved = assessment.context.now, assessment.is_proved
+        confirmed = assessment.confirmed if policy.on_hang == "terminate-confirmed" else ()
+        hung, earlier = assessment.held if is_proved else confirmed, self._due.get(deployment.run)
+        if earlier and ((earlier.incident, earlier.is_proved) != (incident, is_proved) or not (is_proved or hung)):
+            del self._due[deployment.run]
+            self._copy_deadlines.pop(deployment.run, None)
         if hung:
             # The other nodes' sidecars want our ranks' stacks too.
             delay = _PEERS_SECONDS if any(process.origin for process in deployment.processes) else 0
             keys = frozenset(process.identity.key for process in hung)
-            self._due.setdefault(incident, _Due(deployment.taken + delay, keys, has_proof))
-        return self._due.get(incident)
+            self._due.setdefault(deployment.run, _Due(incident, deployment.taken + delay, keys, is_proved))
+        return self._due.get(deployment.run)
 
-    def _awaits_copy(self, incident: str, now: float) -> bool:
-        """The kill may take the state folder with it."""
-        if self._archive is None or self._archive.is_copied(incident):
+    def _awaits_copy(self, incident: str, deployment: Deployment) -> bool:
+        """The kill may take the state folder with it, so the bundle gets fresh tries, whatever failed before."""
+        archive = next((archive for archive in self._outlets if isinstance(archive, BundleArchive)), None)
+        if archive is None or not archive.lacks(incident):
             return False
-        return now < self._copy_deadlines.setdefault(incident, now + _COPY_SECONDS)
+        if deployment.run not in self._copy_deadlines:
+            archive.retry_now()
+        return deployment.taken < self._copy_deadlines.setdefault(deployment.run, deployment.taken + _COPY_SECONDS)
 
-    def _recent(self, name: str) -> int:
-        """From the stored incidents, since the sidecar may restart with vLLM."""
-        times = (each.terminated for each in self._tracker.store.summaries() if each.deployment == name)
-        return sum(1 for at in times if at and abs(time.time() - at) < 3600)
+    def _recent_kills(self, name: str) -> int:
+        """Counts them in the stored incidents, since the sidecar may restart with vLLM."""
+        events = (event for kept in self._tracker.store.summaries() if kept.deployment == name for event in kept.events)
+        return sum(event.event == "terminating" and abs(time.time() - event.time) < 3600 for event in events)
 
-    def _refuse(self, incident: Incident, result: str, reason: str) -> None:
-        """Logs each reason once. `consider` goes on trying, and acts once the reason is gone."""
-        if (incident.id, result) not in self._refused:
-            self._refused.add((incident.id, result))
-            self.results[incident.deployment, result] += 1
-            log.error("Not ending the hung deployment of incident %s: %s.", incident.id, reason)
+    def _refuse(self, deployment: Deployment, result: str, reason: str) -> None:
+        """Reports each reason once. `consider` goes on trying, and acts once the reason is gone."""
+        if (deployment.run, result) not in self._refused:
+            self._refused.add((deployment.run, result))
+            self.results[deployment.name, result] += 1
+            log.error("Not ending the hung deployment %s, since %s.", deployment.name, reason)
+            self._tracker.add_event(deployment.run, "termination_refused", reason)
+
+    def _files(self, processes: Iterable[Process]) -> list[JournalFile]:
+        return [file for process in processes if (file := self._folder.journal(process))]
 
     def _end(
         self,
-        incident: str,
+        kill: _Kill,
         deployment: Deployment,
         hung: list[Process],
         neighbours: Sequence[Deployment],
-        journals: Mapping[str, JournalFile],
+        journals: dict[str, JournalFile],
     ) -> None:
         """A hung rank ignores SIGTERM. The front end is given time to see its engine die, and to end its helpers."""
+
+        def living(processes: Iterable[Process]) -> dict[str, JournalFile]:
+            files = ((process.name, journals.get(process.identity.key)) for process in processes)
+            return {name: file for name, file in files if file and file.holder() is not None}
+
         self._tracker.store.flush()
-        log_event(logging.ERROR, "terminating", incident=incident, deployment=deployment.name)
+        log_event(logging.ERROR, "terminating", incident=kill.incident, deployment=deployment.name)
         core = [process for process in hung if process.is_worker or process.is_engine]
         front_ends = _front_ends_of(core, deployment, neighbours)
         stuck = [process for process in front_ends if process in hung]  # one that is the culprit would never see it
-        _kill(_files([*core, *stuck], journals))
-        time.sleep(_FRONT_END_SECONDS)
-        _kill(_files(front_ends, journals))
+        for victims, seconds in (([*core, *stuck], _FRONT_END_SECONDS), (front_ends, _EXIT_SECONDS)):
+            if living(victims):
+                outlet.flush(self._outlets, _LAST_WORD_SECONDS)  # the container may end, and this sidecar with it
+                _kill(living(victims).values())
+            for _ in range(round(seconds / _LOOK_SECONDS)):
+                if not living([*core, *front_ends]):
+                    break
+                time.sleep(_LOOK_SECONDS)
+        kill.survivors.set_result(list(living([*core, *front_ends])))
 
 
-def _files(processes: Iterable[Process], journals: Mapping[str, JournalFile]) -> list[JournalFile]:
-    return [file for process in processes if (file := journals.get(process.identity.key))]
+def _of_this_start(incident: Incident) -> Iterator[Event]:
+    return itertools.takewhile(lambda event: event.event != "restarted", reversed(incident.events))
+
+
+def _obstacle(files: Iterable[JournalFile]) -> str | None:
+    """Why this sidecar cannot signal the processes that hold these journals, or None if it can."""
+    for pid in (file.holder() for file in files):
+        if pid == 0:
+            return "its processes are in another PID namespace"
+        try:
+            if pid:
+                os.kill(pid, 0)
+        except PermissionError:
+            return "the sidecar may not signal its processes"
+        except ProcessLookupError:
+            continue
+    return None
 
 
 def _front_ends_of(hung: Sequence[Process], deployment: Deployment, neighbours: Sequence[Deployment]) -> list[Process]:
@@ -162,7 +235,7 @@ def _front_ends_of(hung: Sequence[Process], deployment: Deployment, neighbours: 
     it started.
     """
     above_hung = _ancestors(hung)
-    above_others = _ancestors([p for each in neighbours if each.run != deployment.run for p in each.core])
+    above_others = _ancestors([p for other in neighbours if other.run != deployment.run for p in other.core])
     fronts = [p for p in deployment.local if p.pid and not (p.is_worker or p.is_engine or p.pid in above_others)]
     parents = {process.pid for process in fronts if process.pid in above_hung}
     return [process for process in fronts if process.pid in parents or not parents.isdisjoint(_ancestors([process]))]
@@ -178,29 +251,23 @@ def _ancestors(processes: Iterable[Process]) -> set[int]:
 
 def _kill(files: Collection[JournalFile]) -> None:
     """All are marked before any is killed, since the first death may take the others with it."""
-    for file in files:
-        with contextlib.suppress(OSError):
-            if pid := file.holder():
-                os.kill(pid, 0)
-                file.mark_kill()
-    failures = set()
-    for file in files:
-        try:
+    reachable = [file for file in files if not _obstacle([file])]
+    for file in reachable:
+        file.mark_kill()
+    for file in sorted(reachable, key=lambda file: file.holder() == 1):  # PID 1 takes this sidecar with it
+        with contextlib.suppress(OSError):  # whoever survives is reported
             _kill_holder(file)
-        except OSError as error:
-            failures.add(error.strerror)
-    for failure in failures:
-        advice = "The sidecar needs vLLM's PID namespace, and its UID or the capability KILL"
-        log.error("Cannot end vLLM (%s). %s.", failure, advice)
 
 
 def _kill_holder(file: JournalFile) -> None:
     """The lock is asked again once the process is pinned, so that a PID that was reused is never hit."""
-    if (pid := file.holder()) is None:
+    if not (pid := file.holder()):
         return
-    if not pid:
-        raise PermissionError(0, "its processes are hidden")
-    with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
+    if pid == 1:  # the kernel would drop a SIGKILL, so the probe has set up a signal that ends it
+        os.kill(pid, EXIT_SIGNAL)
+        os.kill(pid, signal.SIGCONT)
+        return
+    with contextlib.ExitStack() as stack:
         try:
             pinned = os.pidfd_open(pid)
             stack.callback(os.close, pinned)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from stallscope_probe import from_sidecar
 from stallscope_probe.hooks.vllm import scheduler_output
 from stallscope_probe.journal import folder, layout
 from stallscope_probe.recording import call_sites
@@ -82,6 +83,7 @@ def watch_process(recorder: Recorder) -> None:
     """Never adds a Python handler where there was none: a process stuck in native code would then ignore SIGTERM."""
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
+    from_sidecar.let_pid_1_be_ended()
     if threading.current_thread() is not threading.main_thread():
         return
     for number in (signal.SIGTERM, signal.SIGINT):
