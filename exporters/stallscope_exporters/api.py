@@ -1,12 +1,10 @@
 """The HTTP routes."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -15,6 +13,7 @@ from stallscope import __version__
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.finding import Status
 from stallscope_exporters import incident_routes, page, prometheus
+from stallscope_exporters.access import Access
 from stallscope_exporters.backend import Backend
 from stallscope_exporters.responses import Format, render
 
@@ -30,32 +29,23 @@ class _NotFound(Exception):
         self.response = JSONResponse({"ready": False, "status": Status.UNKNOWN, **details}, 404)
 
 
-def create_app(backend: Backend, token: str | None = None) -> FastAPI:
-    def admits(authorization: str) -> bool:
-        scheme, _, given = authorization.partition(" ")
-        return not token or (scheme.lower() == "bearer" and secrets.compare_digest(given.encode(), token.encode()))
-
-    async def authorize(authorization: Annotated[str, Header()] = "") -> None:
-        if not admits(authorization):
-            detail = "Send the sidecar's STALLSCOPE_TOKEN as `Authorization: Bearer TOKEN`."
-            raise HTTPException(401, detail, headers={"WWW-Authenticate": "Bearer"})
-
+def create_app(backend: Backend, access: Access) -> FastAPI:
     # The generated pages would load scripts from elsewhere.
     app = FastAPI(title="stallscope", version=__version__, openapi_url=None)
     app.include_router(_open_routes(backend))
-    app.include_router(_guarded_routes(backend), dependencies=[Depends(authorize)])
-    app.include_router(_peer_routes(backend), dependencies=[Depends(authorize)])
+    app.include_router(_guarded_routes(backend), dependencies=[Depends(access.require)])
+    app.include_router(_peer_routes(backend), dependencies=[Depends(access.require)])
 
     @app.exception_handler(_NotFound)
     async def not_found(_: Request, error: _NotFound) -> Response:
         return error.response
 
     @app.get("/")
-    async def web_page(authorization: Annotated[str, Header()] = "") -> Response:
-        """A link cannot carry a token, so the refusal is the page too. It holds no data, and asks for the token."""
-        refusal = {} if admits(authorization) else {"WWW-Authenticate": "Bearer"}
-        headers = {"Content-Security-Policy": page.policy(), **refusal}
-        return Response(page.html(), 401 if refusal else 200, headers, "text/html")
+    async def web_page(request: Request) -> Response:
+        """A refusal carries the page too, since the page holds no data and asks for the token."""
+        refusal = access.refusal(request)
+        headers = {"Content-Security-Policy": page.policy(), **((refusal and refusal.headers) or {})}
+        return Response(page.html(), refusal.status_code if refusal else 200, headers, "text/html")
 
     return app
 

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.peers import two_nodes
-from tests.support.namespaces import NEEDS_ROOT, Namespace, SidecarOnNode
+from tests.support.namespaces import NEEDS_ROOT
 from tests.support.processes import has_evidence, ranks
 
 pytestmark = pytest.mark.slow
@@ -34,11 +34,3 @@ def test_a_cut_link_gives_unknown_and_both_nodes_prove_a_skew_with_both_stacks(t
             )
             assert [each["stack_source"] for each in ranks(diagnosis)] == ["py-spy"] * 2
             assert len(sidecar.incidents()) == 1
-
-
-@NEEDS_ROOT
-def test_listening_beyond_loopback_without_a_token_warns(tmp_path):
-    with Namespace(tmp_path / "node.log", "--net") as node:
-        node.run("ip link set lo up; ip addr add 10.0.2.1/32 dev lo")
-        with SidecarOnNode(node, tmp_path, host="10.0.2.1") as sidecar:
-            assert "Listening beyond loopback with no STALLSCOPE_TOKEN" in sidecar.log

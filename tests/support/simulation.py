@@ -43,6 +43,7 @@ class Process:
         self.job = job
         self.recorder = Recorder(Journal(str(job.folder)))
         self.journal, self.words = self.recorder.journal, self.recorder.words
+        os.fchmod(self.journal._fd, 0o644)  # tests damage journals, and hand their locks to other processes
         self.groups, self.channels, self.peers = {}, {}, {}
         self.alive, self.vitals, self.tokens = True, None, 1
         started = {"started": time.monotonic_ns(), "wall_offset": time.time_ns() - time.monotonic_ns()}

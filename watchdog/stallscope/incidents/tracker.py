@@ -8,7 +8,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from stallscope.incidents import record
@@ -33,17 +33,9 @@ class _Open:
 
 
 class IncidentTracker:
-    def __init__(
-        self,
-        store: IncidentStore,
-        journals: str | None = None,
-        on_event: Callable[[Incident, Event], None] | None = None,
-    ) -> None:
-        """`journals` is the folder that is watched. Open incidents of other folders are left to their sidecars.
-
-        `on_event` must not block.
-        """
-        self.store, self._journals, self._on_event = store, journals, on_event
+    def __init__(self, store: IncidentStore, journals: str | None = None) -> None:
+        """`journals` is the folder that is watched. Open incidents of other folders are left to their sidecars."""
+        self.store, self._journals = store, journals
         self.opened: Counter[tuple[str, Verdict]] = Counter()
         self.hangs: Counter[str] = Counter()
         self._open: dict[str, _Open] = {}
@@ -140,6 +132,10 @@ class IncidentTracker:
         incident = record.with_event(case.incident, "terminating", detail=reason)
         self._put(case, replace(incident, terminated=incident.events[-1].time))
 
+    def add_event(self, run: str, event: str, detail: str) -> None:
+        if case := self._open.get(run):
+            self._put(case, record.with_event(case.incident, event, detail=detail))
+
     def close(self, run: str, reason: str) -> None:
         """Closes the run's incidents, except one whose deployment has yet to serve again."""
         self._proofs.pop(run, None)
@@ -203,7 +199,6 @@ class IncidentTracker:
         _announce(
             logging.ERROR if head.is_proof else logging.WARNING, "incident_opened", incident, status=diagnosis.status
         )
-        self._tell(incident, incident.events)
         return case
 
     def _close(self, case: _Open, reason: str) -> None:
@@ -213,14 +208,8 @@ class IncidentTracker:
         _announce(logging.INFO, "incident_closed", incident, reason=reason)
 
     def _put(self, case: _Open, incident: Incident) -> None:
-        known, case.incident = len(case.incident.events), incident
+        case.incident = incident
         self.store.put(incident)
-        self._tell(incident, incident.events[known:])
-
-    def _tell(self, incident: Incident, events: Sequence[Event]) -> None:
-        if self._on_event:
-            for event in events:
-                self._on_event(incident, event)
 
 
 def _remembered(diagnosis: Diagnosis) -> list[Remembered]:

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from stallscope.evidence import canary
 from stallscope.model.canary import Canary
+from stallscope.model.snapshot import Deployment
 from stallscope.rules import Assessment
 
 _LEAST_SECONDS = 1.0
@@ -72,3 +73,21 @@ class Canaries:
 
         threading.Thread(target=run, name="canary", daemon=True).start()
         return outcome
+
+
+class CanariesByAddress:
+    """Keeps one `Canaries` for each address, since the deployments of an autostarted sidecar have their own."""
+
+    def __init__(self, address_of: Callable[[Deployment], tuple[str, str | None, float] | None]) -> None:
+        """`address_of` gives the arguments of `Canaries`, or None for a deployment that wants no canary."""
+        self._address_of = address_of
+        self._senders: dict[tuple[str, str | None, float], Canaries] = {}
+
+    def latest(self, run: str) -> Canary | None:
+        return next(filter(None, (sender.latest(run) for sender in self._senders.values())), None)
+
+    def follow(self, assessments: Sequence[Assessment]) -> None:
+        addresses = [self._address_of(assessment.context.now) for assessment in assessments]
+        self._senders = {address: self._senders.get(address) or Canaries(*address) for address in addresses if address}
+        for address, sender in self._senders.items():
+            sender.follow([own for own, its in zip(assessments, addresses, strict=True) if its == address])

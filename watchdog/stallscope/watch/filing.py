@@ -51,7 +51,7 @@ class IncidentFiler:
     def file(self, context: RuleContext, snapshot: Snapshot) -> Assessment:
         deployment, run = context.now, context.now.run
         if self._terminator:
-            self._terminator.warn_of_restart(deployment)
+            self._terminator.warn_of_obstacles(deployment)
         self._record_unseen_stall(context, snapshot)
         self._watched_since.setdefault(run, deployment.taken)
         collector, before = self._collectors.get(run), self._tracker.open_incident(run)
@@ -108,7 +108,7 @@ class IncidentFiler:
     def forget(self, assessments: Sequence[Assessment]) -> None:
         runs = {assessment.context.now.run for assessment in assessments}
         if self._terminator:
-            self._terminator.forget_closed(self._tracker.store.in_use)
+            self._terminator.follow_up()
         self._collectors = {run: collector for run, collector in self._collectors.items() if run in runs}
         self._recorded = {run: gist for run, gist in self._recorded.items() if run in runs}
         self._watched_since = {run: since for run, since in self._watched_since.items() if run in runs}

@@ -13,7 +13,7 @@ from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.rules import Assessment, RuleContext
 from stallscope.sources.reading import Reading
-from stallscope.watch.canaries import Canaries
+from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.filing import IncidentFiler
 from stallscope.watch.recovery import Terminator
@@ -50,7 +50,7 @@ class Loop:
         terminator: Terminator | None,
         *,
         attaches: bool = False,
-        canaries: Canaries | None = None,
+        canaries: CanariesByAddress | None = None,
     ) -> None:
         self.view, self.inbox = View(), Inbox()
         self._reader, self._tracker, self._terminator, self._canaries = reader, tracker, terminator, canaries

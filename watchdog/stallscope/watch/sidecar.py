@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from stallscope import reports
 from stallscope.evidence.gather import gather
-from stallscope.incidents.archive import BundleArchive
+from stallscope.incidents import outlet
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis, Tally
@@ -21,12 +21,11 @@ from stallscope.probeless.sampling import ATTACH_PAUSE_SECONDS, Attacher
 from stallscope.rules import Assessment
 from stallscope.sources.reading import Reading
 from stallscope.watch import gpus, local_socket
-from stallscope.watch.canaries import Canaries
+from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.loop import Loop, View
-from stallscope.watch.recovery import MAX_PER_HOUR, Terminator
+from stallscope.watch.recovery import Terminator
 from stallscope.watch.snapshot_reader import SnapshotReader
-from stallscope.watch.webhook import Webhook
 
 POLL_SECONDS = 0.2
 _VITALS_SECONDS = 0.5
@@ -45,21 +44,12 @@ class Sidecar:
         reader: SnapshotReader,
         tracker: IncidentTracker,
         *,
-        terminates: bool = False,
+        terminator: Terminator | None = None,
         attacher: Attacher | None = None,
-        kills_per_hour: int = MAX_PER_HOUR,
-        ends_confirmed: bool = False,
-        canaries: Canaries | None = None,
-        webhook: Webhook | None = None,
-        archive: BundleArchive | None = None,
+        canaries: CanariesByAddress | None = None,
+        outlets: Sequence[outlet.Outlet] = (),
     ) -> None:
-        self.incidents = tracker.store
-        self.terminator = (
-            Terminator(reader.folder, tracker, kills_per_hour, ends_confirmed=ends_confirmed, archive=archive)
-            if terminates
-            else None
-        )
-        self._webhook, self._archive = webhook, archive
+        self.incidents, self.terminator, self._outlets = tracker.store, terminator, outlets
         self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries)
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
@@ -86,8 +76,8 @@ class Sidecar:
             self._repeat("attach", self._attach, ATTACH_PAUSE_SECONDS)
         self._repeat("gpus", lambda: self._gpus.sample(_gpu_uuids(self._loop.view).values()), gpus.SAMPLE_SECONDS)
         self._repeat("store", self.incidents.flush, _FLUSH_SECONDS)
-        if self._archive:
-            self._repeat("archive", self._archive.copy, _FLUSH_SECONDS)
+        for sender in self._outlets:
+            self._repeat(sender.name, sender.deliver, _FLUSH_SECONDS)
 
     @property
     def sees_a_living_process(self) -> bool:
@@ -111,10 +101,7 @@ class Sidecar:
             self._loop.turn()
         self.incidents.flush()
         self._reader.mesh.discovery.close()
-        deadline = time.monotonic() + _LAST_WORD_SECONDS
-        for outlet in (self._archive, self._webhook):  # each works on a thread of its own meanwhile
-            if outlet:
-                outlet.flush(max(0.0, deadline - time.monotonic()))
+        outlet.flush(self._outlets, _LAST_WORD_SECONDS)
 
     def remove_stopped(self) -> None:
         """After `stop`, for a sidecar that ends with its vLLM. A run with an open incident keeps its journals."""
@@ -165,7 +152,8 @@ class Sidecar:
         if self._reader.mesh.discovery.is_configured:
             up["peers"] = not self._reader.mesh.problems
         by_process = {key: latest[uuid] for key, uuid in _gpu_uuids(view).items() if uuid in latest}
-        up |= {name: each.works for name, each in (("webhook", self._webhook), ("bundles", self._archive)) if each}
+        for sender in self._outlets:
+            up |= sender.sources_up(deployment.name for deployment in view.reading.snapshot.deployments)
         up |= {**view.sources_up, **self._gpus.sources_up}
         now, stored = time.time(), self.incidents.summaries()
         outages = tuple(i for i in stored if any(at > now - _OUTAGE_SECONDS for at in i.failed_starts.values()))

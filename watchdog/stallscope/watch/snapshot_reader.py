@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from stallscope.evidence.gather import Notes
@@ -27,12 +27,20 @@ _ALARM_SECONDS = 0.4
 class SnapshotReader:
     """One thread reads. Others use a `Reading` that it has made, and the methods that take one."""
 
-    def __init__(self, folder: JournalFolder, limits: Limits, discovery: PeerDiscovery | None = None) -> None:
+    def __init__(
+        self,
+        folder: JournalFolder,
+        limits: Limits,
+        discovery: PeerDiscovery | None = None,
+        limits_of: Callable[[Deployment], Limits] | None = None,
+    ) -> None:
+        """`limits_of` is for deployments that have limits of their own."""
         self.folder = folder
         self.mesh = Mesh(discovery or PeerDiscovery((), None))
         self.latest = Reading()
         self.limits = limits
         self._listeners = Listeners(is_parent=folder.supervisor is not None)
+        self._limits_of = limits_of or (lambda deployment: self.limits)
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._vitals: Mapping[str, Vitals] = {}
         # These four belong to whichever thread samples the vitals.
@@ -63,7 +71,7 @@ class SnapshotReader:
         self.latest = Reading(self._listeners.added_to(snapshot), local, rings, self.folder.journals(), self.alarmed)
         self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
         return [
-            RuleContext(each, before.get(each.run), self.limits, tuple(self._arrivals[each.run]))
+            RuleContext(each, before.get(each.run), self._limits_of(each), tuple(self._arrivals[each.run]))
             for each in self.snapshot.deployments
         ]
 
@@ -81,7 +89,7 @@ class SnapshotReader:
 
     def replaced(self) -> list[RuleContext]:
         """The deployments that the last reading found started again."""
-        return [RuleContext(each, limits=self.limits) for each in self.snapshot.replaced]
+        return [RuleContext(each, limits=self._limits_of(each)) for each in self.snapshot.replaced]
 
     def sample_vitals(self) -> None:
         self.adopt_vitals(self.vitals_of(self.latest))
@@ -131,7 +139,7 @@ class SnapshotReader:
     def _add_arrivals(self, deployment: Deployment) -> deque[Arrival]:
         arrivals = self._arrivals.get(deployment.run, deque())
         arrivals.extend(straggler.arrivals(deployment))
-        while arrivals and deployment.taken - arrivals[0].taken > 2 * self.limits.stall_seconds:
+        while arrivals and deployment.taken - arrivals[0].taken > 2 * self._limits_of(deployment).stall_seconds:
             arrivals.popleft()
         return arrivals
 

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from stallscope_probe import autostart
+from stallscope_probe import autostart, from_sidecar, setting
 from stallscope_probe.hooks.vllm import outcomes, scheduler_output, stalled_requests
 from stallscope_probe.recording import all_stacks, call_sites, gauges, ledger
 from stallscope_probe.recording.computing import ComputingCheck
@@ -19,21 +19,17 @@ _FROZEN_NS = 3_000_000_000
 
 
 def start(recorder: Recorder) -> None:
-    if autostart.is_on():  # apart, since a start that blocks must not stop the heartbeat
-        threading.Thread(target=_keep_a_sidecar, args=(recorder,), name="stallscope-autostart", daemon=True).start()
     threading.Thread(target=_HelperThread(recorder).run, name="stallscope", daemon=True).start()
-
-
-def _keep_a_sidecar(recorder: Recorder) -> None:
-    keeper = autostart.Keeper()
-    while not recorder.is_closed:
-        keeper.look()
-        time.sleep(1)
+    if setting("AUTOSTART") == "on":  # apart, since a start that blocks must not stop the heartbeat
+        threading.Thread(
+            target=autostart.keep_a_sidecar, args=(recorder,), name="stallscope-autostart", daemon=True
+        ).start()
 
 
 class _HelperThread:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._messages = from_sidecar.Messages(recorder.journal)
         self._dumped_at = 0
         self._stack_at = 0
         self._requests_since = self._counted_at = 0
@@ -58,6 +54,7 @@ class _HelperThread:
             if NOTES.recorder:
                 with NOTES.guard():
                     self._take_notes(now, held_thread)
+            self._messages.look()
             time.sleep(_TICK_SECONDS)
 
     def _take_notes(self, now: int, held_thread: int | None) -> None:
