@@ -57,6 +57,27 @@ def test_the_journals_words_are_indexed_in_one_place_on_each_side():
     assert {file for file in found if not file.startswith(own)} == {"stallscope/sources/journal.py"}
 
 
+def test_a_findings_effect_decides_and_not_its_verdict():
+    found = homes(lambda text: re.search(r"\bVerdict\.[A-Z]", text))
+
+    deciding = (
+        "stallscope/rules/status.py",
+        "stallscope/rules/__init__.py",
+        "stallscope/watch/",
+        "stallscope/incidents/",
+    )
+    assert "stallscope/rules/verdicts/deadlock.py" in found
+    assert [file for file in found if file.startswith(deciding)] == []
+
+
+def test_the_rules_ask_one_file_what_a_process_does_and_never_where_their_input_came_from():
+    def in_rules(pattern):
+        return {file for file in homes(lambda text: re.search(pattern, text)) if file.startswith("stallscope/rules/")}
+
+    assert in_rules(r"\.(busy|runs_step)\b") == {"stallscope/rules/activity.py"}
+    assert in_rules(r"\.(period|observed)\b") == set()
+
+
 @pytest.mark.parametrize("codes", [Unseen, Unrecorded, PatchReason])
 def test_every_code_is_in_the_reference(codes):
     reference = (ROOT / "docs" / "reference.md").read_text()

@@ -195,9 +195,9 @@ class Finding:
     divergence: Divergence | None = None
     known_bug_details: KnownBug | None = None
     outlived: bool = False
-    """Of a proof: the ranks have all finished steps since, so it does not explain a later wait."""
+    """True for a proof if the ranks have all finished steps since, so that it does not explain a later wait."""
     requests: tuple[StalledRequest, ...] = ()
-    """Of `request_stalled`: those that have stood still the longest."""
+    """The requests that have stood still the longest, for a finding about requests."""
 
     @property
     def is_proof(self) -> bool:

@@ -58,17 +58,17 @@ class Operation(NamedTuple):
     size: int
     """What ranks must agree on: `elements` and `split` in one number, or 0 for the kinds whose sizes may differ."""
     digest: int | None
-    """Of the forms and sizes of the group's operations up to this one. Only the probe gives it, and the next."""
+    """A running hash of every operation's form and size so far. None without the probe."""
     openings: int | None
-    """Of the numbers of the operations that were the group's first in a step."""
+    """A running hash of where steps began. Ranks that differ here are out of step. None without the probe."""
     opens_step: bool
     entered: Moment
     step: int
     draft_pass: int = 0
     round: int = 0
-    """On an engine: the rounds that it had finished."""
+    """The rounds that the engine had finished, if an engine issued it."""
     sent: int = 0
-    """On an engine: the RPCs that it had sent."""
+    """The RPCs that the engine had sent, if an engine issued it."""
     replayed: bool = False
 
     @property
@@ -77,7 +77,7 @@ class Operation(NamedTuple):
 
     @property
     def split(self) -> int:
-        """Of an uneven collective: a checksum of the ranks' shares."""
+        """A checksum of the ranks' shares, for a collective in which they are uneven."""
         return self.size >> SPLIT_SHIFT if self.digest is not None else 0
 
 
@@ -106,11 +106,11 @@ class Membership(NamedTuple):
     position: int
     issued: int
     operations: tuple[Operation, ...] = ()
-    """Ascending, with gaps: a source reads more only where ranks differ or wait."""
+    """The operations in ascending order. There are gaps, since a source reads more only where ranks differ or wait."""
     background: int = 0
     required: bool = True
     is_counted: bool = True
-    """Otherwise `issued` is not known, and `operations` holds at most the one that the process was seen in."""
+    """If this is false, `issued` is not known, and `operations` holds at most the one that the process was seen in."""
 
     def at(self, number: int) -> Operation | None:
         return next((operation for operation in reversed(self.operations) if operation.number == number), None)
@@ -161,11 +161,11 @@ class Mark:
     site: tuple[Frame, ...] = ()
     in_wait: bool = False
     marks_signals: bool = False
-    """Of a teardown: a stop signal would have left a mark, since the probe's handler was still in place."""
+    """True for a teardown at which the probe's handler was still in place, so that a signal would have left a mark."""
     dead: frozenset[str] | None = None
     """The keys of those that had died by then. It outweighs `alive`, which also lacks any whose journal was deleted."""
     by_sidecar: bool = False
-    """Of a signal: it is the SIGKILL with which a sidecar ended a hang."""
+    """True for the SIGKILL with which a sidecar ended a hang."""
 
 
 @dataclass(frozen=True)
@@ -199,9 +199,9 @@ class Occupation:
 
     COMPILING: Final = "compiling"
     IN_COMPILER: Final = "in-compiler"
-    """But with no sign of work, as when it waits for a compiler's lock."""
+    """The stack is inside a compiler and the process is idle, as on a stale lock."""
     MEETING: Final = "meeting"
-    """In a rendezvous, a store or a weight transfer."""
+    """The stack is in a rendezvous, a store or a weight transfer."""
 
 
 class Vitals(NamedTuple):
@@ -253,15 +253,15 @@ class Identity:
     ended_groups: frozenset[str] = frozenset()
     """The ids of groups that it has destroyed. Their other members may have forgotten them."""
     blind_spot_codes: Mapping[str, str] = field(default_factory=dict)
-    """By text."""
+    """The code of each text in `blind_spots`."""
     coordinator_pid: int | None = None
-    """Of the DP coordinator that it started, while that lives. It is in its own namespace, and only for people."""
+    """The PID of the DP coordinator that it started, while that lives. It is only shown, and never signalled."""
     is_ray_actor: bool = False
     hot_path: str = "python"
     hot_path_reason: str = ""
     """Why it is not `compiled`."""
     port: int | None = None
-    """Of a front end that is to serve HTTP."""
+    """The port on which a front end is to serve HTTP."""
     has_listened: bool = False
     bug_facts: Config = field(default_factory=dict)
     """More of its config, on which only known bugs depend."""
@@ -303,7 +303,7 @@ class Process(NamedTuple):
     groups: tuple[Membership, ...] = ()
     channels: tuple[Channel, ...] = ()
     steps: Sequence[Step] = ()
-    """The latest, ascending."""
+    """The latest steps, in ascending order."""
     real_steps: int = 0
     dummy_steps: int = 0
     empty_steps: int = 0
@@ -318,14 +318,14 @@ class Process(NamedTuple):
     origin: str | None = None
     """The peer that reported it; None on this node."""
     seen: float | None = None
-    """On another node: a time no later than its reading."""
+    """For a process on another node, a time no later than that node's reading."""
     remote_pid: int | None = None
     observed: Observed | None = None
     """For a process without the probe. Its counters are unused, and its times are UNTIMED unless a log has them."""
     hand_overs: Mapping[str, Moment | None] = _NO_HAND_OVERS
-    """Those on a request's way that its probe watches, each with the time since which it has been held."""
+    """The hand-overs on a request's way that its probe watches, each with the time since which it has been held."""
     rpc: str | None = None
-    """Of a worker: the last RPC that it read."""
+    """The last RPC that a worker read."""
     task_since: Moment | None = None
     """When that RPC began, while it runs and if it is no part of a step. Such an RPC is called a task."""
     computed_at: Moment = 0.0
@@ -409,7 +409,7 @@ class Deployment:
 
     @cached_property
     def shared_run(self) -> str:
-        """Likewise, and the same on every node: from the id of the largest group."""
+        """Tells this start from the others, and is the same on every node. It comes from the largest group's id."""
         ids = [(-s.size, s.name, s.id) for p in self.local for s in p.groups if s.id and s.id != ENGINE_GROUP]
         return (min(ids)[2] if ids else self.run)[-12:]
 
@@ -482,6 +482,6 @@ class Snapshot:
     problems: tuple[BlindSpot, ...] = ()
     """What could not be read."""
     replaced: tuple[Deployment, ...] = ()
-    """Those that have been started again, and are reported no more."""
+    """The deployments that have been started again, and are no longer reported."""
     nothing_listens: bool = False
     """No deployment is in sight, and vLLM is known not to listen: it has only just been started, or was stopped."""
