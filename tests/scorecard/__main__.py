@@ -1,18 +1,22 @@
-"""`scripts/scorecard [--trials N] [FAULT...]` and `scripts/scorecard --soak`. Exits with 1 if a target is missed."""
+"""Measures stallscope on real vLLM with known faults, --places or --soak. Exits with 1 if a target is missed."""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.scorecard import faults, soak
+from tests.scorecard import faults, random_places, soak
 from tests.vllm import environments
 
 parser = argparse.ArgumentParser(prog="scripts/scorecard", description=__doc__)
 parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(faults.FAULTS))
-parser.add_argument("--trials", type=int, default=4)
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--soak", action="store_true")
+parser.add_argument("--trials", type=int, default=4, help="how often to inject each fault")
+parser.add_argument("--seed", type=int, default=0, help="with --places, the first of the seeds")
+parser.add_argument("--places", type=int, metavar="COUNT", help="block this many random functions, one at a time")
+parser.add_argument("--layout", choices=random_places.LAYOUTS, default="tp2", help="the server for --places")
+parser.add_argument("--results", type=Path, metavar="FILE", help="keep the trials of --places here, and resume from it")
+parser.add_argument("--soak", nargs="*", choices=soak.LAYOUTS, help="soak these layouts, or all of them")
+parser.add_argument("--seconds", type=int, default=soak.SECONDS, help="the least time to soak each layout")
 options = parser.parse_args()
 if unknown := set(options.faults) - faults.FAULTS.keys():
     parser.error(f"there is no fault {unknown.pop()!r}; --help lists them")
@@ -20,8 +24,12 @@ if unknown := set(options.faults) - faults.FAULTS.keys():
 environments.build(environments.CURRENT)
 folder = Path(tempfile.mkdtemp(prefix="stallscope-scorecard-"))
 print(f"Logs and incidents are in {folder}\n", file=sys.stderr)
-passed = (
-    soak.run(folder, options.seed) if options.soak else faults.run(folder, options.seed, options.trials, options.faults)
-)
+if options.soak is not None:
+    passed = soak.run(folder, options.seed, options.soak or list(soak.LAYOUTS), options.seconds)
+elif options.places is not None:
+    seeds = range(options.seed, options.seed + options.places)
+    passed = random_places.run(folder, options.layout, seeds, options.results or folder / "trials.jsonl")
+else:
+    passed = faults.run(folder, options.seed, options.trials, options.faults)
 print("Every target is met." if passed else "A target is missed.")
 sys.exit(not passed)

@@ -94,11 +94,15 @@ class Trial(NamedTuple):
     ready_after: float | None
     incidents: int
     was_held: bool
+    was_drained: bool
+    serves_others: bool
+    """Requests of some way were still answered when the block was released."""
 
     @property
     def misses(self):
         checks = {
             "not found in time": self.is_unanswered and (self.found_after is None or self.found_after > TARGET_SECONDS),
+            "drained while it served others": self.was_drained and self.serves_others,
             "not ready in time": self.ready_after is None or self.ready_after > TARGET_SECONDS,
             f"{self.incidents} incidents": self.incidents > 1 or (self.is_unanswered and not self.incidents),
         }
@@ -114,16 +118,16 @@ def tokenizer_flags(folder):
 class Bench:
     """One server and its client, for any number of trials."""
 
-    def __init__(self, stack, folder, layout):
-        self._layout, self._places = layout, Places(folder)
+    def __init__(self, stack, folder, layout, **settings):
+        self._layout, self.places = layout, Places(folder)
         flags = [*LAYOUTS[layout], *tokenizer_flags(folder)]
-        self.server = stack.enter_context(Server(folder, flags, variables=self._places.variables))
+        self.server = stack.enter_context(Server(folder, flags, variables=self.places.variables, **settings))
         self.client = stack.enter_context(Client(self.server.vllm_url))
         self._await_answers()  # so that what runs only for the first request is not recorded
-        with self._places.recording():
+        with self.places.recording():
             self._await_answers()
             self._await_answers()
-        self.recorded = self._places.recorded()
+        self.recorded = self.places.recorded()
         self.server.status_becomes("healthy", 90)
 
     def _await_answers(self):
@@ -144,9 +148,9 @@ class Bench:
         def incidents():
             return [incident for incident in server.incidents() if incident["id"] not in earlier]
 
-        self._places.block(place)
+        self.places.block(place)
         ordered, found = time.time(), None
-        while (now := time.time()) < (struck := self._places.struck() or ordered) + TARGET_SECONDS + 1:
+        while (now := time.time()) < (struck := self.places.struck() or ordered) + TARGET_SECONDS + 1:
             if found is None and server.get("/health/vllm").json()["status"] != "healthy":
                 found = now - struck
             if found is None and client.is_answered_since(struck + 2):
@@ -155,7 +159,8 @@ class Bench:
                 break
             time.sleep(0.1)
         is_unanswered = client.failed > struck or not client.is_answered_since(struck + 1)
-        self._places.release()
+        was_drained, serves_others = server.get("/ready").status_code == 503, max(client.answered.values()) > now - 2
+        self.places.release()
         released, ready = time.time(), None
         with contextlib.suppress(AssertionError):
             until(lambda: client.is_answered_since(released - CLIENT_TIMEOUT) and client.longest_wait() < 1, 30)
@@ -166,7 +171,18 @@ class Bench:
         is_in_stacks = any(place.is_frame(frame) for frame in _frames(stacks))
         verdict = opened[-1]["verdict"] if opened else None
         return Trial(
-            self._layout, seed, str(place), is_unanswered, found, verdict, is_in_stacks, ready, len(opened), holds
+            self._layout,
+            seed,
+            str(place),
+            is_unanswered,
+            found,
+            verdict,
+            is_in_stacks,
+            ready,
+            len(opened),
+            holds,
+            was_drained,
+            serves_others,
         )
 
     def _is_healthy(self):

@@ -1,4 +1,4 @@
-"""Half an hour of healthy vLLM under all that might make a watchdog cry wolf."""
+"""Runs a healthy vLLM under everything that might make a watchdog cry wolf."""
 
 import collections
 import contextlib
@@ -13,6 +13,7 @@ import httpx
 import psutil
 
 from stallscope.cli import probe_folder
+from tests.scorecard import awkward_clients
 from tests.support.monitoring import Monitoring
 from tests.support.processes import Job, Sidecar, free_port, ranks
 from tests.support.receivers import Receiver
@@ -22,7 +23,10 @@ from tests.vllm.servers import DEV_MODE, DP, PP, RAY_TP, TRAINABLE, BareServer
 from tests.vllm.trainer import Trainer
 
 LAYOUTS = {"TP": ("llama", TRAINABLE), "PP": ("llama", PP), "DP": ("moe", DP), "Ray": ("llama", RAY_TP)}
-LEAST_SECONDS, LEAST_STEPS = 1800, 50_000
+LAYOUTS["clients"] = ("llama", awkward_clients.FLAGS)
+SECONDS = 450
+# 50,000 steps in half an hour, so that a soak in which vLLM did little cannot pass.
+LEAST_STEPS_PER_SECOND = 50_000 / 1800
 
 
 class Watch:
@@ -110,6 +114,18 @@ def soak_layout(watch, name, chance, seconds):
         return serve(watch, name, chance, seconds, ray.variables)
 
 
+def be_awkward(server, chance, end):
+    """Nobody else asks meanwhile, since any other answer would help the sidecar."""
+    while True:
+        for behaviour in awkward_clients.ALL:
+            began = time.monotonic()
+            behaviour(server, chance)
+            print(f"{behaviour.__name__} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+            time.sleep(6)
+        if time.monotonic() > end:
+            return
+
+
 def serve(watch, name, chance, seconds, more):
     folder, (model, flags), port, end = watch.folder, LAYOUTS[name], watch.vllm_port, time.monotonic() + seconds
     path = f"{folder / 'probe'}:{more.get('PYTHONPATH', environments.HERE / 'plugins')}"
@@ -118,7 +134,9 @@ def serve(watch, name, chance, seconds, more):
     if name == "PP":
         (folder / "order").write_text(json.dumps({"fault": "slow_start", "rank": 1, "after": 0}))
     with BareServer(folder, flags, model, variables=variables, port=port) as server:
-        burst(server, chance, 30)
+        burst(server, chance, 10)
+        if name == "clients":
+            be_awkward(server, chance, end - 110)
         if name == "TP":
             for fault in ("compile", "torch_compile"):
                 server.order(fault, 1, after=7)
@@ -145,7 +163,7 @@ def serve(watch, name, chance, seconds, more):
     return steps
 
 
-def run(folder, seed):
+def run(folder, seed, layouts, seconds):
     chance, began = random.Random(seed), time.monotonic()
     probe_folder.write(folder / "probe")
     with contextlib.ExitStack() as stack:
@@ -154,7 +172,7 @@ def run(folder, seed):
         stack.callback(lambda: watch.sidecar.kill())  # noqa: PLW0108
         monitoring = Monitoring(stack, folder, watch.port)
         print("| layout | steps | sidecar's MB | rank0's MB, vLLM included |\n|---|---|---|---|", flush=True)
-        steps = sum(soak_layout(watch, name, chance, LEAST_SECONDS / len(LAYOUTS)) for name in LAYOUTS)
+        steps = sum(soak_layout(watch, name, chance, seconds) for name in layouts)
         time.sleep(10)
         watch.is_over = True
     stored = [each["diagnosis"]["findings"][0] for each in watch.sidecar.stored_incidents()]
@@ -167,4 +185,5 @@ def run(folder, seed):
     endings = watch.sidecar.log.count('"terminating"')
     print(f"{endings} endings, {len(webhook.asked)} posts to the webhook.")
     outages = [status for status in watch.seconds if status.startswith(("hung", "crashed")) or "drained" in status]
-    return steps >= LEAST_STEPS and not (proofs or monitoring.pages or outages or endings)
+    has_worked = steps >= LEAST_STEPS_PER_SECOND * seconds * len(layouts)
+    return has_worked and not (stored or proofs or monitoring.pages or outages or endings)
