@@ -95,7 +95,7 @@ class Bench:
 def bench(a_job, monkeypatch):
     recorder = a_job().frontend.recorder
     monkeypatch.setattr(REQUESTS, "recorder", recorder)
-    monkeypatch.setattr(hand_overs, "has_asynchronous_client", lambda: True)
+    monkeypatch.setattr(hand_overs, "engine_count", lambda: 1)
     engine, server_type = type("OutputProcessor", (Engine,), {})(), type("Server", (uvicorn.Server,), {})
     outcomes.watch_output_processor(SimpleNamespace(OutputProcessor=type(engine)))
     outcomes.watch_http_server(SimpleNamespace(Server=server_type))

@@ -111,6 +111,12 @@ class TestOneEngine:
         server.complete()
         server.status_becomes("degraded")
 
+        server.cancel()
+        time.sleep(QUICK["stall_seconds"])
+        assert "when its client gave up" in server.diagnose()["findings"][0]["summary"]
+        server.complete_in_background(tokens=4, kv_transfer_params={"lost": False}).text()
+        server.status_becomes("healthy")
+
     def test_a_scheduler_that_only_preempts(self, server):
         server.order("thrash", 0)
         request = server.complete_in_background("w7 " * 200, tokens=4)

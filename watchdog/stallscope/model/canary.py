@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+CanaryKind = Literal["forward", "request", "stream", "chat", "chat stream"]
+"""A canary runs one forward pass, or it is a real request: a completion or a chat, whole or streamed."""
+
 
 @dataclass(frozen=True)
 class Canary:

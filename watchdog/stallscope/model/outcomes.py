@@ -47,6 +47,10 @@ class Outcomes:
     """When the latest request arrived that has been answered."""
     moving_arrival: Moment = 0.0
     """When the latest request arrived that is getting tokens now."""
+    engines: int = 0
+    """How many engines an API server sends requests to. It is 0 for an engine."""
+    canaries: int = 0
+    """How many canaries have reached an API server."""
     queue_moved_at: Moment = 0.0
     """When an engine last worked on a queue of requests, or was paused."""
     held_at: Moment = 0.0

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 from pydantic import ConfigDict, TypeAdapter
 
 from stallscope.model.diagnosis import NamedStack
-from stallscope.model.outcomes import Outcomes
+from stallscope.model.outcomes import Outcomes, RequestKind, Stage, UnansweredRequest
 from stallscope.model.snapshot import (
     Backlog,
     Channel,
@@ -182,8 +182,10 @@ class JournalFile:
         return self._stalled
 
     def _outcomes(self, words: "array.array[int]") -> Outcomes | None:
-        if not words[layout.OUTCOMES] or words[layout.BLIND] & layout.Blind.REQUESTS:
+        if words[layout.BLIND] & layout.Blind.REQUESTS:
             return None
+        if not words[layout.OUTCOMES]:
+            return _outcomes_before_0_3(words, self._stalled) if self._stalled else None
         if words[layout.OUTCOMES] == layout.SOME_UNANSWERED:
             with contextlib.suppress(*UNREADABLE):  # while the note is being rewritten, the last one stands
                 self._unanswered = OutcomesNote.model_validate(self._note("outcomes"))
@@ -194,6 +196,8 @@ class JournalFile:
             self._unanswered.blocked_pool,
             answered_arrival=words[layout.ANSWERED_ARRIVAL] / 1e9,
             moving_arrival=words[layout.MOVING_ARRIVAL] / 1e9,
+            engines=words[layout.ENGINES],
+            canaries=words[layout.CANARIES],
             queue_moved_at=words[layout.QUEUE_MOVED_AT] / 1e9,
             held_at=words[layout.ENGINE_HELD_AT] / 1e9,
         )
@@ -385,6 +389,19 @@ def _hand_overs(words: "array.array[int]") -> dict[str, float | None]:
         for word, name in _HAND_OVERS.items()
         if words[word]
     }
+
+
+def _outcomes_before_0_3(words: "array.array[int]", stalled: tuple[StalledRequest, ...]) -> Outcomes:
+    """Such a journal lists only the requests that its scheduler has set aside, and not their kinds."""
+    now = words[layout.HEARTBEAT] / 1e9
+    kind = RequestKind.REMOTE_KV if words[layout.REMOTE_KV_REQUESTS] else RequestKind.GRAMMAR
+    requests = (
+        UnansweredRequest(
+            kind, Stage.SET_ASIDE, now - old.age_seconds, now - old.still_seconds, id=old.id, state=old.state
+        )
+        for old in stalled
+    )
+    return Outcomes(tuple(requests), answered_arrival=words[layout.STARVED_SINCE] / 1e9)
 
 
 def _backlog(words: "array.array[int]", stalled: tuple[StalledRequest, ...]) -> Backlog:

@@ -80,6 +80,8 @@ ANSWERED_ARRIVAL: Final = 52  # when the latest request arrived that has been an
 MOVING_ARRIVAL: Final = 53  # when the latest request arrived that is getting tokens now
 QUEUE_MOVED_AT: Final = 54  # on an engine: when it last worked on a queue of requests, or was paused
 ENGINE_HELD_AT: Final = 55  # on an engine: when a step, an RPC or a hand-over last kept it from scheduling
+ENGINES: Final = 56  # on an API server: how many engines it sends requests to
+CANARIES: Final = 57  # on an API server: how many canaries have reached it
 
 # Each lane (a group, a queue, or one direction of a pair) has four more words, of which the last is spare.
 FIRST_LANE_WORD: Final = 64

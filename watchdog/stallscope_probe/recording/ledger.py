@@ -1,4 +1,4 @@
-"""Keeps the requests that get no answer, and writes them to the journal. Only the helper thread uses it.
+"""Keeps the requests that get no answer, and writes them to the journal.
 
 A request stays here after its client has given up, since clients with short timeouts would otherwise hide an outage.
 The ledger only remembers; whether a wait is too long is for the sidecar's rules to say.
@@ -69,14 +69,17 @@ class Ledger:
             if not is_overtaken:
                 self._troubled_at[request.way] = request.given_up
 
-    def unanswered(self, waiting: Iterable[Unanswered], now: int) -> list[Unanswered]:
-        """A sample of those that still wait and of those that were given up, in the order of their arrival."""
+    def unanswered(self, waiting: Iterable[Unanswered], now: int, *, is_blocked: bool = False) -> list[Unanswered]:
+        """A sample of those that still wait and of those that were given up, in the order of their arrival.
+
+        `is_blocked` says that what they waited for is still stuck, so that none is forgotten.
+        """
         ways: dict[Way, list[Unanswered]] = {}
         for request in waiting:
             ways.setdefault(request.way, []).append(request)
             self._troubled_at[request.way] = now
         for way, requests in list(self._given_up.items()):
-            goes_on = now - self._troubled_at.get(way, -MEMORY_NS) < MEMORY_NS
+            goes_on = is_blocked or now - self._troubled_at.get(way, -MEMORY_NS) < MEMORY_NS
             requests[:] = [r for r in requests if now - r.given_up < MEMORY_NS or (goes_on and not r.is_overtaken)]
             if not requests:
                 del self._given_up[way]
@@ -115,6 +118,15 @@ def publish(recorder: Recorder, requests: list[Unanswered], **more: object) -> N
 def set_served(recorder: Recorder, answered_arrival: int, moving_arrival: int) -> None:
     recorder.words[layout.ANSWERED_ARRIVAL] = answered_arrival
     recorder.words[layout.MOVING_ARRIVAL] = moving_arrival
+
+
+def set_engines(recorder: Recorder, count: int) -> None:
+    recorder.words[layout.ENGINES] = count
+
+
+def count_canary(recorder: Recorder) -> None:
+    """The event loop calls this, so that the count is there before the canary's answer is."""
+    recorder.words[layout.CANARIES] += 1
 
 
 def set_excuses(recorder: Recorder, now: int, *, queue_moves: bool, is_held: bool) -> None:

@@ -4,50 +4,56 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stallscope.model.finding import Verdict
+from stallscope.model.outcomes import Stage
 from stallscope.model.snapshot import Process, StalledRequest
 from stallscope.rules import causes, messages
-from stallscope.rules.context import Cause, Effect, RuleContext
+from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.verdicts import request_waits
+from stallscope.rules.verdicts.request_waits import Waited
 
 _MAX_LISTED = 32
-# One or two lost requests on a quiet server say nothing about the next.
-_LEAST_LOST_IN_A_ROW = 3
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
-    found = [(request, engine) for engine in context.now.core for request in _stalled(context, engine)]
-    if not found:
+    waits = {engine.name: _set_aside(context, engine) for engine in context.now.core}
+    stuck = [waited for own in waits.values() for waited in request_waits.stuck(context, own)]
+    if not stuck:
         return
-    found.sort(key=lambda each: -each[0].still_seconds)
-    first, engine = found[0]
-    summary = f"Request {first.id} in {engine.name} has not moved for {first.still_seconds:.0f} s; it is {first.state}"
-    if first.kv_connector:
-        summary += f", and the KV connector is {first.kv_connector}"
-    if len(found) > 1:
-        summary += f". {messages.count(len(found) - 1, 'other request stands', 'other requests stand')} still too"
-    engines = {engine.name: engine for _, engine in found}
-    hangs = any(_loses_every_request(context, engine) for engine in engines.values())
+    stuck.sort(key=lambda waited: (waited.request.given_up is not None, -waited.seconds))
+    engines = {waited.process.name: waited.process for waited in stuck}
+    effects = (request_waits.effect(context, waits[name], [engine]) for name, engine in engines.items())
+    # A canary is a short local prompt, which the scheduler would not set aside.
+    effect = max(effects, key=lambda effect: (effect.hangs, effect.drains))._replace(canary=None)
+    requests = tuple(map(_listed, stuck[:_MAX_LISTED]))
     cause = causes.suspicion(
         context,
         Verdict.REQUEST_STALLED,
-        Effect(drains=hangs, hangs=hangs, canary="request"),
-        at=context.now.taken - first.still_seconds,
-        summary=f"{summary}.",
+        effect,
+        at=min(waited.since for waited in stuck),
+        summary=_summary(stuck, requests[0]),
         blamed=engines,
     )
-    yield cause._replace(finding=replace(cause.finding, requests=tuple(each for each, _ in found[:_MAX_LISTED])))
+    yield cause._replace(finding=replace(cause.finding, requests=requests))
 
 
-def _loses_every_request(context: RuleContext, engine: Process) -> bool:
-    """Whether several requests have come since its last token, and have all stood still for as long as a hang."""
-    if (since := engine.backlog.starved_since) is None:
-        return False
-    later = [each for each in engine.backlog.stalled if each.age_seconds <= context.age(since)]
-    return sum(each.still_seconds >= context.limits.hang_seconds for each in later) >= _LEAST_LOST_IN_A_ROW
+def _set_aside(context: RuleContext, engine: Process) -> list[Waited]:
+    return [waited for waited in request_waits.of(context, [engine]) if waited.request.stage is Stage.SET_ASIDE]
 
 
-def _stalled(context: RuleContext, engine: Process) -> list[StalledRequest]:
-    if not engine.alive or not engine.backlog.stalled or "requests" in engine.blind:
-        return []
-    connector = str(engine.identity.config.get("kv_connector", "")) or None
-    long_enough = (each for each in engine.backlog.stalled if each.still_seconds >= context.limits.stall_seconds)
-    return [replace(each, kv_connector=connector) for each in long_enough]
+def _listed(waited: Waited) -> StalledRequest:
+    request, connector = waited.request, str(waited.process.identity.config.get("kv_connector", "")) or None
+    age = max(waited.until - request.arrived, waited.seconds)
+    return StalledRequest(request.id, request.state, round(age, 1), round(waited.seconds, 1), connector)
+
+
+def _summary(stuck: list[Waited], first: StalledRequest) -> str:
+    where, seconds = f"Request {first.id} in {stuck[0].process.name}", f"{first.still_seconds:.0f} s"
+    if stuck[0].request.given_up:
+        summary = f"{where} had not moved for {seconds} when its client gave up; it was {first.state}"
+    else:
+        summary = f"{where} has not moved for {seconds}; it is {first.state}"
+    if first.kv_connector:
+        summary += f", and the KV connector is {first.kv_connector}"
+    if standing := sum(waited.request.given_up is None for waited in stuck[1:]):
+        summary += f". {messages.count(standing, 'other request stands', 'other requests stand')} still too"
+    return f"{summary}."

@@ -6,12 +6,13 @@ unchanged. The helper thread draws the conclusions, in `outcomes.py`.
 
 import contextvars
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from time import monotonic_ns
 from typing import Any
 
 from stallscope_probe.hooks.vllm import releases
 from stallscope_probe.journal.layout import CANARY_QUERY
+from stallscope_probe.recording import ledger
 from stallscope_probe.recording.ledger import Way
 from stallscope_probe.recording.state import REQUESTS, Function
 
@@ -40,10 +41,13 @@ class Edge:
 
     def around(self, app: Function) -> Function:
         async def hooked(scope: Message, receive: Function, send: Function) -> Any:
-            is_counted = scope.get("method") == "POST" and scope.get("path", "").endswith(releases.INFERENCE_ROUTES)
-            if not is_counted or REQUESTS.recorder is None:
+            if (recorder := REQUESTS.recorder) is None:
                 return await app(scope, receive, send)
-            exchange = Exchange(self, scope, receive, send)
+            if is_canary := scope.get("query_string", b"").endswith(_CANARY_QUERY):
+                ledger.count_canary(recorder)
+            if scope.get("method") != "POST" or not scope.get("path", "").endswith(releases.INFERENCE_ROUTES):
+                return await app(scope, receive, send)
+            exchange = Exchange(self, scope["path"], receive, send, is_canary)
             token = _current.set(exchange)
             try:
                 return await app(scope, exchange.receive, exchange.send)
@@ -80,10 +84,9 @@ class Exchange:
     has_body = _is_uploading = False
     _sending: object = None
 
-    def __init__(self, edge: Edge, scope: Message, receive: Callable[[], Awaitable[Message]], send: Function) -> None:
+    def __init__(self, edge: Edge, path: str, receive: Function, send: Function, is_canary: bool) -> None:
         self._edge, self._receive, self._send = edge, receive, send
-        self.path: str = scope["path"]
-        self.is_canary = scope.get("query_string") == _CANARY_QUERY
+        self.path, self.is_canary = path, is_canary
         self.arrived = self.moved = monotonic_ns()
         self.body: list[bytes] = []
         """Only to tell its kind, if it has to wait. Nothing of it is recorded."""
@@ -92,7 +95,7 @@ class Exchange:
 
     async def receive(self) -> Message:
         self._is_uploading = is_upload = not self.has_body
-        message = await self._receive()
+        message: Message = await self._receive()
         try:
             if message["type"] == "http.disconnect":
                 self.end(self._edge.given_up if self.has_body else None)

@@ -28,8 +28,10 @@ def watch_client(module: Any) -> None:
         on_assignment(REQUESTS, client, {"outputs_queue": lambda instance, _: _clients.add(instance)})
 
 
-def has_asynchronous_client() -> bool:
-    return bool(_clients)
+def engine_count() -> int:
+    """How many engines this process's asynchronous client sends requests to; 0 if it has no such client."""
+    client = next(iter(_clients), None)
+    return 0 if client is None else max(1, len(getattr(client, "core_engines", ())))
 
 
 def watch_http_server(module: Any) -> None:

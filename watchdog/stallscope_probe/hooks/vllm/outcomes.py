@@ -59,7 +59,8 @@ def of(recorder: Recorder) -> "OutcomeCount | None":
 
 def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
     """Without the hand-over to the engine, every long answer would look like a request that never got there."""
-    if _Process.sees_hand_overs and hand_overs.has_asynchronous_client():
+    if _Process.sees_hand_overs and (engines := hand_overs.engine_count()):
+        ledger.set_engines(recorder, engines)
         loop = sys.modules["asyncio"].get_running_loop()
         _Process.count = count = of(recorder) or OutcomeCount(recorder, loop)
         server.config.loaded_app = count.edge.around(server.config.loaded_app)
@@ -90,7 +91,7 @@ class OutcomeCount:
         self._excuse_queues(stages, [exchange.arrived for exchange in (*answered, *moving)], now)
         self._settle(answered, given_up)
         waiting = self._waiting(stages, now)
-        unanswered = self._ledger.unanswered(waiting, now)
+        unanswered = self._ledger.unanswered(waiting, now, is_blocked=self.pools.blocked is not None)
         self._had_unanswered, self.has_suspects = bool(unanswered), bool(waiting)
         self.pools.look(now, is_wanted=bool(unanswered))
         ledger.publish(self.recorder, unanswered, blocked_pool=self.pools.blocked)

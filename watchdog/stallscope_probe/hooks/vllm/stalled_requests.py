@@ -124,7 +124,7 @@ class RequestScan:
             old.computed = max(old.computed, new.computed)
         if has_moved or len(getattr(scheduler, "running", ())) > _MAX_RUNNING:
             self._moved_at, self._preemptions = now, 0
-        return self._stalled(now, is_asked=elapsed > 0)
+        return self._stalled(now, requests, is_asked=elapsed > 0)
 
     def unanswered(self, now: int, started_kinds: Iterable[RequestKind]) -> list[Unanswered]:
         """The outcomes as the engine sees them, after a look. A request counts as answered once it is taken up."""
@@ -139,7 +139,7 @@ class RequestScan:
         still.sort(key=lambda tracked: not tracked.is_set_aside)
         return self._ledger.unanswered((tracked.unanswered(now) for tracked in still[:_MAX_UNANSWERED]), now)
 
-    def _stalled(self, now: int, *, is_asked: bool) -> Stalled:
+    def _stalled(self, now: int, requests: list[Any], *, is_asked: bool) -> Stalled:
         aside = {key: tracked for key, tracked in self._tracked.items() if tracked.is_set_aside}
         longest = sorted(aside.items(), key=lambda item: -item[1].still_ns)[:_MAX_LISTED]
         listed: list[dict[str, object]] = [
@@ -153,7 +153,9 @@ class RequestScan:
             if each.still_ns >= _LISTED_AFTER_NS
         ]
         is_thrashing = self._preemptions >= _LEAST_PREEMPTIONS
-        are_all = is_asked and 0 < len(aside) == len(self._tracked) < _MAX_WAITING
+        are_all = is_asked and 0 < len(aside) == len(self._tracked)
+        if are_all and len(aside) >= _MAX_WAITING:  # there may be more than are tracked
+            are_all = all(request.status.name in releases.BLOCKED_STATES for request in requests)
         return Stalled(listed, are_all, self._moved_at if is_thrashing else 0)
 
 
