@@ -239,6 +239,9 @@ def recover(server, name, rank):
         os.kill(by_name(server.diagnose())[SIGNALLED.get(name, f"rank{rank}")]["pid"], signal.SIGCONT)
     if name in ("lose_kv", "thrash"):
         server.cancel()
+    if name == "lose_kv":  # the finding lasts until such a request is answered
+        time.sleep(2)
+        server.complete_in_background(tokens=4, kv_transfer_params={"lost": False}).text()
     if TRAINABLE in FAULTS[name].layouts:
         if name != "stuck_in_sync":
             server.trainer.tell(*(("meet", server.meeting) if "no_trainer" in name else ("send",)))
