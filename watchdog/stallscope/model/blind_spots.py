@@ -28,6 +28,7 @@ class Unseen(Code):
     JOURNAL_DELETED = "journal_deleted"
     JOURNAL_UNREADABLE = "journal_unreadable"
     PEER_UNAVAILABLE = "peer_unavailable"
+    COUNTED_AT_ENGINE = "counted_at_engine"
     PATCHES_DIFFER = "patches_differ"
     EVIDENCE_FAILED = "evidence_failed"
     RAS_FAILED = "ras_failed"

@@ -28,6 +28,7 @@ class Verdict(_Word):
     FRONTEND_STALLED = "frontend_stalled"
     REQUEST_STALLED = "request_stalled"
     OUTSIDE_WAIT = "outside_wait"
+    REQUESTS_UNANSWERED = "requests_unanswered"
 
 
 ADVICE = {
@@ -74,6 +75,10 @@ ADVICE = {
     Verdict.REQUEST_STALLED: (
         "Other requests may be served as usual. For remote KV, check the prefill side and the KV connector; for a "
         "request that is passed over, check LoRA slots and its size. It ends when its client gives up."
+    ),
+    Verdict.REQUESTS_UNANSWERED: (
+        "Read the culprit's asyncio tasks for where the requests wait, and its threads for what they wait on, such as "
+        "the tokenizer or a download. This clears when such a request is answered. If none is, restart the deployment."
     ),
     Verdict.OUTSIDE_WAIT: (
         "vLLM is not at fault. Look at the trainer, or whatever else should take part: whether it runs, where it is "

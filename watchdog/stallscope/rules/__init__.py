@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stallscope.model.blind_spots import BlindSpot
+from stallscope.model.canary import CanaryKind
 from stallscope.model.finding import Finding, Status, worst
 from stallscope.model.links import linked, linked_to
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import coverage, messages, open_incident, verdicts
-from stallscope.rules.context import CanaryKind, Cause, Effect, Limits, RuleContext
+from stallscope.rules.context import Cause, Effect, Limits, RuleContext
 from stallscope.rules.status import State, phase_of, state_of, takes_requests
 from stallscope.vllm import known_bugs
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from stallscope.model.canary import CanaryKind
 from stallscope.model.finding import ADVICE, Confidence, Divergence, Finding, Side, Verdict, in_order
 from stallscope.model.links import linked_to
 from stallscope.model.snapshot import Member, Operation, Process
 from stallscope.rules import culprits, messages
 from stallscope.rules.activity import Doing
-from stallscope.rules.context import CanaryKind, Cause, Effect, RuleContext
+from stallscope.rules.context import Cause, Effect, RuleContext
 from stallscope_probe.bugs import facts
 
 _PROOF_HANG_SECONDS = 1.0

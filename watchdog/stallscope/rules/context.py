@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from stallscope.model.canary import Canary
+from stallscope.model.canary import Canary, CanaryKind
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Deployment, Process
@@ -16,9 +16,6 @@ from stallscope.rules.open_incident import OpenIncident
 
 HISTORY_SECONDS = 0.9
 """How long a proof that blames everyone waits for the earlier steps, which are read only once ranks stand still."""
-
-CanaryKind = Literal["forward", "request"]
-"""A canary either runs one forward pass, or is a real request, which also passes through the scheduler."""
 
 
 @dataclass(frozen=True)

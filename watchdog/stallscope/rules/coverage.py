@@ -69,6 +69,12 @@ def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
     for text, names in by_text.items():
         code = deployment.by_name[names[0]].identity.blind_spot_codes.get(text, "other")
         yield BlindSpot(code, f"{messages.names(names)}: {text}.")
+    has_api_server = any("accept" in process.hand_overs for process in deployment.processes)
+    if not has_api_server and any(process.outcomes and process.backlog.schedules for process in deployment.core):
+        yield Unseen.COUNTED_AT_ENGINE.says(
+            "No Python API server is in sight, so requests are counted at the engine. A request that is stuck before "
+            "it gets there, or after its tokens have left, is not seen."
+        )
     states = {(patch.id, patch.state) for process in deployment.core for patch in process.identity.patches}
     for patch_id, count in sorted(Counter(patch_id for patch_id, _ in states).items()):
         if count > 1:

@@ -106,7 +106,8 @@ def with_details(finding: Finding, deployment: Deployment, evidence: Evidence, *
         return finding
     first, added = culprits[0], ""
     # The culprits of these verdicts keep moving, so one stack of them says nothing.
-    if finding.verdict not in (Verdict.STRAGGLER, Verdict.REQUEST_STALLED) and not is_idle(first, first.wait):
+    moving = (Verdict.STRAGGLER, Verdict.REQUEST_STALLED, Verdict.REQUESTS_UNANSWERED)
+    if finding.verdict not in moving and not is_idle(first, first.wait):
         own = evidence.processes.get(first.name, ProcessEvidence())
         if place := frames.own_work(own.stack or ()) if own.stack_source in ("py-spy", "probe") else ():
             during = f", during the RPC {first.rpc}" if first.rpc else ""

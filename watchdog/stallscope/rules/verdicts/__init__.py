@@ -19,6 +19,7 @@ from stallscope.rules.verdicts import (
     rank_failed,
     rank_stalled,
     request_stalled,
+    requests_unanswered,
     startup_stalled,
     step_skew,
     straggler,
@@ -67,9 +68,12 @@ def suspicions(context: RuleContext) -> list[Cause]:
     stall = stalls.find(context)
     if context.now.is_starting:
         return [cause] if stall and (cause := startup_stalled.explain(context, stall)) else []
-    if cause := _standstill(context, stall):
-        return [cause]
-    return [cause for rule in SUSPICIONS for cause in rule(context)]
+    standstill = _standstill(context, stall)
+    found = [standstill] if standstill else [cause for rule in SUSPICIONS for cause in rule(context)]
+    if any(cause.effect.drains for cause in found):
+        return found
+    # Requests that get no answer are a finding even if no rule knows why. It comes first if it drains.
+    return sorted([*found, *requests_unanswered.find(context)], key=lambda cause: not cause.effect.drains)
 
 
 def _standstill(context: RuleContext, stall: stalls.Stall | None) -> Cause | None:

@@ -23,6 +23,8 @@ def find(context: RuleContext) -> Iterator[Cause]:
         first, blamed = min(found for found, _ in stuck), [engine.name for _, engine in stuck]
         latest = max(found.since for found, _ in stuck)
         effect = causes.effect_of_stall(context, [engine for _, engine in stuck], latest, canary="request")
+        if any(engine.backlog.remote_kv for _, engine in stuck):  # a local prompt says nothing about remote KV
+            effect = effect._replace(canary=None)
         yield causes.suspicion(
             context, Verdict.ENGINE_STALLED, effect, at=first.since, summary=first.summary, blamed=blamed
         )
