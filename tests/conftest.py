@@ -1,10 +1,11 @@
 import contextlib
-import os
-import shutil
+import itertools
 
 import pytest
 
+from tests.support.processes import require
 from tests.support.simulation import Job
+from tests.support.swallowed_errors import SwallowedErrors
 from tests.vllm import environments
 
 with contextlib.suppress(ImportError):  # tests/gpu runs without it
@@ -14,23 +15,33 @@ with contextlib.suppress(ImportError):  # tests/gpu runs without it
     settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "swallows(words): expects the swallowed errors whose log messages have them")
+    config.addinivalue_line("filterwarnings", "error::pytest.PytestUnhandledThreadExceptionWarning")
+    config.pluginmanager.register(SwallowedErrors())
+
+
 def pytest_addoption(parser):
     default = f"{environments.CURRENT},{environments.COMPILING}"
-    parser.addoption("--releases", default=default, help="The vLLM releases to test on, with commas.")
+    parser.addoption("--releases", default=default, help="vLLM releases: current, all, none, or a list with commas.")
+    parser.addoption("--skip-thorough", action="store_true", help="Leave out what only `scripts/test --release` runs.")
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = set(config.getoption("--releases").split(","))
-    left_out = [item for item in items if (mark := item.get_closest_marker("release")) and mark.args[0] not in wanted]
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    wanted = environments.chosen(config.getoption("--releases"))
+
+    def is_left_out(item):
+        if config.getoption("--skip-thorough") and item.get_closest_marker("thorough"):
+            return True
+        return (release := item.get_closest_marker("release")) and release.args[0] not in wanted
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = itertools.filterfalse(is_left_out, items)
 
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
-        if not mark.kwargs.get("found", shutil.which(mark.args[0])):
-            leave = pytest.fail if os.environ.get("STALLSCOPE_TEST_EVERYTHING") else pytest.skip
-            leave(f"{mark.args[0]} is not installed; .ci/run shows how to get it")
+        require(mark.args[0], **mark.kwargs)
 
 
 @pytest.fixture(autouse=True)

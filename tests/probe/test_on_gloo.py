@@ -111,6 +111,7 @@ def test_an_exception_is_not_put_down_to_a_wait_that_an_earlier_one_ended(run):
     assert (finding.culprits, "raised ZeroDivisionError in <lambda>" in finding.summary) == (("rank1",), True)
 
 
+@pytest.mark.swallows("no longer recording operations")
 def test_torchs_errors_pass_through_and_a_hook_that_fails_says_so_once(run):
     pair = run("errors_and_references")
 

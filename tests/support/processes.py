@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,10 +13,20 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 STALLSCOPE = str(Path(sys.executable).with_name("stallscope"))
 HTTP = httpx.Client(trust_env=False, timeout=20)
+STARTED = []
+"""The jobs whose logs are still to be searched for swallowed errors."""
+
+
+def require(program, **found):
+    """Skips the test if a program is not installed, or fails it in CI. `found=` is for one with several names."""
+    if not found.get("found", shutil.which(program)):
+        leave = pytest.fail if os.environ.get("STALLSCOPE_TEST_EVERYTHING") else pytest.skip
+        leave(f"{program} is not installed; .ci/run shows how to get it")
 
 
 def free_port():
@@ -43,6 +54,7 @@ class Job:
     def __init__(self, command, log, env=None, stdin=subprocess.DEVNULL):
         self._log = log
         with open(log, "ab") as output:
+            self._read_up_to = output.tell()
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 env=env,
@@ -52,6 +64,7 @@ class Job:
                 cwd=log.parent,
                 start_new_session=True,
             )
+        STARTED.append(self)
 
     def __enter__(self):
         return self
@@ -62,6 +75,15 @@ class Job:
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def unread_log(self):
+        """What it has written since the last call."""
+        with contextlib.suppress(FileNotFoundError), open(self._log, "rb") as file:
+            file.seek(self._read_up_to)
+            written = file.read()
+            self._read_up_to += len(written)
+            return written.decode(errors="replace")
+        return ""
 
     def kill(self):
         with contextlib.suppress(psutil.Error):

@@ -1,6 +1,6 @@
 """Virtual environments in which official vLLM wheels run without a GPU, and the tiny models that they serve.
 
-`python -m tests.vllm.environments RELEASE...` builds them ahead of the tests, with progress shown.
+`python -m tests.vllm.environments RELEASES` builds them ahead of the tests. `chosen` says what RELEASES may be.
 """
 
 import hashlib
@@ -54,6 +54,14 @@ RECIPES = {
 }
 
 
+def chosen(releases):
+    """The releases that a value of `--releases` stands for: `current`, `all`, `none`, or their names with commas."""
+    names = {"current": [CURRENT], "all": list(RECIPES), "none": []}.get(releases, releases.split(","))
+    if unknown := [name for name in names if name not in RECIPES]:
+        raise SystemExit(f"There is no environment for vLLM {unknown[0]}. Choose from: {', '.join(RECIPES)}.")
+    return names
+
+
 def folder(release):
     return CACHE / release
 
@@ -86,7 +94,13 @@ def build(release):
     recipe, target = RECIPES[release], folder(release)
     requirements = HERE / "requirements" / f"{release}.txt"
     if is_stale(target, requirements):
-        print(f"Building the environment of vLLM {release} in {target} ({'2' if recipe.cpu_torch else '6 to 9'} GB)")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        gigabytes = 2 if recipe.cpu_torch else 10
+        if shutil.disk_usage(CACHE).free < gigabytes * 1e9:
+            raise SystemExit(
+                f"vLLM {release} needs {gigabytes} GB in {CACHE}. Make room, or set STALLSCOPE_TEST_CACHE."
+            )
+        print(f"Building the environment of vLLM {release} in {target} (up to {gigabytes} GB)", flush=True)
         uv = Path(sys.executable).with_name("uv")
         subprocess.run([uv, "venv", "--python", "3.11", target], check=True)
         if recipe.cpu_torch:
@@ -132,6 +146,6 @@ def _describe(site, name, version, entry_points=""):
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:]:
-        build(each)
+    for name in chosen(",".join(sys.argv[1:])):
+        build(name)
     models()

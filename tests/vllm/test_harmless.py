@@ -52,6 +52,7 @@ def test_an_unusable_journal_folder(tmp_path, mount, reason):
         assert "No probe is in sight" in diagnosis["blind_spots"][0]
 
 
+@pytest.mark.swallows("no longer recording operations")
 def test_a_deleted_folder_an_error_in_a_hook_and_a_stopped_or_killed_sidecar(tmp_path):
     with Server(tmp_path, TP, faults=True) as server:
         expected = server.complete(tokens=20)

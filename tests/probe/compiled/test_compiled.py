@@ -95,7 +95,11 @@ def test_that_comparison_sees_operations_sites_graphs_and_steps(players):
 
 
 @pytest.mark.parametrize(
-    "name", ["references", "collected", "forks", "many_threads", "exceptions", "bad_fields", "dynamo", "pickles"]
+    "name",
+    [
+        *("references", "collected", "forks", "many_threads", "exceptions", "dynamo", "pickles"),
+        pytest.param("bad_fields", marks=pytest.mark.swallows("no longer recording operations")),
+    ],
 )
 def test_it_survives(environment, name):
     fewer = ["60000"] * (name == "references" and "LD_PRELOAD" in environment)
