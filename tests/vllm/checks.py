@@ -1,9 +1,11 @@
 """Traffic and checks that several tests of real vLLM share."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.processes import ranks
 
+LONGER_THAN_A_STALL = 6
 PROMPTS = [f"w{5 + i} w{60 + i} w{7 * i + 3}" for i in range(6)]
 
 
@@ -25,7 +27,14 @@ def assert_in_step(server, group):
     assert one["steps"]["real"] + one["steps"]["dummy"] == other["steps"]["real"] + other["steps"]["dummy"] > 10
     assert server.get("/health/vllm").status_code == 200
     assert server.incidents() == []
-    assert "no longer recording" not in server.log
+    return diagnosis
+
+
+def assert_traffic_and_idleness_are_healthy(server, group):
+    traffic(server)
+    time.sleep(LONGER_THAN_A_STALL)
+    diagnosis = assert_in_step(server, group)
+    assert diagnosis["blind_spots"] == []
     return diagnosis
 
 

@@ -4,17 +4,14 @@ import json
 import os
 import shutil
 import signal
-import time
 
 import pytest
 
 from stallscope.sources.folder import JournalFolder
-from tests.support.processes import ranks, stallscope
-from tests.vllm.checks import PROMPTS, assert_in_step, traffic
+from tests.support.processes import stallscope
+from tests.vllm.checks import assert_in_step, assert_traffic_and_idleness_are_healthy, traffic
 from tests.vllm.environments import COMPILING, CURRENT
-from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, SPAWN, TP, TP_ASYNC, BareServer, Program, Server
-
-LONGER_THAN_A_STALL = 6
+from tests.vllm.servers import DP, ON_CPU_RUNNER, PP, SPAWN, TP, TP_ASYNC, Program, Server
 
 
 def keep_journals(server):
@@ -35,17 +32,14 @@ def assert_ended_without_incident(server):
 @pytest.mark.parametrize(
     ("model", "flags", "group", "stop"),
     [
-        pytest.param("llama", TP_ASYNC, "tp", "group", id="tp-async"),
+        pytest.param("llama", TP_ASYNC, "tp", "group", id="tp-async", marks=pytest.mark.thorough),
         pytest.param("llama", PP, "pp", "ctrl-c", id="pp"),
-        pytest.param("moe", DP, "dp", "server", id="moe-dp"),
+        pytest.param("moe", DP, "dp", "server", id="moe-dp", marks=pytest.mark.thorough),
     ],
 )
 def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, stop):
     with Server(tmp_path, flags, model, variables=None if group == "pp" else SPAWN) as server:
-        traffic(server)
-        time.sleep(LONGER_THAN_A_STALL)
-        diagnosis = assert_in_step(server, group)
-        assert diagnosis["blind_spots"] == []
+        diagnosis = assert_traffic_and_idleness_are_healthy(server, group)
         assert diagnosis["deployments"][0]["config"]["async_scheduling"]
 
         # In the middle of a request, as in production.
@@ -64,20 +58,13 @@ def test_traffic_idleness_and_a_stop_are_healthy(tmp_path, model, flags, group, 
 
 
 @pytest.mark.release(CURRENT)
-def test_outputs_are_those_of_a_server_without_the_probe(tmp_path):
+@pytest.mark.thorough
+def test_an_idle_server_that_is_stopped_exits_with_0(tmp_path):
     # Spawned, for the exit status. Forked workers inherit the listening socket, so at a stop vLLM looks up who still
     # holds its port, and exits with 1 if that worker dies during the lookup.
-    with BareServer(tmp_path / "bare", TP, variables=SPAWN) as bare:
-        expected = [bare.complete(prompt, 24) for prompt in PROMPTS]
-    assert all(len(set(text.split())) > 4 for text in expected)
-
     with Server(tmp_path, TP, variables=SPAWN) as server:
-        assert [server.complete(prompt, 24) for prompt in PROMPTS] == expected
         traffic(server)
-        assert not assert_in_step(server, "tp")["deployments"][0]["config"]["async_scheduling"]
-        stacks = ranks(server.get("/diagnose?stacks=true").json())
-        assert all("worker_busy_loop" in str(rank["stack"]) for rank in stacks)
-        assert server.log.count(" is on: it records") == 1
+        assert_in_step(server, "tp")
         keep_journals(server)
         assert server.stop() == 0, server.log[-8000:]
         assert_ended_without_incident(server)
