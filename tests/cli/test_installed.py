@@ -55,6 +55,7 @@ def test_without_a_compiler_it_installs_all_the_same(tmp_path, monkeypatch):
     assert (url.endswith("-py3-none-any.whl"), "there is no compiled part" in hot_path_in(venv)) == (True, True)
 
 
+@pytest.mark.needs("cc")
 @pytest.mark.parametrize("source", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.thorough)])
 def test_the_demo_runs_and_run_catches_a_hang(tmp_path, source):
     url, venv = source(tmp_path), tmp_path / "venv"

@@ -6,7 +6,7 @@ from tests.peers import two_nodes
 from tests.support.namespaces import NEEDS_ROOT
 from tests.support.processes import has_evidence, ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("ip")]
 
 
 @NEEDS_ROOT
