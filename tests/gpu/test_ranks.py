@@ -85,6 +85,7 @@ def test_a_stuck_kernel_on_a_single_gpu(watched, device):
 
 
 @ON_THE_STAND_IN
+@pytest.mark.swallows("CUDA refused a mark")
 def test_a_gpu_that_is_stuck_and_then_refuses_a_mark(watched):
     sidecar = watched("stand-in", [*USUAL, Step(kernel_seconds=60, mishap="marks_refused")])
 
@@ -107,6 +108,7 @@ def test_without_marks_all_else_works(watched, device):
 
 
 @ON_THE_STAND_IN
+@pytest.mark.needs("g++")
 def test_under_inductor_the_call_site_is_the_models_layer(watched):
     compiled = Step("compiled")
 
