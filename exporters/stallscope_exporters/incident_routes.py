@@ -6,7 +6,7 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic_core import to_json
 
 from stallscope.model.diagnosis import Incident
-from stallscope_exporters import report
+from stallscope_exporters import bug_report
 from stallscope_exporters.backend import Backend
 from stallscope_exporters.responses import Format, render, respond
 
@@ -48,7 +48,7 @@ def router(backend: Backend) -> APIRouter:
     @routes.get("/{incident_id}/bundle")
     def bundle(incident_id: str, deployment: str | None = None) -> Response:
         found = find(incident_id, deployment)
-        content = backend.incidents.bundle(found.id, report.for_a_bundle(found))
+        content = backend.incidents.bundle(found.id, bug_report.for_a_bundle(found))
         headers = {"Content-Disposition": f'attachment; filename="stallscope-{found.id}.tar.gz"'}
         return Response(content, media_type="application/gzip", headers=headers)
 

@@ -77,11 +77,10 @@ def _content(backend: Backend, deployment: str | None, incident_id: str | None, 
     else:
         # An incident that still goes on is shown as it is now, and any other as it was stored.
         incident = backend.incidents.get(incident_id)
-        name = next((finding.deployment for finding in live.findings if finding.incident == incident_id), None)
-        is_live = name is not None
-        shown = (
-            live.only(name) if name is not None else incident.diagnosis if incident else Diagnosis(status=live.status)
-        )
+        causes = {finding.deployment: finding for finding in reversed(live.findings)}
+        name = next((name for name, cause in causes.items() if cause.incident == incident_id), None)
+        stored = incident.diagnosis if incident else Diagnosis(status=live.status)
+        shown, is_live = (stored, False) if name is None else (live.only(name), True)
     listed = [summary for summary in backend.incidents.summaries() if deployment in (None, summary.deployment)]
     return {
         "now": time.time(),

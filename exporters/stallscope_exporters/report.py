@@ -1,4 +1,4 @@
-"""A diagnosis as an operator reads it, in a terminal or in Markdown."""
+"""A diagnosis as an operator reads it, in a terminal."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stallscope.model.diagnosis import Diagnosis, Event, Gpu, Incident, ProcessReport, StackGroup
+from stallscope.model.diagnosis import Diagnosis, Event, Gpu, ProcessReport, StackGroup
 from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Frame
 
@@ -40,28 +40,9 @@ def text(diagnosis: Diagnosis) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def markdown(diagnosis: Diagnosis) -> str:
-    blocks = []
-    for position, section in enumerate(_sections(diagnosis)):
-        blocks += [f"{'###' if position else '##'} {_escaped(section.title)}", *map(_escaped, section.prose)]
-        if section.listing:
-            listing = "\n".join(map(plain, section.listing))
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
-            blocks.append(f"{fence}text\n{listing}\n{fence}")
-    return "\n\n".join(blocks) + "\n"
-
-
-def for_a_bundle(incident: Incident) -> dict[str, str]:
-    return {"report.txt": text(incident.with_events), "report.md": markdown(incident.with_events)}
-
-
 def plain(line: str) -> str:
     """Names and paths come from vLLM and its clients; none of them may steer a terminal."""
     return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-
-
-def _escaped(line: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&#~!@])", r"\\\1", plain(line))
 
 
 def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
@@ -141,6 +122,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
         "Waiting": ", ".join(finding.waiting),
         "Known bug": finding.known_bug,
         "What to do": finding.advice,
+        "Fingerprint": finding.fingerprint,
         "Incident": finding.incident,
     }
     listing = [f"{each.id}: {each.state} for {each.still_seconds:.0f} s" for each in finding.requests]
@@ -160,6 +142,10 @@ def _table(processes: Sequence[ProcessReport]) -> list[str]:
         (p.name, str(p.pid or "-"), counts(p.steps), counts({**p.collectives, **p.transfers}), p.activity)
         for p in processes
     ]
+    return aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -170,12 +156,19 @@ def _gpu(gpu: Gpu) -> str:
         gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
         gpu.memory_activity is not None and f"memory {gpu.memory_activity:.0%} active",
         gpu.power_watts and f"{gpu.power_watts:.0f} W",
+        *gpu_faults(gpu),
+    )
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def gpu_faults(gpu: Gpu) -> list[str]:
+    faults = (
         gpu.throttled_by and f"throttled by {' and '.join(gpu.throttled_by)}",
         gpu.uncorrected_ecc_errors and f"{gpu.uncorrected_ecc_errors} uncorrected ECC errors",
         gpu.nvlink_errors and f"{gpu.nvlink_errors} NVLink errors",
         gpu.xids and f"Xid {' and '.join(gpu.xids)}",
     )
-    return ", ".join(str(fact) for fact in facts if fact)
+    return [str(fault) for fault in faults if fault]
 
 
 def _stack(group: StackGroup) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Literal
 from fastapi import Request, Response
 
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
-from stallscope_exporters import report
+from stallscope_exporters import bug_report, report
 
 Format = Literal["json", "text", "markdown"]
 
@@ -35,4 +35,4 @@ def render(request: Request, diagnosis: Diagnosis, format: Format) -> Response:
         return respond(request, DIAGNOSIS.dump_json(diagnosis))
     if format == "text":
         return respond(request, report.text(diagnosis).encode(), "text/plain")
-    return respond(request, report.markdown(diagnosis).encode(), "text/markdown")
+    return respond(request, bug_report.markdown(diagnosis).encode(), "text/markdown")

@@ -138,6 +138,8 @@ class TestOnRealRanks:
         expect(page.locator("#stack-groups h3").first).to_have_text("rank1 from py-spy")
         expect(page.locator("#scheduler td[data-heading=request]").first).to_have_text("request-0")
         picture(page, "2-laptop")
+        page.get_by_text(re.compile("threads? of rank1")).click()
+        expect(page.locator("#stack-groups details[open]")).to_contain_text(".py:")
         page.set_viewport_size(PHONE)
         picture(page, "2-phone")
 

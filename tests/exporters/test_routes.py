@@ -66,7 +66,16 @@ def test_the_scrape(sidecar):
         ("local_culprits",): 1,
         ("step_requests", "rank0"): 1,
         ("step_requests", "rank1"): 1,
-        ("incident_info", "proved", "rank1", incident["id"], "", run, "collective_mismatch"): 1,
+        (
+            "incident_info",
+            "proved",
+            "rank1",
+            incident["fingerprint"],
+            incident["id"],
+            "",
+            run,
+            "collective_mismatch",
+        ): 1,
         ("deployment_info", "serving", ""): 1,
         ("incidents_total", "collective_mismatch"): 1,
         ("collectives_total", "tp", "rank0"): 20,
@@ -131,7 +140,7 @@ def test_text_from_vllm_stays_text(a_job):
 
     assert "\x1b" not in text + markdown
     assert 'a"b\\n\\x1b[31m' in text
-    assert "\\`\\`\\`\\<script\\>" in markdown
+    assert "script" not in markdown  # the bug report leaves out the deployment's name
     assert HOSTILE in {sample.labels.get("deployment") for sample in samples(sidecar.http.get("/metrics").text)}
 
 

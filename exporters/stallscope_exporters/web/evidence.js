@@ -1,5 +1,5 @@
 // Stacks, the scheduler's output and the GPUs.
-const INNERMOST_FRAMES = 8, SHOWN_REQUESTS = 10;
+const INNERMOST_FRAMES = 8, SHOWN_REQUESTS = 10, SHOWN_CULPRITS = 8;
 const SOURCES = { "py-spy": "py-spy", probe: "the probe's own thread", exception: "its exception", "last collective": "its last collective's call site" };
 
 const frame = (call, parts) => make("li", { class: parts && "parts", title: call.file }, call.function,
@@ -22,8 +22,20 @@ function stackColumns(diagnosis, cause) {
 }
 
 function stacks(diagnosis, cause, title) {
-  const columns = stackColumns(diagnosis, cause);
-  return columns ? [make("h2", {}, `${title}, innermost frame first`), columns] : [];
+  const culprits = diagnosis.processes.filter((process) => isCulprit(process.name, cause)).slice(0, SHOWN_CULPRITS);
+  const shown = present([
+    stackColumns(diagnosis, cause),
+    culprits.map(({ name, threads, tasks }) => [otherStacks(name, threads, "thread"), otherStacks(name, tasks, "asyncio task")]),
+  ]);
+  return shown.length ? [make("h2", {}, `${title}, innermost frame first`), shown] : [];
+}
+
+// A process's threads or asyncio tasks. Each entry stands for all those that have its stack.
+function otherStacks(owner, entries, noun) {
+  if (!entries?.length) return null;
+  const columns = entries.map(({ name, count, stack }) => make("div", {},
+    make("h3", {}, name, count > 1 && make("span", { class: "dim" }, ` and ${count - 1} more`)), make("ol", {}, stack.map((call) => frame(call)))));
+  return fold(`${counted(entries.reduce((sum, { count }) => sum + count, 0), noun)} of ${owner}`, make("div", { class: "columns" }, columns));
 }
 
 function schedulerOutputs(diagnosis, cause) {

@@ -59,6 +59,7 @@ function events(list, diagnosis, cause) {
     status_changed: ["It turned ", badge(event.status), " ", event.detail],
     terminating: [make("b", {}, "stallscope ended the deployment"), event.detail && `, since ${event.detail}`],
     process_ended: event.ended && [names(event.ended, cause), " ended"],
+    restarted: "The deployment was started again",
     incident_closed: `It closed: ${event.detail}`,
   })[event.event] ?? [event.event, event.detail && `: ${event.detail}`];
   const later = (event) => event.stack_groups.length > 0 && fold("Stacks of this hang", stackColumns({ ...diagnosis, stack_groups: event.stack_groups }, cause));
@@ -98,7 +99,7 @@ function processes(diagnosis, cause) {
     const targets = new Set(group.flatMap(({ name }) => waits.get(name).targets)), { note } = waits.get(group[0].name);
     return [names([...targets], cause), note && make("span", { class: "dim" }, " ", note)];
   };
-  const place = (group) => group.length === 1 ? `${group[0].host} ${group[0].pid ?? ""}` :
+  const place = (group) => group.length === 1 ? present([group[0].host, group[0].pid, group[0].node && `on ${group[0].node}`]).join(" ") :
     `${group.length} processes on ${counted(new Set(group.map((process) => process.host)).size, "host")}`;
   const row = (group, waitsFor) => [
     names(namesOf(group), cause), waitsFor, textRange(group.map((process) => process.activity)),

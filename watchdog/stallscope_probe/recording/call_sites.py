@@ -8,6 +8,8 @@ from types import CodeType, FrameType
 Frames = list[tuple[str, str, int]]
 
 PACKAGE = __name__.partition(".")[0]
+NAMED_WITH_CLASS = frozenset({"forward", "__call__"})
+"""Methods that every layer of a model has. From Python 3.11 they are recorded as in `LlamaMLP.forward`."""
 
 # Hardware plugins put functions of these names around torch's.
 _SHIMS = frozenset({"all_gather", "all_reduce", "broadcast", "gather", "reduce_scatter"})
@@ -81,7 +83,9 @@ def _is_generated(frame: FrameType) -> bool:
 
 
 def describe(frame: FrameType, line: int | None = None) -> tuple[str, str, int]:
-    return frame.f_code.co_name[:120], frame.f_code.co_filename[-300:], line or frame.f_lineno or 0
+    code = frame.f_code
+    name = getattr(code, "co_qualname", code.co_name) if code.co_name in NAMED_WITH_CLASS else code.co_name
+    return name[:120], code.co_filename[-300:], line or frame.f_lineno or 0
 
 
 def stack(frame: FrameType | None) -> Frames:

@@ -1,0 +1,1 @@
+"""Reads stored incidents from many places, and groups them by cause."""
