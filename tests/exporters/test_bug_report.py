@@ -99,7 +99,7 @@ def test_the_report_has_what_vllms_maintainers_ask_for(a_job, monkeypatch):
 
 def test_a_stalled_requests_id_is_in_the_operators_report_only(a_job):
     job = at_rest(a_job(tp=2))
-    loses(job.engines[0], requests=3, lost=1)
+    loses(job.engines[0], requests=3, lost=1, last_token=70)
     beats(job, 70)
     with later(70):
         sidecar = SteppedSidecar(job)
