@@ -8,6 +8,7 @@ from stallscope.evidence import fingerprint
 from stallscope.model.diagnosis import ProcessEvidence
 from stallscope.model.finding import Confidence, Finding, Verdict
 from stallscope.model.snapshot import Frame
+from stallscope.watch.webhook import Webhook
 from stallscope_probe.recording import call_sites
 from tests.support.incidents import FORMATS
 from tests.support.processes import samples
@@ -103,8 +104,12 @@ def test_an_incident_of_an_earlier_release_gets_a_fingerprint_that_must_never_ch
 
 
 def test_a_stall_has_one_fingerprint_from_its_first_event_on_though_its_stack_changes(a_job):
-    job, told = stalled(a_job(tp=2)), []
-    sidecar = SteppedSidecar(job, on_event=lambda incident, event: told.append((event.event, incident.fingerprint)))
+    job, posted = stalled(a_job(tp=2)), []
+    sidecar = SteppedSidecar(job)
+    webhook = Webhook(sidecar.incidents, lambda name: "unused", lambda incident: "", lambda *_: "")
+    webhook._post = lambda url, body: posted.append((body["event"], body["fingerprint"])) or True
+    put = sidecar.incidents.put
+    sidecar.incidents.put = lambda incident: (put(incident), webhook.deliver())
 
     def seen_in(function, seconds):
         noted = ProcessEvidence((Frame(function, "/vllm/cache.py", 1),), "probe")
@@ -123,5 +128,5 @@ def test_a_stall_has_one_fingerprint_from_its_first_event_on_though_its_stack_ch
     expected = of_stall(("lock", "/vllm/cache.py", 1))
     assert "read (cache.py:1)" in second["findings"][0]["summary"]
     assert first["findings"][0]["fingerprint"] == second["findings"][0]["fingerprint"] == expected
-    assert told[0] == ("incident_opened", expected)
+    assert posted[0] == ("incident_opened", expected)
     assert sidecar.http.get("/incidents").json()["incidents"][0]["fingerprint"] == expected
