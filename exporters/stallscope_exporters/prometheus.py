@@ -42,7 +42,8 @@ def _family(name: str, text: str, labels: str, rows: Rows) -> Metric:
 
 def _cause(finding: Finding) -> tuple[str, ...]:
     culprits = ",".join(finding.culprits[:8]) + ",..." * (len(finding.culprits) > 8)
-    return finding.incident or "", str(finding.verdict), str(finding.confidence), culprits, finding.known_bug or ""
+    optional = finding.known_bug or "", finding.fingerprint or ""
+    return finding.incident or "", str(finding.verdict), str(finding.confidence), culprits, *optional
 
 
 class _Families(Collector):
@@ -89,7 +90,7 @@ class _Families(Collector):
         yield _family(
             "incident_info",
             "1 for the open incident, with its cause. `run` is the start in which it began, on every node.",
-            "deployment run incident verdict confidence culprits known_bug",
+            "deployment run incident verdict confidence culprits known_bug fingerprint",
             (((name, run, *_cause(cause)), 1) for name, (run, cause) in incidents.items()),
         )
         down = {outage.deployment: 1 for outage in self._tally.ongoing}
@@ -152,9 +153,9 @@ class _Families(Collector):
         yield _family(
             "outage_timestamp_seconds",
             "When each start of the last hour turned hung or crashed. It outlasts the incident, and the sidecar.",
-            "deployment run incident verdict",
+            "deployment run incident verdict fingerprint",
             (
-                ((o.deployment, run, o.id, str(o.verdict)), at)
+                ((o.deployment, run, o.id, str(o.verdict), o.fingerprint or ""), at)
                 for o in tally.outages
                 for run, at in o.failed_starts.items()
             ),

@@ -5,7 +5,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from tests.benchmarks import of_probe, of_recovery, of_requests, of_sidecar, of_speed
+from tests.benchmarks import of_history, of_probe, of_recovery, of_requests, of_sidecar, of_speed
 from tests.vllm import environments
 
 BENCHMARKS = {
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "pid": of_speed.by_pid,
     "explain": of_speed.explain,
     "recovery": of_recovery.recovery,
+    "history": of_history.history,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

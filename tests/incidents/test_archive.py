@@ -16,7 +16,7 @@ from stallscope.incidents import archive
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.outlet import BackOff
 from stallscope.model.errors import InputError
-from stallscope_exporters import report
+from stallscope_exporters import bug_report
 from tests.support import miniature
 from tests.support.processes import Job, Sidecar, free_port, has_evidence, stallscope, until
 from tests.support.receivers import Receiver
@@ -27,7 +27,7 @@ from tests.watch.conftest import start  # noqa: F401
 
 def copying(target, *jobs, **options):
     def more(store):
-        return {"outlets": [BundleArchive(store, lambda name: target.as_uri(), report.for_a_bundle)]}
+        return {"outlets": [BundleArchive(store, lambda name: target.as_uri(), bug_report.for_a_bundle)]}
 
     return SteppedSidecar(*jobs, more=more, **options)
 

@@ -34,7 +34,7 @@ from stallscope.model.finding import (
     Status,
     Verdict,
 )
-from stallscope.model.snapshot import Frame, StalledRequest
+from stallscope.model.snapshot import Frame, Setup, StalledRequest
 from stallscope.probeless import explain as probeless
 from stallscope.probeless import sampling
 from stallscope.watch import once
@@ -60,6 +60,7 @@ __all__ = [
     "PatchReport",
     "ProcessReport",
     "Quote",
+    "Setup",
     "Side",
     "SidecarError",
     "StackGroup",

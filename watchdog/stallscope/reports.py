@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stallscope.evidence import stacks
+from stallscope.evidence import fingerprint, stacks
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.diagnosis import (
     DeploymentReport,
@@ -14,7 +14,7 @@ from stallscope.model.diagnosis import (
     StepReport,
     counted,
 )
-from stallscope.model.finding import Status, in_order, worst
+from stallscope.model.finding import Finding, Status, in_order, worst
 from stallscope.model.snapshot import COORDINATOR, Deployment, Membership, PatchState, Process
 from stallscope.rules import Assessment, activity, messages
 from stallscope.vllm import exposure
@@ -51,7 +51,7 @@ def diagnosis(
     return Diagnosis(
         status=worst(deployment.status for deployment in counted(deployments)),
         ready=not nothing_listens and all(deployment.ready for deployment in counted(deployments)),
-        findings=tuple(finding for found in ranked for finding in found.findings),
+        findings=tuple(finding for found in ranked for finding in _findings(found)),
         processes=processes,
         patches=tuple(patch for found in ranked for patch in patches(found.context.now)),
         deployments=tuple(deployments),
@@ -64,9 +64,22 @@ def _urgency(assessment: Assessment) -> tuple[bool, int, bool]:
     return assessment.context.now.succeeded, list(Status).index(assessment.status), not assessment.is_proved
 
 
+def _findings(assessment: Assessment) -> Iterator[Finding]:
+    """A fingerprint must not change, so one that needs a culprit's stack waits until that has been asked for."""
+    context = assessment.context
+    for finding in assessment.findings:
+        awaited = (name for name in finding.culprits if name in context.now.by_name)
+        is_gathered = assessment.activities is not None or all(name in context.evidence.processes for name in awaited)
+        is_ready = is_gathered or not fingerprint.needs_stacks(finding)
+        yield fingerprint.added_to(finding, context.evidence.processes) if is_ready else finding
+
+
 def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> DeploymentReport:
     deployment = assessment.context.now
     identity = deployment.identity
+    setups = filter(
+        None, (process.identity.setup for process in deployment.processes)
+    )  # Ray's workers lack the command
     return DeploymentReport(
         name=deployment.name,
         status=assessment.status,
@@ -85,6 +98,7 @@ def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> Deploym
         unready_replicas=tuple(number for number, state in assessment.replicas.items() if not state.is_ready),
         canary=assessment.context.canary,
         known_bugs=exposure.of_deployment(deployment),
+        setup=max(setups, key=lambda setup: len(setup.command), default=None),
     )
 
 
@@ -112,6 +126,9 @@ def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> 
             name=process.name,
             roles=process.identity.roles,
             host=process.identity.host,
+            node=process.identity.node,
+            gpu_uuid=process.identity.gpu,
+            gpu_name=process.identity.gpu_name,
             pid=process.pid or process.remote_pid,
             peer=process.origin,
             alive=process.alive,

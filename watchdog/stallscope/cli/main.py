@@ -4,6 +4,7 @@ import io
 import json
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
 from stallscope.model.errors import InputError, StallscopeError
 from stallscope.model.finding import Status
 from stallscope.settings import Settings
-from stallscope_exporters import report
+from stallscope_exporters import bug_report, report
 
 
 class _Commands(TyperGroup):
@@ -128,11 +129,32 @@ def diagnose(
 def explain(
     files: Annotated[list[str], typer.Argument(help="Logs, stack dumps or an incident bundle; - is standard input.")],
     as_json: Json = False,
+    as_bug_report: Annotated[
+        bool, typer.Option("--bug-report", help="Print a bug report for vLLM, in Markdown.")
+    ] = False,
 ) -> None:
     """Diagnose a hang from its files. Exits as `diagnose` does."""
     from stallscope.cli.explain import explain
 
-    _conclude(explain(files), as_json)
+    if as_json and as_bug_report:
+        raise InputError("give --json or --bug-report, not both.")
+    _conclude(explain(files), as_json, bug_report.markdown if as_bug_report else report.text)
+
+
+@app.command()
+def history(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(help="State folders, bundles or folders of them, buckets or sidecars. By default, this node's."),
+    ] = None,
+    as_json: Json = False,
+    state_dir: StateDir = None,
+    token: Token = None,
+) -> None:
+    """Group stored incidents by their cause. Exits with 0, or with 2 if a source cannot be read."""
+    from stallscope.cli import history
+
+    raise typer.Exit(history.run(sources or (), settings.load(state_dir=state_dir, token=token), as_json=as_json))
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -216,14 +238,12 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
     top.show(read)
 
 
-def _show(diagnosis: Diagnosis, as_json: bool) -> None:
+def _show(diagnosis: Diagnosis, as_json: bool, as_text: Callable[[Diagnosis], str] = report.text) -> None:
     print(
-        json.dumps(DIAGNOSIS.dump_python(diagnosis, mode="json"), indent=2)
-        if as_json
-        else report.text(diagnosis).rstrip()
+        json.dumps(DIAGNOSIS.dump_python(diagnosis, mode="json"), indent=2) if as_json else as_text(diagnosis).rstrip()
     )
 
 
-def _conclude(diagnosis: Diagnosis, as_json: bool) -> None:
-    _show(diagnosis, as_json)
+def _conclude(diagnosis: Diagnosis, as_json: bool, as_text: Callable[[Diagnosis], str] = report.text) -> None:
+    _show(diagnosis, as_json, as_text)
     raise typer.Exit(1 if diagnosis.findings else 3 if diagnosis.status is Status.UNKNOWN else 0)

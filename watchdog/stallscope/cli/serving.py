@@ -39,7 +39,7 @@ from stallscope.watch.recovery import PRIVILEGES, Policy, Terminator
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope.watch.webhook import Webhook
-from stallscope_exporters import chat, report
+from stallscope_exporters import bug_report, chat
 from stallscope_exporters.access import Access
 from stallscope_exporters.api import create_app
 
@@ -89,7 +89,7 @@ def start_sidecar(
 
     outlets = [
         Webhook(store, lambda name: own.named(name).webhook_url, link_to, chat.text),
-        BundleArchive(store, lambda name: own.named(name).bundle_url, report.for_a_bundle),
+        BundleArchive(store, lambda name: own.named(name).bundle_url, bug_report.for_a_bundle),
         LogSummaries(store, "logged", summary, to_own_log),
     ]
     if supervisor is None:  # under `run`, our log is vLLM's. Under autostart, vLLM's is the only one that is kept.

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from pydantic import TypeAdapter
@@ -18,6 +18,9 @@ from pydantic import TypeAdapter
 from stallscope.incidents.outlet import BackOff, Outlet
 from stallscope.incidents.store import IncidentStore
 from stallscope.model.diagnosis import Incident, IncidentSummary
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
 
 log = logging.getLogger("stallscope")
 
@@ -89,14 +92,18 @@ def _open(url: str) -> Callable[[str, bytes], object]:
     parts = urlsplit(url)
     if parts.scheme == "file":
         return lambda name, content: _write(Path(unquote(parts.path)), name, content)
+    bucket = open_bucket(url, retries=0)  # the caller tries again
+    return lambda name, content: bucket.put(name, content, use_multipart=False)
+
+
+def open_bucket(url: str, retries: int) -> "ObjectStore":
     from obstore.store import from_url
 
-    # An endpoint of one's own, such as MinIO's, is often plain HTTP. Retries are the caller's.
+    # An endpoint of one's own, such as MinIO's, is often plain HTTP.
     options: dict[str, Any] = {"client_options": {"allow_http": True, "timeout": timedelta(seconds=_TIMEOUT_SECONDS)}}
-    if parts.scheme == "s3" and (region := _region_of(parts.netloc)):
+    if (parts := urlsplit(url)).scheme == "s3" and (region := _region_of(parts.netloc)):
         options["region"] = region
-    store = from_url(url.rstrip("/"), retry_config={"max_retries": 0}, **options)
-    return lambda name, content: store.put(name, content, use_multipart=False)
+    return from_url(url.rstrip("/"), retry_config={"max_retries": retries}, **options)
 
 
 def _region_of(bucket: str) -> str | None:

@@ -20,6 +20,8 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
     cause, *beneath = stored.findings
     if cause.is_proof and now.findings[0].subject == cause.subject:  # the same proof, perhaps with a majority by now
         cause = replace(now.findings[0], outlived=cause.outlived, deployment=cause.deployment)
+    if cause.fingerprint is None and now.findings[0].subject == cause.subject:  # another node's stack has come
+        cause = replace(cause, fingerprint=now.findings[0].fingerprint)
     latest = {process.name: process for process in now.processes}
     processes = (
         *(_completed(process, latest.pop(process.name, process)) for process in stored.processes),
@@ -51,6 +53,13 @@ def restarted(incident: Incident, restart: Restart) -> Incident:
     """Past the limit, a new start takes the place of the last, so that a restart loop cannot fill the disk."""
     if len(incident.restarts) < _MAX_RESTARTS:
         return replace(with_event(incident, "restarted", Status.STARTING), restarts=(*incident.restarts, restart))
+    return replace(incident, restarts=(*incident.restarts[:-1], restart))
+
+
+def with_failed_restart(incident: Incident, shared_run: str, now: Diagnosis) -> Incident:
+    """Notes why the latest start has failed too. Its evidence is not kept."""
+    brief = replace(now.findings[0], divergence=None, advice="", known_bug_details=None, waiting=(), requests=())
+    restart = Restart(incident.runs[-1], shared_run, brief, now.deployments[0].versions.get("vllm"))
     return replace(incident, restarts=(*incident.restarts[:-1], restart))
 
 

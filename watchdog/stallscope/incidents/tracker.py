@@ -88,13 +88,12 @@ class IncidentTracker:
         ids = {case.incident.diagnosis.findings[0].subject: case.incident.id for case in earlier}
         current = self._open[run].incident.id if run in self._open else _new_id()
         name = assessment.context.now.name
-        findings = (
-            replace(
-                finding, deployment=name, incident=current if finding is head else ids.get(finding.subject, current)
-            )
-            for finding in assessment.findings
-        )
-        return replace(assessment, findings=tuple(findings))
+        # The cause keeps its fingerprint while its stacks or suspects change. Only a proof replaces a suspicion's.
+        known = case.cause.finding if (case := self._open.get(run)) and case.cause else None
+        kept = known.fingerprint if known and (known.is_proof or not head.is_proof) else None
+        rest = (replace(f, deployment=name, incident=ids.get(f.subject, current)) for f in assessment.findings[1:])
+        head = replace(head, deployment=name, incident=current, fingerprint=kept or head.fingerprint)
+        return replace(assessment, findings=(head, *rest))
 
     def record(self, deployment: Deployment, diagnosis: Diagnosis, *, has_evidence: bool = True) -> None:
         """Opens the deployment's incident with this diagnosis of it, or adds to the one that is open.
@@ -106,9 +105,7 @@ class IncidentTracker:
         stored = incident.diagnosis
         if incident.restarts:
             stored, case.cause = record.with_later_findings(stored, diagnosis), _remembered(diagnosis)[0]
-            incident = replace(
-                incident, restarts=(*incident.restarts[:-1], Restart(deployment.run, deployment.shared_run))
-            )
+            incident = record.with_failed_restart(incident, deployment.shared_run, diagnosis)
         else:
             if case.has_evidence and (stored.findings[0].is_proof or not diagnosis.findings[0].is_proof):
                 stored = record.added_to(stored, diagnosis)
@@ -116,7 +113,9 @@ class IncidentTracker:
                 stored, case.has_evidence = diagnosis, has_evidence
             case.cause = _remembered(stored)[0]
         cause = stored.findings[0]
-        incident = replace(incident, verdict=cause.verdict, summary=cause.summary, diagnosis=stored)
+        incident = replace(
+            incident, verdict=cause.verdict, summary=cause.summary, fingerprint=cause.fingerprint, diagnosis=stored
+        )
         self._put(case, record.with_changes(incident, diagnosis))
         if diagnosis.status is Status.HUNG and before is not Status.HUNG:
             self.hangs[deployment.name] += 1
@@ -232,6 +231,7 @@ def _announce(level: int, event: str, incident: Incident, **extra: str) -> None:
         confidence=head.confidence,
         culprits=head.culprits,
         known_bug=head.known_bug,
+        fingerprint=head.fingerprint,
         summary=head.summary,
         **extra,
     )

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.canary import Canary
 from stallscope.model.finding import BugExposure, Finding, Status, Verdict, worst
-from stallscope.model.snapshot import Frame
+from stallscope.model.snapshot import Frame, Setup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +84,9 @@ class ProcessReport(ProcessEvidence):
     """Those on a request's way that are watched, each with the seconds for which it has been held."""
     hot_path: str | None = None
     """The probe's: `compiled` or `python`."""
+    node: str | None = None
+    gpu_uuid: str | None = None
+    gpu_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +132,7 @@ class DeploymentReport:
     unready_replicas: tuple[int, ...] = ()
     canary: Canary | None = None
     known_bugs: tuple[BugExposure, ...] = ()
+    setup: Setup | None = None
 
 
 _ENDED = ("stopping", "stopped")
@@ -244,6 +248,9 @@ class Restart:
 
     run: str
     shared_run: str
+    cause: Finding | None = None
+    """Why this start failed too, if it did."""
+    vllm_version: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,6 +270,8 @@ class IncidentSummary:
     """Since when it has kept the deployment from serving. None once the deployment has been seen to serve."""
     restarts: tuple[Restart, ...] = ()
     """One for each `restarted` event."""
+    fingerprint: str | None = None
+    """Its cause's."""
 
     @property
     def runs(self) -> tuple[str, ...]:

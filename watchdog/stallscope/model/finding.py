@@ -203,6 +203,8 @@ class Finding:
     """True for a proof if the ranks have all finished steps since, so that it does not explain a later wait."""
     requests: tuple[StalledRequest, ...] = ()
     """The requests that have stood still the longest, for a finding about requests."""
+    fingerprint: str | None = None
+    """The same for the same cause on any rank, node or day. None until the culprit's stack is in, if it needs that."""
 
     @property
     def is_proof(self) -> bool:

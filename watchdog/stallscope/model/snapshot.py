@@ -226,6 +226,16 @@ class PatchState:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """How vLLM was started. The probe records only values that are safe to publish."""
+
+    model: str | None = None
+    architecture: str | None = None
+    command: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Identity:
     key: str
     """Unique among all processes, past and present."""
@@ -237,6 +247,9 @@ class Identity:
     """No probed process started it."""
     supervisor: str | None = None
     host: str = ""
+    node: str | None = None
+    """The machine's name, from STALLSCOPE_NODE. In a pod, `host` is the pod's."""
+    setup: Setup | None = None
     started: Moment = 0.0
     config: Config = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -244,6 +257,7 @@ class Identity:
     has_loop: bool = False
     """An engine that steps by itself, and not when a script calls it."""
     gpu: str | None = None
+    gpu_name: str | None = None
     patches: tuple[PatchState, ...] = ()
     blind_spots: tuple[str, ...] = ()
     uid: int | None = None

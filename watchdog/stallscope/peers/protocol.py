@@ -18,8 +18,8 @@ from stallscope.model.snapshot import Operation, Process, Step
 
 VERSION: Final = 2
 MAX_OPERATIONS: Final = 2048
-# The receiver fills these in, or they describe a process without the probe, which no peer reports.
-_NOT_SENT: Final = frozenset({"origin", "seen", "remote_pid", "observed", "is_counted"})
+# The receiver fills these in, has its own, or they describe a process without the probe, which no peer reports.
+_NOT_SENT: Final = frozenset({"setup", "origin", "seen", "remote_pid", "observed", "is_counted"})
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 

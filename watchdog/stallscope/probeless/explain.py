@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from stallscope.evidence import fingerprint
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
@@ -31,6 +32,7 @@ def of_files(
     text = "Only the first incident was read; give the other files by themselves."
     left_out = (Unseen.INPUT_LEFT_OUT.says(text),) * (len(parts) > 1)
     texts = (*stored.blind_spots, *(spot.text for spot in left_out))
+    stored = fingerprint.added_to_stored(stored)
     return replace(stored, blind_spots=texts, blind_spot_details=(*stored.blind_spot_details, *left_out))
 
 

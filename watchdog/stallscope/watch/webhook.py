@@ -23,6 +23,7 @@ _TIMEOUT_SECONDS = 10.0
 _LONGEST_RETRY_AFTER_SECONDS = 3600.0
 _GIVE_UP_SECONDS = 24 * 3600
 _ONE_ENDING_SECONDS = 30.0
+_STACKS_SECONDS = 5.0
 _WORTH_ANOTHER_TRY = (408, 425, 429)
 
 
@@ -70,7 +71,7 @@ class Webhook(Outlet):
                 position = next((index for index in later if _is_news(summary, index)), len(summary.events))
                 if later and noted != str(position):  # with a note, the next sidecar does not take it for history
                     self._store.set_note(summary.id, _note_for(url), str(position))
-                if position < len(summary.events):
+                if position < len(summary.events) and not _awaits_fingerprint(summary):
                     found.append(_Pending(summary.events[position].time, summary.id, position, url))
         return found
 
@@ -92,7 +93,9 @@ class Webhook(Outlet):
             "url": link,
             "host": socket.gethostname(),
             "process": event.process,
-            **{name: getattr(cause, name) for name in ("verdict", "confidence", "culprits", "known_bug")},
+            **{
+                name: getattr(cause, name) for name in ("verdict", "confidence", "culprits", "known_bug", "fingerprint")
+            },
         }
 
     def _post(self, url: str, body: dict[str, Any]) -> bool:
@@ -123,6 +126,11 @@ class Webhook(Outlet):
 def _note_for(url: str) -> str:
     """The name of the note that says how many of an incident's events this address has had."""
     return f"posted-{hashlib.sha256(url.encode()).hexdigest()[:12]}"
+
+
+def _awaits_fingerprint(incident: IncidentSummary) -> bool:
+    """A stall's first event waits a moment for the stacks that its fingerprint is made from."""
+    return not (incident.fingerprint or incident.closed) and 0 <= time.time() - incident.opened < _STACKS_SECONDS
 
 
 def _is_news(incident: IncidentSummary, position: int) -> bool:

@@ -21,8 +21,9 @@ class NoMarks(Exception):
 
 def identify(recorder: Recorder) -> None:
     if cuda := _cuda():
-        uuid = getattr(cuda.get_device_properties(cuda.current_device()), "uuid", None)
-        recorder.journal.add_fact("identity", gpu=f"GPU-{uuid}" if uuid else "unknown")
+        properties = cuda.get_device_properties(cuda.current_device())
+        uuid, name = getattr(properties, "uuid", None), getattr(properties, "name", None)
+        recorder.journal.add_fact("identity", gpu=f"GPU-{uuid}" if uuid else "unknown", gpu_name=name)
 
 
 def set_up_marks(recorder: Recorder) -> None:

@@ -8,7 +8,7 @@ import time
 import uuid
 
 from stallscope_probe import __version__, mistakes, setting
-from stallscope_probe.hooks.vllm import helper_thread, ray_actors, releases
+from stallscope_probe.hooks.vllm import helper_thread, ray_actors, releases, setup
 from stallscope_probe.journal import folder
 from stallscope_probe.journal.writer import Journal
 from stallscope_probe.recording import compiled
@@ -116,6 +116,7 @@ def _open() -> Recorder | None:
         is_ray_actor=ray_actors.is_actor(),
         supervisor=os.environ.get("STALLSCOPE_SUPERVISOR"),
         host=socket.gethostname(),
+        node=os.environ.get("STALLSCOPE_NODE", "")[:253] or None,
         boot=_boot_id(),
         started=time.monotonic_ns(),
         wall_offset=time.time_ns() - time.monotonic_ns(),
@@ -123,6 +124,7 @@ def _open() -> Recorder | None:
             "probe": __version__,
             "python": sys.version.split()[0],
             **{name: version for name in ("vllm", "torch") if (version := installed_version(name))},
+            **setup.library_versions(),
         },
     )
     recorder = compiled.new_recorder(journal)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stallscope_probe.hooks.torch import membership
-from stallscope_probe.hooks.vllm import engine, identity, process, queues, ray_actors, releases, steps, stops
+from stallscope_probe.hooks.vllm import engine, identity, process, queues, ray_actors, releases, setup, steps, stops
 from stallscope_probe.journal.codes import Unrecorded
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.recording.recorder import Recorder
@@ -109,6 +109,7 @@ def _join(role: str, config: Any) -> Recorder | None:
     if recorder := process.join(role):
         name, fields = identity.deployment_name(config), identity.config_of(config)
         recorder.journal.add_fact("identity", deployment=name, config=fields, bug_facts=identity.bug_facts_of(config))
+        recorder.journal.add_fact("identity", setup=setup.of(config))
         with STOPS.guard():
             stops.watch_process(recorder)
     return recorder
