@@ -86,6 +86,7 @@ def errors(job):
     return [line for line in job.log.splitlines() if line.startswith("ERROR")]
 
 
+@pytest.mark.thorough
 def test_it_runs_nothing_from_the_working_folder_and_outlives_a_mistyped_setting(place):
     (place.folder / "secrets.py").write_text("raise SystemExit('the wrong secrets.py')")
     with contextlib.ExitStack() as stack:
@@ -99,6 +100,23 @@ def test_it_runs_nothing_from_the_working_folder_and_outlives_a_mistyped_setting
         assert {file.stat().st_mode & 0o777 for file in place.folder.glob("journals/*.settings")} == {0o600}
 
 
+@pytest.mark.parametrize(
+    ("variables", "leaves_settings"),
+    [({}, False), ({"ON_HANG": "report"}, True), ({"ON_HANG": "terminate", "SUPERVISOR": "run"}, False)],
+)
+def test_a_vllm_without_autostart_leaves_its_wish_unless_it_has_a_sidecar_of_its_own(
+    a_job, monkeypatch, variables, leaves_settings
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"STALLSCOPE_{name}", value)
+    job = a_job()
+
+    autostart.begin(job.frontend.recorder)
+
+    assert len(list(job.folder.glob("*.settings"))) == leaves_settings
+
+
+@pytest.mark.swallows("a_missing_library")
 def test_a_sidecar_that_cannot_start_gives_one_error_with_the_reason(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(autostart, "_WITHOUT_WORKING_FOLDER", "import a_missing_library")
     caplog.set_level("INFO")

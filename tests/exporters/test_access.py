@@ -71,6 +71,7 @@ def test_an_empty_token_file_does_not_open_the_routes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @NEEDS_ROOT
 def test_a_real_sidecar_beyond_loopback_is_closed_until_it_has_a_token(tmp_path):
     with Namespace(tmp_path / "node.log", "--net") as node:

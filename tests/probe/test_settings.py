@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 
 from stallscope_probe import mistakes, setting
+from stallscope_probe.bugs import BUGS
+from stallscope_probe.patches import gate
 from stallscope_probe.recording import device
 
 
@@ -22,6 +24,7 @@ def test_observe_and_a_mistyped_mode_change_nothing_in_vllm(probe):
     variables = {"STALLSCOPE_PROBE": probe, "STALLSCOPE_PATCHES": "medusa-tp", "STALLSCOPE_DEVICE_MARKS": "on"}
 
     assert [setting(name, variables) for name in ("PROBE", "PATCHES", "DEVICE_MARKS")] == ["observe", "off", "off"]
+    assert [bug.id for bug in BUGS if gate.is_chosen(bug, variables)] == []
     assert ["'obsrve'" in mistake for mistake in mistakes(variables)] == [True] * (probe == "obsrve")
 
 

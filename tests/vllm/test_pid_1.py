@@ -1,6 +1,7 @@
 """As in every Kubernetes set-up that we ship, vLLM is its container's first process, and autostarts a sidecar."""
 
 import contextlib
+import socket
 
 import pytest
 
@@ -36,6 +37,10 @@ def test_the_container_ends_while_clients_wait_and_its_next_start_tells_the_rest
 
         first = stack.enter_context(FirstProcess(tmp_path / "first", port, variables))
         until(lambda: answers(f"{sidecar}/ready"))
+        # uvicorn does not exit while a request is open, and this one's body never arrives in full.
+        upload = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        upload.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n")
+        upload.sendall(b"Content-Type: application/json\r\n\r\n{")
         first.order("skip_gather", 1, after=7)
         for _ in range(3):
             first.complete_in_background()

@@ -10,17 +10,18 @@ import logging
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import BinaryIO
 
-from stallscope_probe import LOGGER
+from stallscope_probe import LOGGER, setting
 from stallscope_probe.journal import folder, layout
 from stallscope_probe.recording.recorder import Recorder
 
 SIDECAR = "stallscope-sidecar/stallscope"
 """In the probe's folder. No module can have that name, so nothing of it is on vLLM's path."""
-STARTED = "stallscope: Watching "
+_STARTED = "stallscope: Watching "
 """A sidecar logs this once it runs."""
 
 _LOOK_SECONDS, _LONGEST_BACK_OFF_SECONDS, _SETTLED_SECONDS = 2.0, 300.0, 600.0
@@ -34,10 +35,17 @@ log = logging.getLogger(LOGGER)
 _being_handed_over: list[int] = []
 
 
-def keep_a_sidecar(recorder: Recorder) -> None:
-    """Runs on a thread that may block, until this process's launch ends."""
+def begin(recorder: Recorder) -> None:
+    """A vLLM that only says what to do on a hang may be watched by a sidecar that a Ray node or a neighbour started."""
+    journal, is_on = recorder.journal, setting("AUTOSTART") == "on"
+    if is_on or (os.environ.get("STALLSCOPE_ON_HANG") and "STALLSCOPE_SUPERVISOR" not in os.environ):
+        _leave_settings(os.path.join(journal.folder, journal.name + layout.SETTINGS_SUFFIX))
+    if is_on:  # on a thread of its own, since a start that blocks must not stop the heartbeat
+        threading.Thread(target=_keep_a_sidecar, args=(recorder,), name="stallscope-autostart", daemon=True).start()
+
+
+def _keep_a_sidecar(recorder: Recorder) -> None:
     journal, started_at, pause = recorder.journal, 0.0, _LOOK_SECONDS
-    _leave_settings(os.path.join(journal.folder, journal.name + layout.SETTINGS_SUFFIX))
     while not recorder.is_closed:
         try:
             has_tried = _start_if_absent(journal.folder)
@@ -114,7 +122,7 @@ def _report_crash(file: BinaryIO, path: Path) -> bool:
     heading = f"Starting a sidecar for launch {os.environ.get('STALLSCOPE_LAUNCH')}"
     _, is_ours, since = file.read().decode(errors="replace").rpartition(heading)
     ending, *output = since.strip().splitlines() or [""]
-    has_crashed = bool(is_ours and output) and STARTED not in since
+    has_crashed = bool(is_ours and output) and _STARTED not in since
     if has_crashed and ending != _AGAIN:
         log.error("stallscope: the sidecar cannot start: %r. vLLM runs unwatched; see %s.", output[-1][:500], path)
     if size > _MAX_LOG_BYTES:

@@ -36,7 +36,7 @@ class SharedSettings:
 
 
 class OwnSettings:
-    """Reads the variables that each probe with STALLSCOPE_AUTOSTART leaves beside its journal.
+    """Reads the variables that each probe leaves beside its journal.
 
     A deployment that left none gets the defaults, and so is only reported.
     """

@@ -66,7 +66,6 @@ def start_sidecar(
     handler.setFormatter(LineFormatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    log.info("Watching %s.", settings.dir)  # autostart takes this line as the sign of a successful start
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each journal is kept open
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -140,6 +139,7 @@ def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None
         if listener:
             serve(sidecar, settings, listener)
         else:
+            log.info("Watching %s without HTTP.", settings.dir)
             threading.Event().wait()
     finally:
         sidecar.stop()
@@ -191,7 +191,7 @@ def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None
     address, page = Address(*listener.getsockname()[:2]), _page_url(settings)
     own_names = settings.host.lower(), urlsplit(page).hostname or ""
     access = Access(settings.token, ipaddress.ip_address(address.host).is_loopback, own_names)
-    log.info("Listening; see http://%s/diagnose", address)
+    log.info("Watching %s; see http://%s/diagnose", settings.dir, address)  # autostart looks for this line
     if settings.make_token:
         log.info("The web page is at %s/#token=%s", page, settings.token)
     elif not settings.token and not access.is_on_loopback:

@@ -47,8 +47,8 @@ class Webhook(Outlet):
         """`text` makes a chat's line of an incident, an event and a link."""
         super().__init__(store, url_for)
         self._link_to, self._text = link_to, text
-        self._history = {summary.id: len(summary.events) for summary in store.summaries() if summary.closed}
-        """A new address is not told of incidents that were over before this sidecar started."""
+        self._history = {kept.id: len(kept.events) for kept in store.summaries() if kept.id not in store.in_use}
+        """A new address is not told of incidents that were over before this sidecar started, or are another's."""
         self._paced_until: dict[str, float] = {}
         self._refuses_until: dict[str, float] = {}
 
