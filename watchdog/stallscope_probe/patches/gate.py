@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from stallscope_probe import is_turned_off
+from stallscope_probe import setting
 from stallscope_probe.bugs import BUGS, facts
 from stallscope_probe.bugs.entry import Bug, Config, Exposure
 from stallscope_probe.journal.codes import PatchReason
@@ -16,13 +16,8 @@ class Decision(NamedTuple):
     reason: str
 
 
-def _setting(variables: Mapping[str, str]) -> str:
-    is_off = is_turned_off(variables.get("STALLSCOPE_PROBE"))
-    return "off" if is_off else variables.get("STALLSCOPE_PATCHES", "").strip().lower() or "auto"
-
-
 def _words(variables: Mapping[str, str]) -> set[str]:
-    return {word.strip() for word in _setting(variables).split(",")} - {""}
+    return {word.strip() for word in setting("PATCHES", variables).split(",")} - {""}
 
 
 def is_chosen(bug: Bug, variables: Mapping[str, str]) -> bool:
@@ -56,7 +51,7 @@ def decide(
         reason = f"vLLM {version} with this model runner does not have the bug"
         return Decision("not_needed", PatchReason.OTHER_RELEASE, reason)
     if not is_chosen(bug, variables):
-        return Decision("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {_setting(variables)[:200]!r}")
+        return Decision("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {setting('PATCHES', variables)[:200]!r}")
     try:
         if obstacle := bug.patch.obstacle(config):
             return Decision("refused", PatchReason.UNFAMILIAR_CODE, str(obstacle))

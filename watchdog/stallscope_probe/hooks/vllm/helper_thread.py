@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from stallscope_probe import autostart, from_sidecar, setting
+from stallscope_probe import autostart, from_sidecar
 from stallscope_probe.hooks.vllm import outcomes, scheduler_output, stalled_requests
 from stallscope_probe.recording import all_stacks, call_sites, gauges, ledger
 from stallscope_probe.recording.computing import ComputingCheck
@@ -20,10 +20,7 @@ _FROZEN_NS = 3_000_000_000
 
 def start(recorder: Recorder) -> None:
     threading.Thread(target=_HelperThread(recorder).run, name="stallscope", daemon=True).start()
-    if setting("AUTOSTART") == "on":  # apart, since a start that blocks must not stop the heartbeat
-        threading.Thread(
-            target=autostart.keep_a_sidecar, args=(recorder,), name="stallscope-autostart", daemon=True
-        ).start()
+    autostart.begin(recorder)
 
 
 class _HelperThread:
