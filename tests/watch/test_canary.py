@@ -8,11 +8,12 @@ from stallscope import settings
 from stallscope.evidence import canary
 from stallscope.model.errors import InputError
 from stallscope.watch.canaries import Canaries
-from stallscope_probe.journal.layout import Phase
+from stallscope_probe.journal.layout import CANARY_QUERY, HandOver, Phase
+from stallscope_probe.recording import ledger
 from tests.support.processes import free_port, until
 from tests.support.receivers import Receiver
 from tests.support.sidecars import SteppedSidecar, later, watch
-from tests.support.stories import beats, hung, stalled
+from tests.support.stories import at_rest, beats, hung, independent, loses, stalled, watches
 
 TIMED_OUT = 503, {"reason": "probe_timeout"}
 
@@ -107,8 +108,75 @@ def test_a_release_without_health_generate_is_asked_for_one_token(vllm):
     sent = canary.send(vllm.url, None, 1, replica=1)
 
     assert (sent.result, sent.route) == ("answered", "/v1/completions")
-    assert vllm.asked[-1].body == {"model": "tiny", "prompt": [1], "max_tokens": 1}
+    assert vllm.asked[-1].body == {"model": "tiny", "prompt": "Hi", "max_tokens": 1, "stream": False}
     assert vllm.asked[-1].headers["X-data-parallel-rank"] == "1"
+
+
+def test_a_canary_takes_the_route_of_the_stuck_requests_and_names_itself(vllm):
+    assert canary.send(vllm.url, None, 5, "chat stream").route == "/v1/chat/completions"
+    assert (vllm.asked[-1].path, vllm.asked[-1].body["stream"]) == (f"/v1/chat/completions?{CANARY_QUERY}", True)
+
+
+def test_a_server_without_a_tokenizer_gets_a_token_id(vllm):
+    vllm.answer = lambda path: (400 if (vllm.asked[-1].body or {}).get("prompt") == "Hi" else 200, {})
+
+    assert (canary.send(vllm.url, None, 5, "request").result, vllm.asked[-1].body["prompt"]) == ("answered", [1])
+
+
+def test_none_is_sent_for_requests_that_wait_for_remote_kv(start, vllm):
+    job = at_rest(start())
+    loses(job.engines[0], requests=3, lost=3)
+
+    deployment = settled(asking(vllm, job, ends_confirmed=False), job, 71)
+
+    assert (deployment["status"], deployment["ready"], vllm.asked) == ("hung", False, [])
+
+
+@pytest.mark.parametrize("answer", [(200, {}), TIMED_OUT])
+def test_a_server_on_another_port_speaks_neither_for_nor_against_this_one(start, vllm, answer):
+    job, vllm.answer = stalled(start()), lambda path: answer
+    job.frontend.recorder.journal.add_fact("identity", port=1, has_listened=True)
+    sidecar = asking(vllm, job)
+
+    settled(sidecar, job, 6)
+    deployment = settled(sidecar, job, 70)
+
+    assert (deployment["canary"]["result"], deployment["status"], deployment["ready"]) == ("refused", "hung", False)
+    assert job.holders.living() == job.processes
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_an_answer_counts_only_if_this_api_server_saw_the_canary(start, vllm, arrives):
+    job = stalled(start())
+    ledger.set_engines(job.frontend.recorder, 1)
+    ledger.publish(job.frontend.recorder, [])
+
+    def answer(path):
+        if arrives:
+            ledger.count_canary(job.frontend.recorder)
+        return 200, {}
+
+    vllm.answer = answer
+    deployment = settled(asking(vllm, job), job, 6)
+
+    assert (deployment["canary"]["result"], deployment["ready"]) == ("answered" if arrives else "refused", arrives)
+
+
+@pytest.mark.parametrize("answering", [0, 1])
+def test_an_answer_counts_only_if_the_stuck_replica_gave_it(a_job, vllm, answering):
+    job = independent(a_job)
+    watches(job.engines[1], HandOver.RECEIVE, held=True)
+
+    def answer(path):
+        job.ranks[answering].opens().awaits("rpc")
+        return 200, {}
+
+    vllm.answer = answer
+    with job.locks():
+        deployment = settled(asking(vllm, job, ends_confirmed=False), job, 6)
+
+    assert vllm.asked[-1].headers["X-data-parallel-rank"] == "1"
+    assert (deployment["canary"]["result"], deployment["ready"]) == ("answered" if answering else "refused", answering)
 
 
 def test_silence_confirms_and_a_wrong_address_does_not(vllm):
