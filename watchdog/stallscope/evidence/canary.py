@@ -4,12 +4,13 @@ import asyncio
 import time
 from typing import TYPE_CHECKING, Literal
 
-from stallscope.model.canary import Canary
+from stallscope.model.canary import Canary, CanaryKind
+from stallscope_probe.journal.layout import CANARY_QUERY
 
 if TYPE_CHECKING:
     import httpx
 
-_HEALTH, _COMPLETION = "/health_generate", "/v1/completions"
+_HEALTH, _COMPLETION, _CHAT = "/health_generate", "/v1/completions", "/v1/chat/completions"
 _NOT_SERVING = ("probe_timeout", "probe_failed", "engine_dead")
 _GRACE_SECONDS = 1.0
 
@@ -17,12 +18,13 @@ Result = tuple[Literal["answered", "unanswered", "refused"], str]
 
 
 def send(
-    url: str, token: str | None, seconds: float, *, needs_a_token: bool = False, replica: int | None = None
+    url: str, token: str | None, seconds: float, kind: CanaryKind = "forward", replica: int | None = None
 ) -> Canary:
-    """With `needs_a_token` it asks for a completion, since /health_generate passes any engine whose loop turns."""
+    """Where vLLM has no /health_generate, a completion takes the place of a forward pass."""
     import httpx  # only here, so that a sidecar without a canary does not pay its memory
 
-    sent, began, route = time.time(), time.monotonic(), _COMPLETION if needs_a_token else _HEALTH
+    sent, began = time.time(), time.monotonic()
+    route = {"forward": _HEALTH, "chat": _CHAT, "chat stream": _CHAT}.get(kind, _COMPLETION)
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     # Connecting times out first, since a server that cannot be reached is no evidence of a stall.
     timeout = httpx.Timeout(None, connect=seconds + _GRACE_SECONDS / 2)
@@ -31,11 +33,12 @@ def send(
     async def ask() -> httpx.Response:
         nonlocal route
         async with client:
-            response = None if needs_a_token else await client.get(_HEALTH, params={"timeout_s": seconds})
-            if response is None or response.status_code == 404:
+            if route == _HEALTH:
+                response = await client.get(f"{_HEALTH}?timeout_s={seconds}&{CANARY_QUERY}")
+                if response.status_code != 404:
+                    return response
                 route = _COMPLETION
-                response = await _complete(client, replica)
-            return response
+            return await _complete(client, route, replica, streams=kind in ("stream", "chat stream"))
 
     try:
         # httpx's own timeouts start again with each byte, so they would never end an answer that drips in.
@@ -47,15 +50,23 @@ def send(
     return Canary(result[0], route, sent, time.monotonic() - began, result[1])
 
 
-async def _complete(client: "httpx.AsyncClient", replica: int | None) -> "httpx.Response":
+async def _complete(client: "httpx.AsyncClient", route: str, replica: int | None, *, streams: bool) -> "httpx.Response":
     models = await client.get("/v1/models")
     if not models.is_success:
         return models
     listed = _json(models).get("data")
     model = listed[0].get("id") if isinstance(listed, list) and listed and isinstance(listed[0], dict) else None
     headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
-    # A token's id, since the server may have no tokenizer.
-    return await client.post(_COMPLETION, json={"model": model, "prompt": [1], "max_tokens": 1}, headers=headers)
+
+    async def post(**prompt: object) -> "httpx.Response":
+        body = {"model": model, "max_tokens": 1, "stream": streams, **prompt}
+        return await client.post(f"{route}?{CANARY_QUERY}", json=body, headers=headers)
+
+    if route == _CHAT:
+        return await post(messages=[{"role": "user", "content": "Hi"}])
+    # Text passes through the tokenizer, as the clients' prompts do. A server without one takes only token ids.
+    response = await post(prompt="Hi")
+    return await post(prompt=[1]) if response.status_code in (400, 500) else response
 
 
 def _result_of(response: "httpx.Response") -> Result:
