@@ -57,7 +57,7 @@ async def _added(recorder, chunks):
     """With the helper thread's share, at 1,000 requests a second."""
     (bare, _), (inner, processor_type) = _app(chunks), _app(chunks)
     outcomes.watch_output_processor(SimpleNamespace(OutputProcessor=processor_type))
-    outcomes._Process.count = count = outcomes.OutcomeCount(recorder, asyncio.get_running_loop())
+    outcomes._Process.count = count = outcomes.OutcomeCount(recorder, asyncio.get_running_loop(), inner)
     counted = count.edge.around(inner)
     added = [await _microseconds(counted, count.look) - await _microseconds(bare, int) for _ in range(ROUNDS)]
     assert count._answered_arrival, "nothing was counted"

@@ -137,6 +137,7 @@ def test_a_slow_upload_a_slow_reader_and_a_health_check_are_no_demand(bench):
     uploader = bench.ask(withheld=100)
     reader = bench.ask(bytes=32 << 20)
     bench.ask("/health", waits=True)
+    until(lambda: [exchange.awaits_client for exchange in bench.count.edge.open.copy()] == [True, True])
     assert gist(bench.look(1.3)) == []
     assert len(bench.count.edge.open) == 2
 
@@ -182,7 +183,7 @@ def test_kinds_come_from_keys_and_no_text_is_recorded(bench):
     secret = 'SECRET "image_url": {"structured_outputs": {'
     orders = [
         {"prompt": secret, "response_format": {"type": "text"}, "structured_outputs": None, "tool_choice": "auto"},
-        {"response_format": {"type": "json_schema"}},
+        {"tools": [{"function": {"strict": True}}]},
         {"messages": [{"content": [{"image_url": {"url": "SECRET"}}]}], "structured_outputs": {"regex": "SECRET"}},
         {"kv_transfer_params": {"remote_host": "SECRET"}},
         {"prompt": "SECRET" * 100_000},
@@ -211,6 +212,14 @@ def test_a_blocked_pool_shows_when_its_clients_have_left_and_not_after_its_relea
     assert bench.look(0.1).blocked_pool is None
 
 
+def test_requests_may_wait_through_a_pause_that_only_the_api_server_knows_of(bench):
+    bench.engine.state = SimpleNamespace(engine_client=SimpleNamespace(_paused=True))
+    bench.ask(waits=True)
+
+    assert gist(bench.look(1.3)) == []
+
+
+@pytest.mark.swallows("no longer recording")
 def test_an_error_of_the_probe_leaves_the_answer_whole(bench, monkeypatch):
     monkeypatch.setattr(REQUESTS, "failure", None)
     monkeypatch.setattr(bench.count.edge, "answered", SimpleNamespace())

@@ -191,7 +191,7 @@ def test_without_an_api_server_the_engine_counts_and_says_what_it_cannot_see(a_j
 @pytest.mark.parametrize(("kind", "is_ready"), [(RequestKind.GRAMMAR, True), (RequestKind.REMOTE_KV, False)])
 def test_a_stuck_grammar_never_drains_and_lost_kv_does(job, server, kind, is_ready, timeout):
     engine = Counter(job.engines[0], route="").gets(0, 10, 20, timeout=timeout, kind=kind, stage=Stage.SET_ASIDE)
-    server.gets(0, 10, 20, timeout=timeout, kind=kind, stage=Stage.IN_ENGINE)
+    server.gets(0, 10, 20, timeout=timeout, stage=Stage.IN_ENGINE)  # it need not know their kind
 
     assert state(job, 31, server, engine) == ("degraded", is_ready, [("request_stalled", "engine0")])
     assert assessed(job, 31, server, engine).canary is None

@@ -51,15 +51,15 @@ def _count(context: RuleContext) -> tuple[list[Process], list[Waited]]:
     servers = [process for process in counting if process.outcomes and process.outcomes.engines]
     engines = [process for process in counting if process not in servers]
     in_engines = request_waits.of(context, engines)
-    # `request_stalled` tells of these.
-    set_aside = {waited.request.kind for waited in in_engines if waited.request.stage is Stage.SET_ASIDE}
+    # `request_stalled` tells of those. An API server cannot tell which of its requests they are.
+    has_set_aside = any(waited.request.stage is Stage.SET_ASIDE for waited in in_engines)
     if not servers:
         return engines, [waited for waited in in_engines if waited.request.stage is not Stage.SET_ASIDE]
 
     def is_for_us(waited: Waited) -> bool:
         """An engine that is out of sight may well be working on a request."""
         is_in_sight = waited.process.outcomes is not None and waited.process.outcomes.engines <= len(engines)
-        return waited.request.stage is not Stage.IN_ENGINE or (is_in_sight and waited.request.kind not in set_aside)
+        return waited.request.stage is not Stage.IN_ENGINE or (is_in_sight and not has_set_aside)
 
     return servers, list(filter(is_for_us, request_waits.of(context, servers)))
 

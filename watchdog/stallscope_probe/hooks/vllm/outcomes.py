@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from stallscope_probe.hooks.vllm import hand_overs, releases
+from stallscope_probe.hooks.vllm import hand_overs, identity, releases
 from stallscope_probe.hooks.vllm.exchanges import MAX_BODY_BYTES, Edge, Exchange
 from stallscope_probe.hooks.vllm.thread_pools import PoolWatch
 from stallscope_probe.journal.layout import HandOver, RequestKind, Stage
@@ -29,7 +29,7 @@ _MOVING_NS = 3 * SECOND
 
 # A quotation mark inside a JSON string has a backslash before it, so no prompt can look like one of these keys.
 _KEYS = re.compile(
-    rb'"(?:(stream)"\s*:\s*true|(%s)"\s*:\s*(?!"auto"|"none")[\[{"]|type"\s*:\s*"(%s)")'
+    rb'"(?:(stream)"\s*:\s*true|(%s)"\s*:\s*(?!"auto"|"none")[\[{"t]|type"\s*:\s*"(%s)")'
     % tuple("|".join(names).encode() for names in (releases.KINDS_BY_KEY, releases.KINDS_BY_TYPE))
 )
 
@@ -62,7 +62,7 @@ def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
     if _Process.sees_hand_overs and (engines := hand_overs.engine_count()):
         ledger.set_engines(recorder, engines)
         loop = sys.modules["asyncio"].get_running_loop()
-        _Process.count = count = of(recorder) or OutcomeCount(recorder, loop)
+        _Process.count = count = of(recorder) or OutcomeCount(recorder, loop, server.config.app)
         server.config.loaded_app = count.edge.around(server.config.loaded_app)
 
 
@@ -72,8 +72,8 @@ def _hand_over(recorder: Recorder, processor: Any, *args: Any, **kwargs: Any) ->
 
 
 class OutcomeCount:
-    def __init__(self, recorder: Recorder, loop: Any) -> None:
-        self.recorder, self.loop, self.edge = recorder, loop, Edge()
+    def __init__(self, recorder: Recorder, loop: Any, app: object) -> None:
+        self.recorder, self.loop, self._app, self.edge = recorder, loop, app, Edge()
         self.pools = PoolWatch()
         self.has_suspects = False
         """Some request waits, and not just in a queue that moves. The stacks are worth noting then."""
@@ -100,10 +100,11 @@ class OutcomeCount:
         ledger.set_served(self.recorder, self._answered_arrival, self._moving_arrival(exchanges, now))
 
     def _excuse_known_stall(self, now: int) -> None:
-        """A frozen process and a blocked event loop are findings of their own, which end when it runs again."""
+        """A frozen process and a blocked event loop are findings of their own, and a pause is no fault."""
         watched = (self.recorder.hand_overs.get(hand_over) for hand_over in (HandOver.ACCEPT, HandOver.DELIVER))
         is_held = any(hand_over and 0 < hand_over.held_since < now - SECOND for hand_over in watched)
-        if is_held or now - self._looked_at > 2 * SECOND:
+        is_paused = identity.first_of(self._app, (releases.PAUSED_IN_APP,)) is True
+        if is_held or is_paused or now - self._looked_at > 2 * SECOND:
             self._resumed_at = now
         self._looked_at = now
 

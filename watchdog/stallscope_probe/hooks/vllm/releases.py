@@ -112,11 +112,13 @@ INFERENCE_ROUTES: Final = (
     *("/v1/audio/transcriptions", "/v1/audio/translations", "/inference/v1/generate", "/cohere/v2/chat"),
     "/invocations",
 )
+# From 0.12 to 0.16, a paused vLLM holds new requests in the API server, and its engine knows nothing of the pause.
+PAUSED_IN_APP: Final = "state.engine_client._paused"
 # What tells a request's kind: its route, a key that is set anywhere in its JSON, or the value of a key `type`.
 KINDS_BY_ROUTE: Final = {"/v1/audio/transcriptions": RequestKind.MEDIA, "/v1/audio/translations": RequestKind.MEDIA}
 KINDS_BY_KEY: Final = {
-    **dict.fromkeys(("image_url", "video_url", "audio_url", "input_audio", "image_embeds"), RequestKind.MEDIA),
-    **dict.fromkeys(("structured_outputs", "structural_tag", "tool_choice"), RequestKind.GRAMMAR),
+    **dict.fromkeys(("image_url", "video_url", "audio_url", "input_audio", "file_url"), RequestKind.MEDIA),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "tool_choice", "strict"), RequestKind.GRAMMAR),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), RequestKind.GRAMMAR),
     "kv_transfer_params": RequestKind.REMOTE_KV,
 }
