@@ -1,11 +1,15 @@
 # Build from the repository's root: docker build -f docker/Dockerfile -t stallscope .
 FROM python:3.12-slim AS build
-RUN command -v aarch64-linux-gnu-gcc || { apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
-    $([ "$(uname -m)" = aarch64 ] || echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross); } \
-    || echo "WARNING: no compiler could be installed, so this image's probe takes its slower Python path."
+RUN command -v gcc || { apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev; }
+# The probe's folder then also has the compiled hot path for Arm.
+RUN command -v aarch64-linux-gnu-gcc || apt-get install -y --no-install-recommends gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
+    || echo "WARNING: no compiler for Arm could be installed, so the probe takes its slower Python path there."
 COPY . /source
 RUN python -m venv /opt/stallscope && STALLSCOPE_COMPILERS=$(command -v aarch64-linux-gnu-gcc || true) \
     /opt/stallscope/bin/pip install --no-cache-dir --constraint /source/requirements.lock '/source[buckets]'
+# `install-probe` copies these two files into the probe's folder.
+RUN install -D -m 644 -t /opt/stallscope/share/stallscope-probe /source/docker/ld.so.preload \
+    && gcc -shared -fPIC -O2 -Wall /source/docker/preload.c -o /opt/stallscope/share/stallscope-probe/preload.so
 
 FROM python:3.12-slim AS base
 COPY --from=build /opt/stallscope /opt/stallscope

@@ -4,44 +4,56 @@ name: stallscope
 
 include: [sidecar.yaml]
 
-x-watched: &watched
-  restart: unless-stopped
-  depends_on:
-    stallscope-probe: {condition: service_completed_successfully, required: false}
-
 services:
   vllm:
-    <<: *watched
     image: vllm/vllm-openai:${VLLM_VERSION:-v0.35.0}
     entrypoint: [vllm, serve]
     command: ["${MODEL:-Qwen/Qwen3-0.6B}", --tensor-parallel-size, "${TP:-1}"]
     shm_size: 16gb
+    env_file: [probe.env]
     environment:
-      PYTHONPATH: /opt/stallscope-probe
       STALLSCOPE_DIR: /run/stallscope
-      STALLSCOPE_PATCHES: ${STALLSCOPE_PATCHES:-auto}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["${VLLM_BIND:-127.0.0.1}:8000:8000"]
     volumes:
+      - ./ld.so.preload:/etc/ld.so.preload:ro  # adds the probe to PYTHONPATH: see preload.c
       - stallscope-probe:/opt/stallscope-probe:ro
       - stallscope-journals:/run/stallscope
       - models:/root/.cache/huggingface
+    depends_on:
+      stallscope-probe: {condition: service_completed_successfully, required: false}
     deploy:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+    restart: unless-stopped
 
-  # A miniature engine that serves, hangs and starts again, over and over.
+  # A miniature engine that serves, hangs and starts again, over and over. It has a sidecar of its own, which stands in
+  # for the service `stallscope`, so its incidents end with it.
   demo:
-    <<: *watched
     profiles: [demo]
     build: {context: .., dockerfile: docker/Dockerfile, target: demo}
+    entrypoint: [sh, -c, "stallscope serve --host 0.0.0.0 & exec stallscope demo --stay"]
+    env_file: [sidecar.env]
+    environment:
+      STALLSCOPE_MAKE_TOKEN: "on"
+      STALLSCOPE_PAGE_URL: ${STALLSCOPE_PAGE_URL:-http://localhost:${STALLSCOPE_PORT:-9828}}
+    ports: ["${STALLSCOPE_BIND:-127.0.0.1}:${STALLSCOPE_PORT:-9828}:9828"]
+    networks:
+      default: {aliases: [stallscope]}
+    tmpfs: ["/run/stallscope:mode=1777", "/var/lib/stallscope:mode=1777"]
     cap_drop: [ALL]
-    volumes: ["stallscope-journals:/run/stallscope"]
-    depends_on: [stallscope, prometheus, alertmanager, grafana]
+    # `docker compose down` skips a service that has a profile. In Prometheus's PID namespace, it ends with Prometheus.
+    pid: service:prometheus
+    depends_on: [prometheus, alertmanager, grafana]
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      # By default, samples from before `docker compose down` would count as current for five minutes.
+      - --query.lookback-delta=15s
     ports: ["127.0.0.1:9090:9090"]
     environment:
       STALLSCOPE_RUNBOOK_URL: ${STALLSCOPE_RUNBOOK_URL:-}

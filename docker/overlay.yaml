@@ -5,9 +5,12 @@ include:
 
 services:
   vllm:
+    env_file: ["${STALLSCOPE_HOME}/docker/probe.env"]
     environment:
-      PYTHONPATH: /opt/stallscope-probe  # if your service sets one, add this folder to it here
       STALLSCOPE_DIR: /run/stallscope
-    volumes: ["stallscope-probe:/opt/stallscope-probe:ro", "stallscope-journals:/run/stallscope"]
+    volumes:
+      - ${STALLSCOPE_HOME}/docker/ld.so.preload:/etc/ld.so.preload:ro  # adds the probe to PYTHONPATH: see preload.c
+      - stallscope-probe:/opt/stallscope-probe:ro
+      - stallscope-journals:/run/stallscope
     depends_on:
       stallscope-probe: {condition: service_completed_successfully, required: false}

@@ -18,16 +18,11 @@ services:
 
   stallscope:
     <<: *image
+    env_file: [sidecar.env]
     environment:
-      STALLSCOPE_TOKEN: ${STALLSCOPE_TOKEN:-}
-      STALLSCOPE_ON_HANG: ${STALLSCOPE_ON_HANG:-report}
-      STALLSCOPE_PEERS: ${STALLSCOPE_PEERS:-}
-      STALLSCOPE_CANARY_URL: ${STALLSCOPE_CANARY_URL:-}
-      STALLSCOPE_CANARY_TOKEN: ${STALLSCOPE_CANARY_TOKEN:-}
-      STALLSCOPE_WEBHOOK_URL: ${STALLSCOPE_WEBHOOK_URL:-}
-      STALLSCOPE_BUNDLE_URL: ${STALLSCOPE_BUNDLE_URL:-}
-      STALLSCOPE_PAGE_URL: ${STALLSCOPE_PAGE_URL:-http://localhost:9828}
-    ports: ["${STALLSCOPE_BIND:-127.0.0.1}:9828:9828"]
+      STALLSCOPE_MAKE_TOKEN: ${STALLSCOPE_MAKE_TOKEN:-on}
+      STALLSCOPE_PAGE_URL: ${STALLSCOPE_PAGE_URL:-http://localhost:${STALLSCOPE_PORT:-9828}}
+    ports: ["${STALLSCOPE_BIND:-127.0.0.1}:${STALLSCOPE_PORT:-9828}:9828"]
     volumes: ["stallscope-journals:/run/stallscope", "stallscope-incidents:/var/lib/stallscope"]
     restart: unless-stopped
 

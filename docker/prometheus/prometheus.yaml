@@ -11,7 +11,4 @@ alerting:
 
 scrape_configs:
   - job_name: stallscope
-    static_configs:
-      - targets: ["stallscope:9828"]
-        # Where a browser reaches this sidecar. Without it, a page's link uses the target's address.
-        labels: {page: "http://localhost:9828"}
+    static_configs: [{targets: ["stallscope:9828"]}]

@@ -17,7 +17,6 @@ spec:
             command: [sh, -c, "stallscope install-probe --with-sidecar /opt/stallscope-probe || true"]  # vLLM starts in any case
             resources: {requests: {cpu: 500m, memory: 256Mi}, limits: {cpu: 500m, memory: 256Mi}}
             securityContext:
-              runAsUser: 65532
               runAsNonRoot: true
               allowPrivilegeEscalation: false
               readOnlyRootFilesystem: true
@@ -39,15 +38,16 @@ spec:
               - {name: GROUP, valueFrom: {fieldRef: {fieldPath: "metadata.labels['leaderworkerset.sigs.k8s.io/group-index']"}}}
               - {name: STALLSCOPE_PEERS, value: $(SET)-$(GROUP)}
               - {name: STALLSCOPE_DEPLOYMENT, value: $(SET)-$(GROUP)}
-              - {name: PYTHONPATH, value: /opt/stallscope-probe}
               - {name: STALLSCOPE_AUTOSTART, value: "on"}
-              - {name: STALLSCOPE_HOST, value: 0.0.0.0}
+              - {name: STALLSCOPE_HOST, value: "::"}
               - {name: STALLSCOPE_DIR, value: /run/stallscope}
               - {name: STALLSCOPE_STATE_DIR, value: /var/lib/stallscope}
+              - {name: STALLSCOPE_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
               - {name: STALLSCOPE_TOKEN, valueFrom: {secretKeyRef: {name: stallscope, key: token, optional: true}}}
             volumeMounts:
               - {name: shm, mountPath: /dev/shm}
               - {name: stallscope-probe, mountPath: /opt/stallscope-probe, readOnly: true}
+              - {name: stallscope-probe, mountPath: /etc/ld.so.preload, subPath: ld.so.preload, readOnly: true}
               - {name: stallscope-journals, mountPath: /run/stallscope}
               - {name: stallscope-incidents, mountPath: /var/lib/stallscope}
         volumes:

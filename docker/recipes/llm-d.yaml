@@ -1,20 +1,20 @@
-# Values for the chart llm-d-modelservice. Repeat `decode` as `prefill` if you run that.
+# Values for the chart llm-d-modelservice, for a model on one pod. Repeat `decode` as `prefill` if you run that. With
+# `multinode`, the chart makes a LeaderWorkerSet: see leaderworkerset.yaml for its peers.
 # First: kubectl create secret generic stallscope --from-literal=token=$(openssl rand -hex 16)
 modelArtifacts:
-  name: Qwen/Qwen3-235B-A22B
-  uri: hf://Qwen/Qwen3-235B-A22B
+  name: Qwen/Qwen3-8B
+  uri: hf://Qwen/Qwen3-8B
+  size: 40Gi
   labels: {llm-d.ai/inference-serving: "true", stallscope/watch: "true"}
-multinode: true  # without it, leave out SET and STALLSCOPE_PEERS
 prefill: {create: false}
 decode:
-  parallelism: {tensor: 8, data: 2, dataLocal: 1, workers: 2}
+  parallelism: {tensor: 2}
   initContainers:
     - name: stallscope-probe
       image: registry.example/stallscope:0.3.0
       command: [sh, -c, "stallscope install-probe --with-sidecar /opt/stallscope-probe || true"]  # vLLM starts in any case
       resources: {requests: {cpu: 500m, memory: 256Mi}, limits: {cpu: 500m, memory: 256Mi}}
       securityContext:
-        runAsUser: 65532
         runAsNonRoot: true
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
@@ -27,20 +27,21 @@ decode:
       modelCommand: vllmServe
       mountModelVolume: true
       env:
-        - {name: SET, valueFrom: {fieldRef: {fieldPath: "metadata.labels['leaderworkerset.sigs.k8s.io/name']"}}}
-        - {name: STALLSCOPE_PEERS, value: $(SET)}  # the headless Service of the whole set
         - {name: STALLSCOPE_DEPLOYMENT, value: qwen-decode}
-        - {name: PYTHONPATH, value: /opt/stallscope-probe}
         - {name: STALLSCOPE_AUTOSTART, value: "on"}
-        - {name: STALLSCOPE_HOST, value: 0.0.0.0}
+        - {name: STALLSCOPE_HOST, value: "::"}
         - {name: STALLSCOPE_DIR, value: /run/stallscope}
         - {name: STALLSCOPE_STATE_DIR, value: /var/lib/stallscope}
+        - {name: STALLSCOPE_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
         - {name: STALLSCOPE_TOKEN, valueFrom: {secretKeyRef: {name: stallscope, key: token, optional: true}}}
       volumeMounts:
+        - {name: shm, mountPath: /dev/shm}
         - {name: stallscope-probe, mountPath: /opt/stallscope-probe, readOnly: true}
+        - {name: stallscope-probe, mountPath: /etc/ld.so.preload, subPath: ld.so.preload, readOnly: true}
         - {name: stallscope-journals, mountPath: /run/stallscope}
         - {name: stallscope-incidents, mountPath: /var/lib/stallscope}
   volumes:
+    - {name: shm, emptyDir: {medium: Memory}}
     - {name: stallscope-probe, emptyDir: {}}
     - {name: stallscope-journals, emptyDir: {medium: Memory, sizeLimit: 512Mi}}
     - {name: stallscope-incidents, emptyDir: {}}

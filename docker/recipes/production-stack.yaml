@@ -19,14 +19,15 @@ servingEngineSpec:
         resources: {requests: {cpu: 500m, memory: 256Mi}, limits: {cpu: 500m, memory: 256Mi}}
         extraVolumeMounts: [{name: stallscope-probe, mountPath: /opt/stallscope-probe}]
       env:
-        - {name: PYTHONPATH, value: /opt/stallscope-probe}
         - {name: STALLSCOPE_AUTOSTART, value: "on"}
-        - {name: STALLSCOPE_HOST, value: 0.0.0.0}
+        - {name: STALLSCOPE_HOST, value: "::"}
         - {name: STALLSCOPE_DIR, value: /run/stallscope}
         - {name: STALLSCOPE_STATE_DIR, value: /var/lib/stallscope}
+        - {name: STALLSCOPE_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
         - {name: STALLSCOPE_TOKEN, valueFrom: {secretKeyRef: {name: stallscope, key: token, optional: true}}}
       extraVolumeMounts:
         - {name: stallscope-probe, mountPath: /opt/stallscope-probe, readOnly: true}
+        - {name: stallscope-probe, mountPath: /etc/ld.so.preload, subPath: ld.so.preload, readOnly: true}
         - {name: stallscope-journals, mountPath: /run/stallscope}
         - {name: stallscope-incidents, mountPath: /var/lib/stallscope}
       extraVolumes:

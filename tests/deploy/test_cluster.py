@@ -16,11 +16,12 @@ import yaml
 from tests.deploy.api_server import ApiServer
 from tests.support.processes import ROOT, output, until
 
-pytestmark = [pytest.mark.slow, *(pytest.mark.needs(each) for each in ("kube-apiserver", "helm", "kustomize"))]
+pytestmark = [pytest.mark.slow, *(pytest.mark.needs(each) for each in ("kube-apiserver", "helm", "kubectl"))]
 
 CHART, RECIPES, PROBE = ROOT / "docker/helm/stallscope", ROOT / "docker/recipes", "/opt/stallscope-probe"
 STACKS = Path(os.environ.get("STALLSCOPE_TEST_STACKS") or "stacks")
 WITH_STACKS = pytest.mark.skipif(not STACKS.is_dir(), reason="STALLSCOPE_TEST_STACKS is not set")
+IMAGE = ["--set", "image.repository=registry.example/stallscope"]
 WATCH = {"stallscope/watch": "true"}
 PINNED = {"resources": {"limits": {"cpu": "8", "memory": "32Gi", "nvidia.com/gpu": "2"}}}
 CONFINED = {"runAsNonRoot": True, "allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -34,7 +35,15 @@ def pod(*containers, labels=WATCH, annotations=None, **spec):
 
 
 def variables(container):
-    return {each["name"]: each.get("value") for each in container.get("env", ())}
+    """As docker/preload.c leaves them, but for its additions to PYTHONPATH and VLLM_PLUGINS."""
+    given = {variable["name"]: variable.get("value") for variable in container.get("env", ())}
+    defaults = {name.replace("_DEFAULT_", "_"): value for name, value in given.items()}
+    return defaults | {name: value for name, value in given.items() if "_DEFAULT_" not in name}
+
+
+def own_variables(container):
+    """Any variable that we added but a default would hide one of the image or of envFrom."""
+    return [variable for variable in container["env"] if not variable["name"].startswith("STALLSCOPE_DEFAULT_")]
 
 
 def watched(admitted):
@@ -44,7 +53,9 @@ def watched(admitted):
     for container in found:
         [init] = [each for each in spec["initContainers"] if each["name"] == "stallscope-probe"]
         mounts = {each["mountPath"]: each["name"] for each in container["volumeMounts"]}
-        assert variables(container)["PYTHONPATH"].split(":")[0] == PROBE
+        preload = {"name": mounts[PROBE], "mountPath": "/etc/ld.so.preload", "subPath": "ld.so.preload"}
+        assert preload | {"readOnly": True} in container["volumeMounts"]
+        assert "runAsUser" not in init.get("securityContext", {})  # OpenShift gives each namespace its own UIDs
         assert {"mountPath": PROBE, "name": mounts[PROBE]} in init["volumeMounts"]
         assert mounts.keys() >= {variables(container)[f"STALLSCOPE_{name}"] for name in ("DIR", "STATE_DIR")}
     return [each["name"] for each in found]
@@ -63,7 +74,7 @@ def pods_in(manifest):
 def cluster(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         cluster = ApiServer(stack, tmp_path_factory.mktemp("cluster"))
-        cluster.run("helm", "install", "stallscope", CHART, "-n", "baseline")
+        cluster.run("helm", "install", "stallscope", CHART, "-n", "baseline", *IMAGE)
         until(lambda: "initContainers" in cluster.create(pod())["spec"])
         yield cluster
 
@@ -73,7 +84,6 @@ def test_a_labelled_pod_is_injected_once_and_another_is_untouched(cluster):
     again = cluster.create({**pod(), "spec": injected["spec"]}, "restricted")
 
     assert (watched(injected), again["spec"]) == (["c0"], injected["spec"])
-    assert variables(injected["spec"]["containers"][0])["PYTHONPATH"] == PROBE
     assert "stallscope" not in json.dumps(cluster.create(pod(labels={}))["spec"]).lower()
 
 
@@ -86,6 +96,7 @@ def test_a_labelled_pod_is_injected_once_and_another_is_untouched(cluster):
         ([PINNED, PINNED], "c1", ["c1"]),
         ([PINNED], "absent", []),
         ([{"volumeMounts": [{"name": "own", "mountPath": "/run/stallscope"}]}], None, []),
+        ([{"volumeMounts": [{"name": "own", "mountPath": "/etc/ld.so.preload"}]}], None, []),
     ],
 )
 def test_it_finds_vllms_container_or_leaves_the_pod_alone(cluster, containers, annotation, expected):
@@ -96,20 +107,41 @@ def test_it_finds_vllms_container_or_leaves_the_pod_alone(cluster, containers, a
 
 @pytest.mark.parametrize("resources", [{}, PINNED, {"resources": {"requests": {"cpu": "1"}}}])
 def test_the_pod_keeps_what_is_its_own(cluster, resources):
-    env = [{"name": "PYTHONPATH", "value": "/app:src"}, {"name": "STALLSCOPE_HOST", "value": "::"}]
+    env = [{"name": "PYTHONPATH", "value": "/app:src"}, {"name": "STALLSCOPE_HOST", "value": "127.0.0.1"}]
     env.append({"name": "VLLM_PLUGINS", "valueFrom": {"configMapKeyRef": {"name": "m", "key": "k"}}})
     own = {"annotations": {"prometheus.io/port": "8000"}, "hostPID": True}
+    container = {"env": env, "envFrom": [{"configMapRef": {"name": "m"}}], **resources}
 
-    before, after = (
-        cluster.create(pod({"env": env, **resources}, labels=labels, **own), "privileged") for labels in ({}, WATCH)
-    )
+    before, after = (cluster.create(pod(container, labels=labels, **own), "privileged") for labels in ({}, WATCH))
 
-    kept = {"PYTHONPATH": f"{PROBE}:/app:src", "VLLM_PLUGINS": "stallscope,$(VLLM_PLUGINS)", "STALLSCOPE_HOST": "::"}
-    assert variables(after["spec"]["containers"][0]).items() >= kept.items()
+    assert (watched(after), own_variables(after["spec"]["containers"][0])) == (["c0"], env)
     assert (after["status"]["qosClass"], after["metadata"]["annotations"]) == (
         before["status"]["qosClass"],
         own["annotations"],
     )
+
+
+def test_the_init_container_can_start_in_a_pod_that_runs_as_root(cluster):
+    [init] = cluster.create(pod(securityContext={"runAsUser": 0}))["spec"]["initContainers"]
+
+    assert init["securityContext"]["runAsNonRoot"] is False
+
+
+def test_the_chart_refuses_what_would_keep_pods_waiting(cluster):
+    def refusal(*flags):
+        done = cluster.attempt("helm", "upgrade", "stallscope", CHART, "-n", "baseline", "--reset-values", *flags)
+        return done.stderr if done.returncode else ""
+
+    assert "Set image.repository" in refusal()
+    assert "needs a ReadWriteMany claim called absent" in refusal(*IMAGE, "--set", "bundleUrl=pvc://absent")
+    assert "Set bundleUrl to" in refusal(*IMAGE, "--set", "bundleUrl=/mnt/incidents")
+
+
+def test_with_an_existing_secret_every_rendering_is_the_same():
+    policy = "--api-versions=admissionregistration.k8s.io/v1/MutatingAdmissionPolicy"
+    first, second = (output("helm", "template", CHART, policy, *IMAGE, "--set", "existingSecret=own") for _ in range(2))
+
+    assert (first == second, "kind: Secret" in first, 'name: "own", key: "token"' in first) == (True, False, True)
 
 
 def test_an_upgrade_keeps_the_token_and_brings_it_to_other_namespaces(cluster):
@@ -118,17 +150,41 @@ def test_an_upgrade_keeps_the_token_and_brings_it_to_other_namespaces(cluster):
 
     first = token("baseline")
 
-    cluster.run("helm", "upgrade", "stallscope", CHART, "-n", "baseline", "--set", "namespaces={restricted}")
+    cluster.run("helm", "upgrade", "stallscope", CHART, "-n", "baseline", *IMAGE, "--set", "namespaces={restricted}")
 
     assert [token("baseline"), token("restricted")] == [first, first] != ["", ""]
+
+
+def test_pull_secrets_and_a_lasting_place_for_incidents(cluster):
+    def upgraded(url):
+        values = f"bundleUrl={url},image.pullSecrets={{ours,shared}}"
+        cluster.run("helm", "upgrade", "stallscope", CHART, "-n", "baseline", *IMAGE, "--set", values)
+        return lambda: cluster.create(pod(imagePullSecrets=[{"name": "shared"}]))["spec"]
+
+    def bundle_url(spec):
+        return variables(spec["containers"][0]).get("STALLSCOPE_BUNDLE_URL", "")
+
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "kept"}, "spec": claim}
+    cluster.create(claim, keep=True)
+
+    admit = upgraded("pvc://kept")
+
+    spec = until(lambda: bundle_url(admitted := admit()) and admitted)
+    mounts = {f"file://{mount['mountPath']}": mount["name"] for mount in spec["containers"][0]["volumeMounts"]}
+    assert {"name": mounts[bundle_url(spec)], "persistentVolumeClaim": {"claimName": "kept"}} in spec["volumes"]
+    assert spec["imagePullSecrets"] == [{"name": "shared"}, {"name": "ours"}]
+    elsewhere = cluster.create(pod(), "privileged")
+    assert (watched(elsewhere), "persistentVolumeClaim" in str(elsewhere["spec"])) == (["c0"], False)
+    admit = upgraded("s3://bucket/hangs")
+    until(lambda: bundle_url(admit()) == "s3://bucket/hangs")
 
 
 def test_the_chart_carries_the_alerts_and_the_dashboards(tmp_path):
     versions = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule")]
     output("helm", "package", CHART, "-d", tmp_path)
-    text = output(
-        "helm", "template", *tmp_path.iterdir(), *versions, "--set", "runbookUrl=https://docs.example/runbook"
-    )
+    values = [*IMAGE, "--set", "runbookUrl=https://docs.example/runbook"]
+    text = output("helm", "template", *tmp_path.iterdir(), *versions, *values)
 
     by_kind = {each["kind"]: each for each in yaml.safe_load_all(text) if each}
 
@@ -142,12 +198,16 @@ def test_the_chart_carries_the_alerts_and_the_dashboards(tmp_path):
 
 @pytest.mark.parametrize("example", ["one-pod", "several-nodes"])
 def test_an_example(cluster, example):
-    objects = list(yaml.safe_load_all(output("kustomize", "build", ROOT / "docker/kubernetes" / example)))
+    flags = ["-n", "baseline", "--dry-run=server", "-o", "json"]
 
-    admitted = [cluster.create(each) for each in objects]
+    admitted = json.loads(cluster.run("kubectl", "apply", "-k", ROOT / "docker/kubernetes" / example, *flags))["items"]
 
-    [own] = pods_in(objects)
-    assert (watched(cluster.create(own)), variables(own["spec"]["containers"][0])["PYTHONPATH"]) == (["vllm"], PROBE)
+    [workload] = [found for found in admitted if found["kind"] != "Service"]
+    own = {
+        **pod(labels=workload["spec"]["template"]["metadata"]["labels"]),
+        "spec": workload["spec"]["template"]["spec"],
+    }
+    assert (watched(own), own["metadata"]["labels"]) == (["vllm"], WATCH | {"app": "vllm"})
     assert "vllm" not in [each["metadata"]["name"] for each in admitted if each["kind"] == "Service"]
     own["spec"]["containers"][0]["securityContext"] = CONFINED
     assert watched(cluster.create(own, "restricted")) == ["vllm"]
@@ -163,17 +223,19 @@ def test_the_component_keeps_what_is_the_pods_own_also_in_a_leaderworkerset(clus
     shutil.copytree(ROOT / "docker/kubernetes/base", tmp_path / "base")
     (tmp_path / "kustomization.yaml").write_text("{resources: [set.yaml], components: [base]}")
 
-    leader, worker = (
-        cluster.create(each, "privileged") for each in pods_in(yaml.safe_load(output("kustomize", "build", tmp_path)))
-    )
+    rendered = yaml.safe_load(output("kubectl", "kustomize", tmp_path))
+
+    leader, worker = (cluster.create(template, "privileged") for template in pods_in(rendered))
+    assert [template["metadata"]["labels"] for template in rendered["spec"]["leaderWorkerTemplate"].values()] == [
+        WATCH
+    ] * 2
 
     assert (leader["spec"], watched(worker), worker["status"]["qosClass"]) == (
         worker["spec"],
         ["vllm-worker"],
         "Guaranteed",
     )
-    kept = {"PYTHONPATH": f"{PROBE}:/app", "VLLM_PLUGINS": "stallscope,mine"}
-    assert variables(worker["spec"]["containers"][1]).items() >= kept.items()
+    assert own_variables(worker["spec"]["containers"][1]) == env
 
 
 @pytest.mark.parametrize("recipe", ["kserve", "leaderworkerset", "kuberay"])
@@ -208,7 +270,7 @@ def with_crds(cluster):
 @WITH_STACKS
 @pytest.mark.thorough
 def test_the_chart_fits_the_prometheus_operators_crds(with_crds):
-    with_crds.run("helm", "upgrade", "stallscope", CHART, "-n", "baseline")
+    with_crds.run("helm", "upgrade", "stallscope", CHART, "-n", "baseline", *IMAGE)
 
     assert (
         len(with_crds.run("kubectl", "get", "podmonitor,prometheusrule", "-n", "baseline", "-o", "name").split()) == 2

@@ -26,8 +26,7 @@ class Monitoring:
         pager["webhook_configs"] = [{"url": f"http://127.0.0.1:{self._listen(stack)}"}]
         (folder / "alertmanager.yaml").write_text(yaml.safe_dump(routes))
         config = (ROOT / "docker" / "prometheus" / "prometheus.yaml").read_text().replace("alertmanager:9093", manager)
-        for name in ("stallscope:9828", "localhost:9828"):
-            config = config.replace(name, f"127.0.0.1:{sidecar_port}")
+        config = config.replace("stallscope:9828", f"127.0.0.1:{sidecar_port}")
         (folder / "prometheus.yaml").write_text(config)
         shutil.copy(ROOT / "dashboards" / "alerts.yaml", folder)
 

@@ -11,7 +11,6 @@ spec:
       command: [sh, -c, "stallscope install-probe --with-sidecar /opt/stallscope-probe || true"]  # vLLM starts in any case
       resources: {requests: {cpu: 500m, memory: 256Mi}, limits: {cpu: 500m, memory: 256Mi}}
       securityContext:
-        runAsUser: 65532
         runAsNonRoot: true
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
@@ -20,17 +19,16 @@ spec:
       volumeMounts: [{name: stallscope-probe, mountPath: /opt/stallscope-probe}]
   containers:
     - name: vllm
-      env:
-        - {name: STALLSCOPE_AUTOSTART, value: "on"}
-        - {name: STALLSCOPE_HOST, value: 0.0.0.0}
-        - {name: STALLSCOPE_DIR, value: /run/stallscope}
-        - {name: STALLSCOPE_STATE_DIR, value: /var/lib/stallscope}
-        - {name: STALLSCOPE_TOKEN, valueFrom: {secretKeyRef: {name: stallscope, key: token, optional: true}}}
-        # A replacement must find something to change. These two are found where the pod has nothing.
-        - {name: STALLSCOPE_PROBE_FOLDER, value: /opt/stallscope-probe}
-        - {name: STALLSCOPE_PLUGINS, value: stallscope}
+      env:  # each becomes its STALLSCOPE_ setting, unless the container has that already: see docker/preload.c
+        - {name: STALLSCOPE_DEFAULT_AUTOSTART, value: "on"}
+        - {name: STALLSCOPE_DEFAULT_HOST, value: "::"}
+        - {name: STALLSCOPE_DEFAULT_DIR, value: /run/stallscope}
+        - {name: STALLSCOPE_DEFAULT_STATE_DIR, value: /var/lib/stallscope}
+        - {name: STALLSCOPE_DEFAULT_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+        - {name: STALLSCOPE_DEFAULT_TOKEN, valueFrom: {secretKeyRef: {name: stallscope, key: token, optional: true}}}
       volumeMounts:
         - {name: stallscope-probe, mountPath: /opt/stallscope-probe, readOnly: true}
+        - {name: stallscope-probe, mountPath: /etc/ld.so.preload, subPath: ld.so.preload, readOnly: true}
         - {name: stallscope-journals, mountPath: /run/stallscope}
         - {name: stallscope-incidents, mountPath: /var/lib/stallscope}
   volumes:

@@ -1,7 +1,9 @@
-# Replacements, and not a patch, since a patch would replace the lists of a kind whose schema Kustomize lacks.
+# Each entry copies one part of parts.yaml into the three kinds of pod template. These are replacements, and not a patch,
+# since a patch would replace the lists of a kind whose schema Kustomize lacks. A selector must hold no regular
+# expression: the Kustomize inside kubectl would match nothing with it, and say nothing.
 - source: {name: stallscope-parts, fieldPath: "spec.initContainers.[name=stallscope-probe]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
+    - select: {group: apps, labelSelector: stallscope/watch=true}
       fieldPaths: ["spec.template.spec.initContainers.[name=stallscope-probe]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
@@ -12,7 +14,7 @@
       options: {create: true}
 - source: {name: stallscope-parts, fieldPath: "spec.volumes.[name=stallscope-probe]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
+    - select: {group: apps, labelSelector: stallscope/watch=true}
       fieldPaths: ["spec.template.spec.volumes.[name=stallscope-probe]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
@@ -23,7 +25,7 @@
       options: {create: true}
 - source: {name: stallscope-parts, fieldPath: "spec.volumes.[name=stallscope-journals]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
+    - select: {group: apps, labelSelector: stallscope/watch=true}
       fieldPaths: ["spec.template.spec.volumes.[name=stallscope-journals]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
@@ -34,7 +36,7 @@
       options: {create: true}
 - source: {name: stallscope-parts, fieldPath: "spec.volumes.[name=stallscope-incidents]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
+    - select: {group: apps, labelSelector: stallscope/watch=true}
       fieldPaths: ["spec.template.spec.volumes.[name=stallscope-incidents]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
@@ -43,146 +45,113 @@
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
       fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.volumes.[name=stallscope-incidents]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[name=stallscope-probe]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[mountPath=/opt/stallscope-probe]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[name=stallscope-probe]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[mountPath=/opt/stallscope-probe]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[name=stallscope-probe]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/opt/stallscope-probe]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[name=stallscope-probe]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/opt/stallscope-probe]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[name=stallscope-journals]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[mountPath=/etc/ld.so.preload]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[name=stallscope-journals]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[mountPath=/etc/ld.so.preload]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[name=stallscope-journals]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/etc/ld.so.preload]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[name=stallscope-journals]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/etc/ld.so.preload]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[name=stallscope-incidents]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[mountPath=/run/stallscope]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[name=stallscope-incidents]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[mountPath=/run/stallscope]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[name=stallscope-incidents]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/run/stallscope]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[name=stallscope-incidents]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/run/stallscope]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_AUTOSTART]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].volumeMounts.[mountPath=/var/lib/stallscope]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_AUTOSTART]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].volumeMounts.[mountPath=/var/lib/stallscope]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_AUTOSTART]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/var/lib/stallscope]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_AUTOSTART]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].volumeMounts.[mountPath=/var/lib/stallscope]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_HOST]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_AUTOSTART]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_HOST]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_AUTOSTART]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_HOST]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_AUTOSTART]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_HOST]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_AUTOSTART]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DIR]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_HOST]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DIR]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_HOST]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DIR]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_HOST]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DIR]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_HOST]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_STATE_DIR]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_DIR]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_STATE_DIR]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_DIR]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_STATE_DIR]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_DIR]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_STATE_DIR]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_DIR]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_TOKEN]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_STATE_DIR]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_TOKEN]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_STATE_DIR]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_TOKEN]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_STATE_DIR]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_TOKEN]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_STATE_DIR]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_PROBE_FOLDER]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_NODE]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_PROBE_FOLDER]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_NODE]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_PROBE_FOLDER]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_NODE]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_PROBE_FOLDER]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_NODE]"]
       options: {create: true}
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_PLUGINS]"}
+- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_TOKEN]"}
   targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_PLUGINS]"]
+    - select: {group: apps, labelSelector: stallscope/watch=true}
+      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_TOKEN]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_PLUGINS]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_TOKEN]"]
       options: {create: true}
     - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_PLUGINS]"]
+      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=STALLSCOPE_DEFAULT_TOKEN]"]
       options: {create: true}
-# In front of the pod's own PYTHONPATH.
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_PROBE_FOLDER].value"}
-  targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=PYTHONPATH].value"]
-      options: {create: true, delimiter: ":", index: -1}
-    - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=PYTHONPATH].value"]
-      options: {create: true, delimiter: ":", index: -1}
-    - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=PYTHONPATH].value"]
-      options: {create: true, delimiter: ":", index: -1}
-# Where it had none, that left a colon, which would put the working folder on the path.
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_PROBE_FOLDER].value"}
-  targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[value=^('|\")?/opt/stallscope-probe:?('|\")?$].value"]
-    - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[value=^('|\")?/opt/stallscope-probe:?('|\")?$].value"]
-    - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[value=^('|\")?/opt/stallscope-probe:?('|\")?$].value"]
-# VLLM_PLUGINS, if it is set, leaves out whatever it does not name.
-- source: {name: stallscope-parts, fieldPath: "spec.containers.[name=vllm].env.[name=STALLSCOPE_PLUGINS].value"}
-  targets:
-    - select: {kind: Deployment|StatefulSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.template.spec.containers.[name=vllm].env.[name=(VLLM|STALLSCOPE)_PLUGINS].value"]
-      options: {delimiter: ",", index: -1}
-    - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.workerTemplate.spec.containers.[name=vllm].env.[name=(VLLM|STALLSCOPE)_PLUGINS].value"]
-      options: {delimiter: ",", index: -1}
-    - select: {kind: LeaderWorkerSet, labelSelector: stallscope/watch-leader=true}
-      fieldPaths: ["spec.leaderWorkerTemplate.leaderTemplate.spec.containers.[name=vllm].env.[name=(VLLM|STALLSCOPE)_PLUGINS].value"]
-      options: {delimiter: ",", index: -1}

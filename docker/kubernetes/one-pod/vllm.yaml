@@ -16,7 +16,25 @@ spec:
           image: vllm/vllm-openai:v0.35.0
           command: [vllm, serve, Qwen/Qwen3-8B, --tensor-parallel-size, "2"]
           ports: [{name: http, containerPort: 8000}]
-          readinessProbe: {httpGet: {path: /health, port: http}}
+          # The pod is ready if vLLM answers and stallscope does not object. A silent sidecar drains nothing.
+          readinessProbe:
+            periodSeconds: 3
+            timeoutSeconds: 6
+            failureThreshold: 2
+            exec:
+              command:
+                - python3
+                - -ISc
+                - |
+                  import http.client, sys
+                  def status(port, path):
+                      try:
+                          connection = http.client.HTTPConnection("localhost", port, timeout=2)
+                          connection.request("GET", path)
+                          return connection.getresponse().status
+                      except (OSError, http.client.HTTPException):
+                          return None
+                  sys.exit(status(8000, "/health") != 200 or status(9828, "/ready") == 503)
           resources: {limits: {nvidia.com/gpu: "2"}}
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
       volumes: [{name: shm, emptyDir: {medium: Memory}}]

@@ -28,6 +28,26 @@ spec:
             - {name: STALLSCOPE_PEERS, value: vllm-nodes}
             - name: NODE
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
+          # The pod is ready if vLLM answers and stallscope does not object. A silent sidecar drains nothing.
+          readinessProbe:
+            periodSeconds: 3
+            timeoutSeconds: 6
+            failureThreshold: 2
+            exec:
+              command:
+                - python3
+                - -ISc
+                - |
+                  import http.client, os, sys
+                  def status(port, path):
+                      try:
+                          connection = http.client.HTTPConnection("localhost", port, timeout=2)
+                          connection.request("GET", path)
+                          return connection.getresponse().status
+                      except (OSError, http.client.HTTPException):
+                          return None
+                  is_down = os.environ["NODE"] == "0" and status(8000, "/health") != 200  # only the first node listens
+                  sys.exit(is_down or status(9828, "/ready") == 503)
           resources: {limits: {nvidia.com/gpu: "8"}}
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
       volumes: [{name: shm, emptyDir: {medium: Memory}}]

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
@@ -22,7 +23,7 @@ from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.report import plain
-from stallscope_probe import is_turned_off
+from stallscope_probe import setting
 from stallscope_probe.journal import folder, layout
 
 _LEAST_ROOM = 40 << 20
@@ -38,8 +39,8 @@ class Check(NamedTuple):
 def run(settings: Settings) -> bool:
     reader = SnapshotReader(JournalFolder(settings.dir), settings.limits)
     reader.next()
-    living = [each for each in reader.snapshot.deployments if each.is_alive]
-    processes = [process for each in living for process in each.processes if process.alive]
+    living = [deployment for deployment in reader.snapshot.deployments if deployment.is_alive]
+    processes = [process for deployment in living for process in deployment.processes if process.alive]
     passed = True
     for checks in (
         _folders(settings),
@@ -56,9 +57,9 @@ def run(settings: Settings) -> bool:
 
 
 def _folders(settings: Settings) -> Iterator[Check]:
-    nearest = next(each for each in (settings.dir, *settings.dir.parents) if each.exists()).resolve()
-    mounts = (each for each in reversed(psutil.disk_partitions(all=True)) if nearest.is_relative_to(each.mountpoint))
-    kind = max(mounts, key=lambda each: len(each.mountpoint)).fstype
+    nearest = _nearest_existing(settings.dir).resolve()
+    mounts = (disk for disk in reversed(psutil.disk_partitions(all=True)) if nearest.is_relative_to(disk.mountpoint))
+    kind = max(mounts, key=lambda disk: len(disk.mountpoint)).fstype
     if kind not in ("tmpfs", "ramfs"):
         yield Check(
             "FAIL", "tmpfs", f"{settings.dir} is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which device marks need."
@@ -69,10 +70,14 @@ def _folders(settings: Settings) -> Iterator[Check]:
         )
     else:
         yield Check("ok", "tmpfs", f"{settings.dir} is on a tmpfs with room.")
-    if os.access(next(each for each in (settings.state_dir, *settings.state_dir.parents) if each.exists()), os.W_OK):
+    if os.access(_nearest_existing(settings.state_dir), os.W_OK):
         yield Check("ok", "incidents", f"{settings.state_dir} is writable.")
     else:
         yield Check("FAIL", "incidents", f"{settings.state_dir} is not writable. Set STALLSCOPE_STATE_DIR.")
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
 def _probes(
@@ -108,9 +113,13 @@ def _hot_paths(deployment: Deployment) -> Iterator[Check]:
 
 def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
     variables = process_trees.environment(root)
-    if "VLLM_PLUGINS" in variables and "stallscope" not in variables["VLLM_PLUGINS"].split(","):
+    # /proc shows the variables from before docker/preload.c changed them.
+    is_preloaded = os.path.exists(f"/proc/{root.pid}/root/opt/stallscope-probe/preload.so")
+    if is_preloaded:
+        variables = {name.replace("_DEFAULT_", "_"): value for name, value in variables.items()} | variables
+    elif "VLLM_PLUGINS" in variables and "stallscope" not in variables["VLLM_PLUGINS"].split(","):
         return "Its VLLM_PLUGINS leaves out the probe: add `stallscope` to that list."
-    if is_turned_off(variables.get("STALLSCOPE_PROBE")):
+    if setting("PROBE", variables) == "off":
         return "Its STALLSCOPE_PROBE is off."
     theirs = variables.get("STALLSCOPE_DIR") or layout.DEFAULT_FOLDER
     if variables and folder.resolved(theirs) != str(settings.dir):
@@ -131,7 +140,8 @@ def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]
         if pid is None:
             raise SourceFailed("py-spy cannot reach vLLM")
         py_spy.main_stack(pid)
-        yield Check("ok", "ptrace", "py-spy reads vLLM's stacks.")
+        yield Check("ok", "ptrace", "py-spy reads vLLM's Python stacks.")
+        yield _native_frames(pid)
     except SourceFailed as error:
         adds = "SYS_PTRACE would add native frames, and the stack of a rank that is stopped or holds the GIL."
         yield Check("skip", "ptrace", f"{error}, so stacks come from the probe. {adds}{apart}")
@@ -144,6 +154,15 @@ def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]
             "terminate",
             f"The sidecar may not end vLLM. {adds}{apart}",
         )
+
+
+def _native_frames(pid: int) -> Check:
+    """They are not tried, since that would pause a rank that serves."""
+    with contextlib.suppress(OSError):
+        if os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"):
+            return Check("ok", "native", "The sidecar is in vLLM's PID namespace, so py-spy can add native frames.")
+    advice = "With Compose, give both services `pid: host`, as privileges.yaml does."
+    return Check("skip", "native", f"py-spy reads no native frames from outside vLLM's PID namespace. {advice}")
 
 
 def _may_signal(pid: int | None) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import stallscope_probe
@@ -10,6 +11,8 @@ import stallscope_probe
 _METADATA = "Metadata-Version: 2.1\nName: stallscope\nVersion: {version}\n"
 _ENTRY_POINTS = "[vllm.general_plugins]\nstallscope = stallscope_probe:register\n"
 _COMPILED = "*.abi3.so"
+# Only stallscope's image has this folder. It holds what docker/preload.c describes.
+_PRELOAD = Path(sys.prefix, "share", "stallscope-probe")
 
 
 def write(folder: Path) -> None:
@@ -20,6 +23,7 @@ def write(folder: Path) -> None:
     files = {Path(source.name, file.relative_to(source)): file.read_bytes() for file in code}
     files[Path(info, "METADATA")] = _METADATA.format(version=stallscope_probe.__version__).encode()
     files[Path(info, "entry_points.txt")] = _ENTRY_POINTS.encode()
+    files |= {Path(file.name): file.read_bytes() for file in _PRELOAD.glob("*")}
     for earlier in (folder / source.name).rglob(_COMPILED):
         if earlier.relative_to(folder) not in files:
             earlier.unlink(missing_ok=True)

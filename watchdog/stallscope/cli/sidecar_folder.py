@@ -19,9 +19,11 @@ import stallscope_exporters
 import stallscope_probe
 from stallscope_probe.autostart import SIDECAR
 
+# --library-path replaces LD_LIBRARY_PATH, which on GKE is the only way to NVIDIA's libraries.
 _LAUNCHER = """#!/bin/sh
 here=${0%/*}
-PYTHONHOME=$here PYTHONPATH=$here/packages PATH=$here/bin:$PATH exec "$here/lib/ld.so" --library-path "$here/lib" \\
+libraries=$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+PYTHONHOME=$here PYTHONPATH=$here/packages PATH=$here/bin:$PATH exec "$here/lib/ld.so" --library-path "$libraries" \\
   "$here/python" -S -B -c 'import sys; sys.path.remove(""); import stallscope.__main__' "$@"
 """
 _UNUSED = ("test", "idlelib", "tkinter", "_tkinter*", "ensurepip", "lib2to3", "config-*", "*-packages", "*.opt-?.pyc")
@@ -67,9 +69,9 @@ def _dependencies() -> list[metadata.Distribution]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             if (distribution := metadata.distribution(wanted.pop())).name not in found:
                 found[distribution.name] = distribution
-                needs = (each for each in distribution.requires or () if "extra ==" not in each)
-                wanted += (re.split(r"[^\w.-]", each)[0] for each in needs)
-    return [each for name, each in found.items() if name != "stallscope"]
+                needs = (requirement for requirement in distribution.requires or () if "extra ==" not in requirement)
+                wanted += (re.split(r"[^\w.-]", requirement)[0] for requirement in needs)
+    return [distribution for name, distribution in found.items() if name != "stallscope"]
 
 
 def _shared_libraries(target: Path) -> Iterator[tuple[str, Path]]:

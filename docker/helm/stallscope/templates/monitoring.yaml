@@ -13,6 +13,8 @@ spec:
     - interval: {{ .Values.monitoring.interval }}
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_ip], targetLabel: __address__, regex: "([^:]+)", replacement: "$1:9828"}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], targetLabel: __address__, regex: "(.*:.*)", replacement: "[$1]:9828"}
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
         - {targetLabel: job, replacement: stallscope}
         - {action: labeldrop, regex: container|endpoint}
 {{- end }}
