@@ -1,124 +1,211 @@
-# One cause pages once. Of the pods that report a run's incident, the first three alerts name one: a culprit's, if they
-# can. Whichever fires first keeps firing until the incident closes, and holds the other two back.
-# Prometheus's external label stallscope_runbook is the address of your copy of docs/runbook.md.
+# docs/runbook.md has an entry for each alert. Prometheus's external label stallscope_runbook is the address of your copy.
 groups:
   - name: stallscope
     rules:
-      - record: stallscope:incident:weight
+      # 1 while a sidecar reports an outage, or ranks that are proved to be out of step though they do not hang. Else 0.
+      # The status stands in while an upgrade has brought these rules, but not yet a sidecar with stallscope_outage.
+      - record: stallscope:sidecar:paging
         expr: |
-          stallscope_incident_info + on (job, instance, deployment) group_left () stallscope_local_culprits
-            or stallscope_incident_info
+          max by (namespace, pod, instance, deployment) (
+            stallscope_outage
+            or stallscope_status{status=~"hung|crashed", deployment!=""} unless on (instance, pod) stallscope_outage
+            or stallscope_status{status="degraded"} and on (instance, pod, deployment)
+              stallscope_incident_info{confidence="proved", verdict=~"collective_mismatch|step_skew"}
+          )
 
+      # When a sidecar's deployment began to serve, or 0 while it does not serve.
+      - record: stallscope:sidecar:serving_since
+        expr: |
+          (last_over_time(stallscope:sidecar:serving_since[5m]) > 0 or stallscope:sidecar:paging + time())
+            and (stallscope:sidecar:paging == 0 unless on (instance, pod, deployment) stallscope_ready == 0)
+          or stallscope:sidecar:paging * 0
+
+      # The incidents that page. Those on a culprit's node have the higher value.
+      - record: stallscope:incident:paging
+        expr: |
+          (
+            stallscope_incident_info + on (job, instance, deployment) group_left () stallscope_local_culprits
+            or stallscope_incident_info
+          ) and on (instance, pod, deployment) stallscope:sidecar:paging == 1
+          or on (instance, pod, deployment) stallscope:sidecar:paging == 1
+
+      # One series for each outage, whose value is the time at which it began. It keeps the labels that it began with, so
+      # its alert stays the same alert through restarts, new verdicts and a sidecar that is away.
+      - record: stallscope:outage:since
+        expr: |
+          # It goes on while its sidecar, or another node of its run, reports it,
+          stallscope:outage:since > 0 and on (instance, pod, deployment) stallscope:sidecar:paging == 1
+          or stallscope:outage:since > 0 and on (namespace, deployment, run) stallscope:incident:paging
+          # or while its sidecar is silent or sees no vLLM that serves,
+          or stallscope:outage:since > 0 and on (instance, pod) (up unless on (instance, pod) stallscope:sidecar:serving_since > 0)
+          # or, once its pod is gone, until a pod of the deployment has begun to serve. If no pod is starting, it waits
+          # 30 minutes for one, or 6 hours if no other replica serves.
+          or (
+            stallscope:outage:since{pod!=""} > 0 unless on (instance, pod) up
+            unless stallscope:outage:since < on (namespace, deployment) group_left ()
+              max by (namespace, deployment) (stallscope:sidecar:serving_since)
+          ) and on (namespace, deployment) (
+            min_over_time(stallscope:sidecar:serving_since[30m]) == 0
+            or last_over_time(stallscope:sidecar:serving_since[6h])
+              unless on (namespace, deployment) stallscope:sidecar:serving_since > 0
+          )
+          # Otherwise it has ended. That is written as 0, since a series that just stops outlives a restart of Prometheus.
+          or (stallscope:outage:since > 0) * 0
+          # A new one begins with any other run that pages, unless that run is an outage's own, a restart where an outage
+          # is, or on a new pod while an outage's pod is gone.
+          or time() + 0 * topk by (namespace, deployment, run) (1,
+            stallscope:incident:paging unless on (namespace, deployment, run) (
+              stallscope:outage:since > 0
+              or stallscope:incident:paging and on (instance, pod, deployment) stallscope:outage:since > 0
+              or stallscope:incident:paging
+                and on (namespace, deployment) (stallscope:outage:since > 0 unless on (instance, pod) up)
+                unless on (instance, pod, deployment) max_over_time(stallscope:sidecar:serving_since[1h]) > 0
+            )
+          )
+
+      # Each outage fires one of these three, by the verdict that it began with.
       - alert: StallscopeSkew
         expr: |
           group by (deployment, run, namespace, pod) (
-            topk by (deployment, run) (1, stallscope:incident:weight{confidence="proved", verdict=~"collective_mismatch|step_skew"})
-              unless on (deployment, run) ALERTS{alertname=~"Stallscope(Skew|RankFailed|Hang)"}
-            or stallscope_incident_info and on (deployment, run, namespace, pod) ALERTS{alertname="StallscopeSkew"}
+            stallscope:outage:since{confidence="proved", verdict=~"collective_mismatch|step_skew"} > 0
           )
         labels: {severity: critical}
         annotations:
+          # These three give the incident as it is now, or as it began while its sidecar is away.
           summary: &cause >-
-            {{ with printf "stallscope_incident_info{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod | query -}}
-            {{ with (first .).Labels }}{{ .deployment }}: {{ .verdict }} ({{ .confidence }}),
+            {{ $only := printf "{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod -}}
+            {{ with print "stallscope_incident_info" $only " or on () stallscope:outage:since" $only | query -}}
+            {{ with (first .).Labels }}{{ .deployment }}: {{ or .verdict "outage" }}{{ with .confidence }} ({{ . }}){{ end }},
             culprit {{ or .culprits "not settled" }}{{ with .known_bug }}, known bug {{ . }}{{ end }}{{ end }}{{ end }}
-          description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+          fingerprint: &fingerprint >-
+            {{ $only := printf "{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod -}}
+            {{ with print "stallscope_incident_info" $only " or on () stallscope:outage:since" $only | query -}}
+            {{ (first .).Labels.fingerprint }}{{ end }}
           incident_url: &link >-
-            {{ with printf "stallscope_incident_info{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod | query -}}
-            {{ with (first .).Labels }}{{ or .page (print "http://" .instance) }}/?incident={{ .incident }}{{ end }}{{ end }}
+            {{ $only := printf "{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod -}}
+            {{ with print "stallscope_incident_info" $only " or on () stallscope:outage:since" $only | query -}}
+            {{ with (first .).Labels }}{{ or .page (print "http://" .instance) }}/{{ with .incident }}?incident={{ . }}{{ end }}{{ end }}{{ end }}
+          description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeskew'
 
       - alert: StallscopeRankFailed
-        expr: |
-          group by (deployment, run, namespace, pod) (
-            topk by (deployment, run) (1, stallscope:incident:weight{confidence="proved", verdict="rank_failed"})
-              unless on (deployment, run) ALERTS{alertname=~"Stallscope(Skew|RankFailed|Hang)"}
-            or stallscope_incident_info and on (deployment, run, namespace, pod) ALERTS{alertname="StallscopeRankFailed"}
-          )
+        expr: group by (deployment, run, namespace, pod) (stallscope:outage:since{confidence="proved", verdict="rank_failed"} > 0)
         labels: {severity: critical}
         annotations:
           summary: *cause
-          description: A worker or an engine core died or raised. The errors of the other ranks follow from it.
+          fingerprint: *fingerprint
           incident_url: *link
+          description: A worker or an engine core died or raised. The errors of the other ranks follow from it.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscoperankfailed'
 
       - alert: StallscopeHang
         expr: |
           group by (deployment, run, namespace, pod) (
-            topk by (deployment, run) (1, stallscope:incident:weight
-              and on (job, instance, deployment) stallscope_status{status=~"hung|crashed"} == 1)
-              unless on (deployment, run) ALERTS{alertname=~"Stallscope(Skew|RankFailed|Hang)"}
-            or stallscope_incident_info and on (deployment, run, namespace, pod) ALERTS{alertname="StallscopeHang"}
+            stallscope:outage:since > 0
+            unless stallscope:outage:since{confidence="proved", verdict=~"collective_mismatch|step_skew|rank_failed"}
           )
         labels: {severity: critical}
         annotations:
           summary: *cause
-          description: The deployment has stopped serving, though vLLM's /health may say 200.
+          fingerprint: *fingerprint
           incident_url: *link
+          description: >-
+            {{ $only := printf "deployment=%q,namespace=%q" $labels.deployment $labels.namespace -}}
+            {{ if printf "stallscope:sidecar:serving_since{%s} > 0 or stallscope_replica_status{%[1]s,status='healthy'} == 1" $only | query -}}
+            One replica does not serve. At least one other replica of the deployment still does.
+            {{- else }}The deployment does not serve, though vLLM's /health may say 200.{{ end }}
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopehang'
 
       - alert: StallscopeRestartLoop
+        # Prometheus remembers the starts, since a replaced pod does not. Replicas that fail in the same moment are no loop.
         expr: |
-          count by (deployment, namespace, pod, instance) (
-            group by (deployment, namespace, pod, instance, run) (stallscope_outage_timestamp_seconds)
+          count by (deployment, namespace) (
+            max by (deployment, namespace, run) (last_over_time(stallscope_outage_timestamp_seconds[1h])) > time() - 3600
           ) >= 3
+          and max by (deployment, namespace) (last_over_time(stallscope_outage_timestamp_seconds[1h]))
+            - min by (deployment, namespace) (last_over_time(stallscope_outage_timestamp_seconds[1h]) > time() - 3600) > 30
+          and on (deployment, namespace) (stallscope_status or stallscope:outage:since > 0)
         labels: {severity: critical}
         annotations:
           summary: '{{ $labels.deployment }} has hung or crashed in {{ $value }} starts within an hour'
-          description: Restarts do not cure it, and stallscope will soon stop ending it.
+          description: Restarts do not cure it. Compare the incidents with `stallscope history`.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscoperestartloop'
 
       - alert: StallscopeHangEnded
         # For a hang that came and went between two scrapes, and so paged nobody.
         expr: |
-          group by (deployment, run, namespace, pod, instance, page, incident, verdict) (
+          group by (deployment, run, namespace, pod, instance, page, incident, verdict, fingerprint) (
             stallscope_outage_timestamp_seconds > time() - 600
           )
             unless on (deployment, run) stallscope_incident_info
-            unless on (deployment, run) last_over_time(ALERTS{alertname=~"Stallscope(Skew|RankFailed|Hang)"}[1h])
+            unless on (instance, pod, deployment) max_over_time(stallscope:sidecar:paging[11m]) == 1
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.deployment }} stopped serving ({{ $labels.verdict }}), and that is over'
-          description: It was ended or has recovered. Read the incident, since its cause may come again.
           incident_url: '{{ or $labels.page (print "http://" $labels.instance) }}/?incident={{ $labels.incident }}'
+          description: It was restarted or has recovered. Read the incident, since its cause may come again.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopehangended'
+
+      - alert: StallscopeNotReady
+        # It looks back ten minutes, so that a start that fails over and over counts as one long start.
+        expr: |
+          max by (deployment, namespace, pod, instance) (last_over_time(stallscope_ready[10m])) == 0
+            and on (instance, pod) up
+            unless on (instance, pod, deployment) (stallscope:sidecar:paging == 1 or stallscope:outage:since > 0)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.deployment }} has not been ready for an hour'
+          description: It is still starting, or is drained, and stallscope has found no hang.
+          runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopenotready'
 
       - alert: StallscopeOutsideWait
         expr: |
-          group by (deployment, run, namespace, pod) (stallscope_incident_info{verdict="outside_wait"})
-            unless on (deployment, run) ALERTS{alertname="StallscopeHang"}
+          group by (deployment, run, namespace, pod) (
+            stallscope_incident_info{verdict="outside_wait"}
+              unless on (instance, pod, deployment) stallscope:sidecar:paging == 1
+          )
         for: 30s
         labels: {severity: warning}
         annotations:
           summary: *cause
-          description: The ranks wait for a trainer, or for another process that is no part of vLLM.
+          fingerprint: *fingerprint
           incident_url: *link
+          description: The ranks wait for a trainer, or for another process that is no part of vLLM.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeoutsidewait'
 
       - alert: StallscopeStraggler
-        expr: group by (deployment, run, namespace, pod) (stallscope_incident_info{verdict="straggler"})
+        expr: |
+          group by (deployment, run, namespace, pod) (
+            stallscope_incident_info{verdict="straggler"}
+              unless on (instance, pod, deployment) stallscope:sidecar:paging == 1
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: *cause
-          description: The deployment serves, at the pace of one slow rank.
+          fingerprint: *fingerprint
           incident_url: *link
+          description: The deployment serves, at the pace of one slow rank.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopestraggler'
 
       - alert: StallscopeSomeRequestsStall
         expr: |
-          group by (deployment, run, namespace, pod) (stallscope_incident_info{verdict=~"request_stalled|frontend_stalled"})
-            unless on (deployment, run) ALERTS{alertname="StallscopeHang"}
+          group by (deployment, run, namespace, pod) (
+            stallscope_incident_info{verdict=~"request_stalled|frontend_stalled|requests_unanswered"}
+              unless on (instance, pod, deployment) stallscope:sidecar:paging == 1
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: *cause
-          description: The deployment serves, but some requests, an API server or the DP coordinator stand still.
+          fingerprint: *fingerprint
           incident_url: *link
+          description: The deployment serves, but some requests, an API server or the DP coordinator stand still.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopesomerequestsstall'
 
       - alert: StallscopeProbeMissing
-        expr: stallscope_status{status="unknown"} == 1
+        expr: stallscope_status{status="unknown"} == 1 unless on (instance, pod) stallscope:outage:since > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -127,15 +214,15 @@ groups:
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeprobemissing'
 
       - alert: StallscopeSidecarDown
-        # The second half finds sidecars that are scraped under another job's name.
+        # The second half finds sidecars that are scraped under another job's name. An outage has its own alert.
         expr: |
-          up{job="stallscope"} == 0
-            or (up == 0 and on (job, instance) last_over_time(stallscope_build_info[1h]))
+          (up{job="stallscope"} == 0 or up == 0 and on (job, instance) last_over_time(stallscope_build_info[1h]))
+            unless on (instance, pod) stallscope:outage:since > 0
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: The sidecar {{ $labels.instance }} does not answer
-          description: vLLM is not affected, but nobody watches it.
+          description: vLLM may be down too, since a sidecar under `stallscope run` or autostart ends with it. If vLLM runs, nothing watches it.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopesidecardown'
 
       - alert: StallscopeKnownBugUnpatched

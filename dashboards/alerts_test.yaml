@@ -1,41 +1,37 @@
 # promtool test rules dashboards/alerts_test.yaml
+# These tests hold what each alert says. tests/deploy/test_outages.py holds when an outage begins and ends.
 rule_files: [alerts.yaml]
 evaluation_interval: 1m
 
 tests:
-  - name: a skew on two nodes, which then hangs and crashes, pages once and resolves with the restart
+  - name: a skew still gives its cause and its link while its sidecar is away
     interval: 1m
     input_series:
-      - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="step_skew",confidence="proved",culprits="rank9",known_bug="eagle-dp-dummy-run"}
-        values: 1x5 stale
-      - series: stallscope_incident_info{instance="b:9828",deployment="m",run="r",incident="2",verdict="step_skew",confidence="proved",culprits="rank9",known_bug="eagle-dp-dummy-run"}
-        values: _ 1 1 stale
-      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="hung"}', values: 1 1 1 0x5}
-      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="crashed"}', values: 0 0 0 1 1 1 0x2}
+      - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="step_skew",confidence="proved",culprits="rank9",known_bug="eagle-dp-dummy-run",fingerprint="0123456789ab"}
+        values: 1 1 stale
+      - {series: 'stallscope_outage{instance="a:9828",deployment="m"}', values: 1 1 stale}
+      - {series: 'up{job="stallscope",instance="a:9828"}', values: 1 1 0x9}
     alert_rule_test:
-      - eval_time: 4m
+      - {eval_time: 9m, alertname: StallscopeSidecarDown}
+      - eval_time: 9m
         alertname: StallscopeSkew
         exp_alerts:
           - exp_labels: {severity: critical, deployment: m, run: r}
             exp_annotations:
               summary: "m: step_skew (proved), culprit rank9, known bug eagle-dp-dummy-run"
               description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+              fingerprint: 0123456789ab
               incident_url: http://a:9828/?incident=1
               runbook_url: docs/runbook.md#stallscopeskew
-    promql_expr_test:
-      - expr: count_over_time(ALERTS[10m])
-        eval_time: 8m
-        exp_samples:
-          - {labels: '{alertname="StallscopeSkew",alertstate="firing",severity="critical",deployment="m",run="r"}', value: 6}
 
-  - name: a suspicion pages only once it is hung, and not again when vLLM's timeout ends a rank
+  - name: a suspicion pages once it is an outage, and a later verdict and fingerprint change only its words
     interval: 1m
     input_series:
-      - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_stalled",confidence="suspected"}
+      - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_stalled",confidence="suspected",fingerprint="aaa"}
         values: 1x3 stale
-      - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_failed",confidence="proved",culprits="rank0"}
+      - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_failed",confidence="proved",culprits="rank0",fingerprint="bbb"}
         values: _ _ _ _ 1x3
-      - {series: 'stallscope_status{instance="a:9828",deployment="m",status="hung"}', values: 0 0 1 1 0x3}
+      - {series: 'stallscope_outage{instance="a:9828",deployment="m"}', values: 0 0 1x5}
     alert_rule_test:
       - {eval_time: 1m, alertname: StallscopeHang}
       - eval_time: 2m
@@ -44,13 +40,71 @@ tests:
           - exp_labels: {severity: critical, deployment: m, run: r}
             exp_annotations:
               summary: "m: rank_stalled (suspected), culprit not settled"
-              description: The deployment has stopped serving, though vLLM's /health may say 200.
+              description: The deployment does not serve, though vLLM's /health may say 200.
+              fingerprint: aaa
               incident_url: https://a/?incident=1
               runbook_url: docs/runbook.md#stallscopehang
-    promql_expr_test:
-      - expr: count by (alertname) (count_over_time(ALERTS[10m]))
-        eval_time: 7m
-        exp_samples: [{labels: '{alertname="StallscopeHang"}', value: 1}]
+      - {eval_time: 6m, alertname: StallscopeRankFailed}
+      - eval_time: 6m
+        alertname: StallscopeHang
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m, run: r}
+            exp_annotations:
+              summary: "m: rank_failed (proved), culprit rank0"
+              description: The deployment does not serve, though vLLM's /health may say 200.
+              fingerprint: bbb
+              incident_url: https://a/?incident=1
+              runbook_url: docs/runbook.md#stallscopehang
+
+  - name: one hung replica of two, as a pod or within DP, is not the whole deployment
+    interval: 1m
+    input_series:
+      - {series: 'stallscope_outage{instance="a:9828",deployment="m"}', values: 1x2}
+      - {series: 'stallscope_outage{instance="b:9828",deployment="m"}', values: 0x2}
+      - {series: 'stallscope_outage{instance="c:9828",deployment="n"}', values: 1x2}
+      - {series: 'stallscope_replica_status{instance="c:9828",deployment="n",replica="1",status="healthy"}', values: 1x2}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: StallscopeHang
+        exp_alerts:
+          - exp_labels: {severity: critical, deployment: m}
+            exp_annotations:
+              summary: "m: outage, culprit not settled"
+              description: One replica does not serve. At least one other replica of the deployment still does.
+              fingerprint: ""
+              incident_url: http://a:9828/
+              runbook_url: docs/runbook.md#stallscopehang
+          - exp_labels: {severity: critical, deployment: n}
+            exp_annotations:
+              summary: "n: outage, culprit not settled"
+              description: One replica does not serve. At least one other replica of the deployment still does.
+              fingerprint: ""
+              incident_url: http://c:9828/
+              runbook_url: docs/runbook.md#stallscopehang
+
+  - name: a sidecar that is away does not vouch for vLLM, and an hour without readiness warns
+    interval: 1m
+    input_series:
+      - {series: 'up{job="stallscope",instance="a:9828"}', values: 0x3}
+      - {series: 'up{job="stallscope",instance="b:9828"}', values: 1x70}
+      - {series: 'stallscope_ready{job="stallscope",instance="b:9828",deployment="m"}', values: 0x70}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: StallscopeSidecarDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stallscope, instance: "a:9828"}
+            exp_annotations:
+              summary: The sidecar a:9828 does not answer
+              description: vLLM may be down too, since a sidecar under `stallscope run` or autostart ends with it. If vLLM runs, nothing watches it.
+              runbook_url: docs/runbook.md#stallscopesidecardown
+      - eval_time: 61m
+        alertname: StallscopeNotReady
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: m, instance: "b:9828"}
+            exp_annotations:
+              summary: m has not been ready for an hour
+              description: It is still starting, or is drained, and stallscope has found no hang.
+              runbook_url: docs/runbook.md#stallscopenotready
 
   - name: a stalled request warns, and a stalled API server that is hung only pages
     interval: 1m
@@ -59,7 +113,7 @@ tests:
         values: 1x8
       - series: stallscope_incident_info{instance="a:9828",deployment="n",run="s",incident="2",verdict="frontend_stalled",confidence="suspected"}
         values: 1x8
-      - {series: 'stallscope_status{instance="a:9828",deployment="n",status="hung"}', values: 0 1x7}
+      - {series: 'stallscope_outage{instance="a:9828",deployment="n"}', values: 0 1x7}
     promql_expr_test:
       - expr: count by (alertname, deployment) (ALERTS{alertstate="firing"})
         eval_time: 7m
@@ -67,20 +121,21 @@ tests:
           - {labels: '{alertname="StallscopeSomeRequestsStall",deployment="m"}', value: 1}
           - {labels: '{alertname="StallscopeHang",deployment="n"}', value: 1}
 
-  - name: a failed rank pages at once
+  - name: a failed rank pages at once, also from a sidecar that an upgrade has not reached
     interval: 1m
     input_series:
       - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="rank_failed",confidence="proved",culprits="rank3"}
         values: 1x2
       - {series: 'stallscope_status{instance="a:9828",deployment="m",status="crashed"}', values: 1x2}
     alert_rule_test:
-      - {eval_time: 0m, alertname: StallscopeHang}
-      - eval_time: 0m
+      - {eval_time: 1m, alertname: StallscopeHang}
+      - eval_time: 1m
         alertname: StallscopeRankFailed
         exp_alerts:
           - exp_labels: {severity: critical, deployment: m, run: r}
             exp_annotations:
               summary: "m: rank_failed (proved), culprit rank3"
+              fingerprint: ""
               description: A worker or an engine core died or raised. The errors of the other ranks follow from it.
               incident_url: http://a:9828/?incident=1
               runbook_url: docs/runbook.md#stallscoperankfailed
@@ -116,6 +171,8 @@ tests:
         values: 1x3 stale
       - series: stallscope_incident_info{namespace="ml",pod="p1",instance="b:9828",deployment="m",run="r",incident="2",verdict="step_skew",confidence="proved",culprits="rank9"}
         values: 1x3 stale
+      - {series: 'stallscope_outage{namespace="ml",pod="p0",instance="a:9828",deployment="m"}', values: 1x3 0x4}
+      - {series: 'stallscope_outage{namespace="ml",pod="p1",instance="b:9828",deployment="m"}', values: 1x3 0x4}
       - {series: 'stallscope_local_culprits{namespace="ml",pod="p0",instance="a:9828",deployment="m"}', values: 0x3}
       - {series: 'stallscope_local_culprits{namespace="ml",pod="p1",instance="b:9828",deployment="m"}', values: 1x3}
       - {series: 'stallscope_outage_timestamp_seconds{pod="p1",instance="b:9828",deployment="m",run="r",incident="2"}', values: 1x8}
@@ -126,6 +183,7 @@ tests:
           - exp_labels: {severity: critical, deployment: m, run: r, namespace: ml, pod: p1}
             exp_annotations:
               summary: "m: step_skew (proved), culprit rank9"
+              fingerprint: ""
               description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
               incident_url: http://b:9828/?incident=2
               runbook_url: docs/runbook.md#stallscopeskew
@@ -137,6 +195,7 @@ tests:
       - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="r",incident="1",verdict="deadlock"}', values: _ 30x30}
       - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="s",incident="2",verdict="deadlock"}', values: _x20 1190x10}
       - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="t",incident="3",verdict="deadlock"}', values: _x25 1490x5}
+      - {series: 'stallscope_status{pod="p",instance="a:9828",deployment="m",status="healthy"}', values: 1x30}
     alert_rule_test:
       - eval_time: 1m
         alertname: StallscopeHangEnded
@@ -144,7 +203,7 @@ tests:
           - exp_labels: {severity: warning, deployment: m, run: r, pod: p, instance: "a:9828", incident: "1", verdict: deadlock}
             exp_annotations:
               summary: m stopped serving (deadlock), and that is over
-              description: It was ended or has recovered. Read the incident, since its cause may come again.
+              description: It was restarted or has recovered. Read the incident, since its cause may come again.
               incident_url: http://a:9828/?incident=1
               runbook_url: docs/runbook.md#stallscopehangended
       - {eval_time: 15m, alertname: StallscopeHangEnded}
@@ -152,10 +211,10 @@ tests:
       - eval_time: 26m
         alertname: StallscopeRestartLoop
         exp_alerts:
-          - exp_labels: {severity: critical, deployment: m, pod: p, instance: "a:9828"}
+          - exp_labels: {severity: critical, deployment: m}
             exp_annotations:
               summary: m has hung or crashed in 3 starts within an hour
-              description: Restarts do not cure it, and stallscope will soon stop ending it.
+              description: Restarts do not cure it. Compare the incidents with `stallscope history`.
               runbook_url: docs/runbook.md#stallscoperestartloop
 
   - name: a wait for a trainer warns

@@ -68,10 +68,63 @@ def _status(selector: str) -> Any:
 
 def _incidents(selector: str) -> Any:
     """A target's label `page` says where a browser reaches it. Without one, its address does."""
-    labels = "deployment, instance, pod, verdict, confidence, culprits, known_bug, incident, page"
+    labels = "deployment, instance, pod, verdict, confidence, culprits, known_bug, fingerprint, incident, page"
     own, other = (f'stallscope_incident_info{{page{test}""{selector}}}' for test in ("!=", "="))
     with_page = f'{own} or label_replace({other}, "page", "http://$1", "instance", "(.*)")'
     return _link_column(_table("Open incidents", with_page, labels, "None", 24), "incident", TO_INCIDENT)
+
+
+def _counts(title: str, columns: dict[str, str], span: int) -> Any:
+    """A table with one column for each query. The first is a count, by which it is sorted, and the others are times."""
+    panel = table.Panel().title(title).datasource(SOURCE).span(span).height(8).no_value("None")
+    for name, expr in columns.items():
+        panel.with_target(prometheus.Dataquery().expr(expr).instant().format(PromQueryFormat.TABLE).ref_id(name))
+    count, *times = columns
+    names = {"Value": count, **{f"Value #{name}": name for name in columns}}
+    panel.with_transformation(model.DataTransformerConfig(id_val="merge", options={}))
+    options = {"excludeByName": {"Time": True}, "renameByName": names}
+    panel.with_transformation(model.DataTransformerConfig(id_val="organize", options=options))
+    for name in times:
+        panel.override_by_name(name, [model.DynamicConfigValue("unit", "dateTimeAsIso")])
+    return panel.sort_by([common.TableSortByFieldState().display_name(count).desc(True)])
+
+
+def _causes() -> Any:
+    """Each node of a deployment reports the same hang, so it counts runs."""
+    began = 'last_over_time(stallscope_outage_timestamp_seconds{fingerprint!=""}[7d])'
+    runs = f"min by (fingerprint, verdict, deployment, run) ({began})"
+    columns = {
+        "Count": f"count by (fingerprint, verdict) ({runs})",
+        "First": f"1000 * min by (fingerprint, verdict) ({runs})",
+        "Last": f"1000 * max by (fingerprint, verdict) ({runs})",
+    }
+    return _counts("Causes of hangs and crashes in the last 7 days", columns, 24)
+
+
+def _causes_by(title: str, label: str, series: str) -> Any:
+    """Counts each cause by a label of the series that its sidecar had at the same time."""
+    causes = 'last_over_time(stallscope_incident_info{fingerprint!=""}[2m])'
+    sidecar = "instance, pod, deployment"
+    # Either side may change its labels within a step, and a join needs one side to be unique.
+    one_cause = f"topk by ({sidecar}) (1, {causes})"
+    joined = f"group by ({sidecar}, {label}) ({series}) * on ({sidecar}) group_left (fingerprint, run) {one_cause}"
+    runs = f"group by (fingerprint, {label}, deployment, run) (last_over_time(({joined})[7d:2m]))"
+    return _counts(title, {"Count": f"count by (fingerprint, {label}) ({runs})"}, 8)
+
+
+def _what_causes_have_in_common() -> dashboard.Row:
+    """Folded, since its queries read a week of samples."""
+    blamed = "max_over_time(stallscope_local_culprits[2m]) > 0"
+    nodes = f'label_replace({blamed}, "node", "$1", "instance", "(.*)")'
+    nodes = f"max_over_time(stallscope_local_culprits{{node!=''}}[2m]) > 0 or on (instance, pod, deployment) {nodes}"
+    culprits = "last_over_time(stallscope_culprit[2m])"
+    gpus = (
+        f"last_over_time(stallscope_gpu_utilization_ratio[5m]) and on (instance, pod, deployment, process) {culprits}"
+    )
+    row = dashboard.Row("What the incidents of a cause had in common in the last 7 days")
+    row.with_panel(_causes_by("Releases", "vllm_version", "last_over_time(stallscope_deployment_info[2m])"))
+    row.with_panel(_causes_by("The culprits' nodes", "node", nodes))
+    return row.with_panel(_causes_by("GPUs of the culprits", "uuid", gpus)).collapsed(True)
 
 
 def _dashboard(title: str, uid: str, panels: list[Any]) -> dashboard.Dashboard:
@@ -91,6 +144,7 @@ def fleet() -> dashboard.Dashboard:
     panels = [
         _status(""),
         _incidents(""),
+        _causes(),
         _link_series(_graph("Real steps of the slowest rank", steps, "{{deployment}}", "ops")),
         _link_series(_graph("Incidents in the last hour", f"{opened} or {ended}", "{{deployment}} {{result}}")),
         _table(
@@ -99,7 +153,7 @@ def fleet() -> dashboard.Dashboard:
         _table("Patches", "stallscope_patch", "deployment, instance, id, state", "None", 8),
         _graph("Sources that work", works, "", "percentunit", 8),
     ]
-    return _dashboard("stallscope: fleet", "stallscope-fleet", panels)
+    return _dashboard("stallscope: fleet", "stallscope-fleet", panels).with_row(_what_causes_have_in_common())
 
 
 def deployment() -> dashboard.Dashboard:
