@@ -29,10 +29,10 @@ class _NotFound(Exception):
         self.response = JSONResponse({"ready": False, "status": Status.UNKNOWN, **details}, 404)
 
 
-def create_app(backend: Backend, access: Access) -> FastAPI:
+def create_app(backend: Backend, access: Access, page_url: str | None = None) -> FastAPI:
     # The generated pages would load scripts from elsewhere.
     app = FastAPI(title="stallscope", version=__version__, openapi_url=None)
-    app.include_router(_open_routes(backend))
+    app.include_router(_open_routes(backend, page_url))
     app.include_router(_guarded_routes(backend), dependencies=[Depends(access.require)])
     app.include_router(_peer_routes(backend), dependencies=[Depends(access.require)])
 
@@ -61,7 +61,7 @@ def _if_unknown(deployment: str | None, names: list[str]) -> dict[str, object]:
     return {"detail": f"No deployment is called {deployment!r}.", "deployments": sorted(set(names))}
 
 
-def _open_routes(backend: Backend) -> APIRouter:
+def _open_routes(backend: Backend, page_url: str | None) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
     brief = backend.brief_diagnosis
@@ -104,7 +104,7 @@ def _open_routes(backend: Backend) -> APIRouter:
         tally = replace(tally, terminations=ended, outages=outages)
         tally = replace(tally, ongoing=tuple(i for i in tally.ongoing if deployment in (None, i.deployment)))
         diagnosis = brief() if deployment is None else brief().only(deployment)
-        return Response(prometheus.scrape(diagnosis, tally), media_type=CONTENT_TYPE_LATEST)
+        return Response(prometheus.scrape(diagnosis, tally, page_url), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 

@@ -26,9 +26,9 @@ _GPU_FIGURES = (
 )
 
 
-def scrape(diagnosis: Diagnosis, tally: Tally) -> bytes:
+def scrape(diagnosis: Diagnosis, tally: Tally, page_url: str | None = None) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Families(diagnosis, tally))
+    registry.register(_Families(diagnosis, tally, page_url))
     return generate_latest(registry)
 
 
@@ -47,12 +47,15 @@ def _cause(finding: Finding) -> tuple[str, ...]:
 
 
 class _Families(Collector):
-    def __init__(self, diagnosis: Diagnosis, tally: Tally) -> None:
-        self._diagnosis, self._tally = diagnosis, tally
+    def __init__(self, diagnosis: Diagnosis, tally: Tally, page_url: str | None) -> None:
+        self._diagnosis, self._tally, self._page_url = diagnosis, tally, page_url
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_deployments()
-        yield from self._of_recovery()
+        for family in (*self._of_deployments(), *self._of_recovery()):
+            for sample in family.samples:
+                if self._page_url and "incident" in sample.labels:  # for the links of alerts and dashboards
+                    sample.labels["page"] = self._page_url
+            yield family
         yield from self._of_processes()
         yield from self._of_gpus()
         up = (((source,), float(works)) for source, works in self._tally.sources_up.items())

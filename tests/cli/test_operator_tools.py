@@ -73,6 +73,7 @@ def test_doctor_passes_a_good_set_up(hung):
         "probe": "ok",
         "hot-path": "ok",
         "ptrace": "ok",
+        "native": "ok",
         "terminate": "ok",
         "NVML": "skip",
         "peers": "ok",

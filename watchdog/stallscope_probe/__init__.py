@@ -56,9 +56,12 @@ def _normalised(value: str | None) -> str:
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM may call it more than once in a process."""
-    if setting("PROBE") == "off":
-        return
     try:
+        from stallscope_probe.hooks.vllm import frontend_choice
+
+        frontend_choice.declare_neutral()  # also when the probe is off, since vLLM still sees its entry point
+        if setting("PROBE") == "off":
+            return
         from stallscope_probe.plugin import install
 
         install()

@@ -87,7 +87,7 @@ def _ranks(
                 subprocess.Popen(command, env=environment, cwd=folder, stdin=subprocess.PIPE, stdout=log, stderr=log)
             )
             stack.enter_context(ranks[-1])
-            stack.callback(ranks[-1].kill)
+            stack.callback(ranks[-1].terminate)  # a sidecar would take SIGKILL for a crash
         yield ranks
 
 

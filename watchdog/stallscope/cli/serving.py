@@ -200,7 +200,7 @@ def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None
             "The web page, the diagnosis and peers need a token."
         )
     config = uvicorn.Config(
-        create_app(sidecar, access),
+        create_app(sidecar, access, settings.page_url and page),
         http=_Connection,
         backlog=_ACCEPTED_AT_ONCE,
         log_level="warning",

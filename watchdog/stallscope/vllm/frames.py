@@ -14,7 +14,9 @@ _COLLECTIVE = re.compile(
 )
 _TRANSFER = re.compile(r"i?(send|recv)(_object|_tensor_dict)?$|wait_for_comm$")
 _DEVICE = re.compile(r"synchronize$|^_to_list$|^cu(da)?\w*(Synchronize|Memcpy)|^_pythonize|^_get_sample_results")
-_PLUMBING = re.compile(r"(?:^|/)(?:torch/|vllm/distributed/(?!eplb)|contextlib\.py|typing_extensions\.py)")
+_PLUMBING = re.compile(
+    r"(?:^|/)(?:torch/|vllm/distributed/(?!eplb)|(?:contextlib|typing_extensions|(?:_py_)?warnings)\.py)"
+)
 _WAITING = re.compile(
     r"(?:^|/)(?:(?:asyncio|concurrent|multiprocessing|uvloop|zmq)/|(?:queue|selectors|socket|subprocess|threading)\.py$)"
 )

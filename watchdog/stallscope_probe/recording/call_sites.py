@@ -16,7 +16,8 @@ _SHIMS = frozenset({"all_gather", "all_reduce", "broadcast", "gather", "reduce_s
 _MAX_DEPTH = 96
 _MAX_CAUSES = 8
 
-_plumbing = {"/torch/", f"/{PACKAGE}/", "/contextlib.py", "/typing_extensions.py", "/warnings.py", "/demo/parallel.py"}
+_plumbing = {"/torch/", f"/{PACKAGE}/", "/contextlib.py", "/demo/parallel.py"}
+_plumbing |= {"/typing_extensions.py", "/warnings.py", "/_py_warnings.py"}  # @deprecated; in Python 3.13; from 3.14
 _plumbing |= {"<eval_with_key>", "<string>"}  # code that torch.fx and vLLM generate
 _callers: set[str] = set()
 _wait_hooks: set[CodeType] = set()
