@@ -9,6 +9,7 @@ from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver, RequestKind, Stage
 from stallscope_probe.recording import ledger
 from stallscope_probe.recording.ledger import SECOND, Ledger, Unanswered, Way
+from tests.support.sidecars import SteppedSidecar, later
 from tests.support.simulation import Process
 from tests.support.stories import at_rest, beats, independent, watches
 
@@ -105,6 +106,33 @@ def test_short_timeouts_do_not_hide_an_outage(job, server):
 
 def test_a_burst_of_clients_that_leave_early_is_no_outage(job, server):
     assert state(job, 30, server.gets(*(n / 10 for n in range(20)), timeout=1)) == HEALTHY
+
+
+def test_two_clients_that_left_long_ago_do_not_make_a_fresh_request_overdue(job, server):
+    assert state(job, 31, server.gets(0, 1, timeout=1).gets(30)) == HEALTHY
+
+
+def test_the_whole_episode_is_one_incident_and_one_outage(job, server):
+    sidecar, other = SteppedSidecar(job), Counter(watches(Process(job, ["frontend"]), HandOver.ACCEPT))
+
+    def seen(seconds):
+        assessed(job, seconds, server, other)
+        with later(seconds):
+            sidecar.step_until_stored()
+            is_ready = sidecar.http.get("/ready").status_code == 200
+        [incident] = sidecar.incidents.summaries()
+        return is_ready, incident.down_since is not None, incident.closed is not None
+
+    server.gets(0, 10, 20, timeout=10)
+    assert [seen(31), seen(41)] == [(False, True, False), (True, True, False)]
+
+    job.warm().warm()
+    other.gets(42, timeout=10)
+    assert seen(53) == (False, True, False)
+
+    server.answers(54)
+    other.answers(54)
+    assert seen(55) == (True, False, True)
 
 
 def test_a_drained_server_becomes_ready_without_traffic_and_the_finding_goes_on(job, server):

@@ -118,10 +118,10 @@ def tokenizer_flags(folder):
 class Bench:
     """One server and its client, for any number of trials."""
 
-    def __init__(self, stack, folder, layout, **settings):
+    def __init__(self, stack, folder, layout, server_type=Server, **settings):
         self._layout, self.places = layout, Places(folder)
         flags = [*LAYOUTS[layout], *tokenizer_flags(folder)]
-        self.server = stack.enter_context(Server(folder, flags, variables=self.places.variables, **settings))
+        self.server = stack.enter_context(server_type(folder, flags, variables=self.places.variables, **settings))
         self.client = stack.enter_context(Client(self.server.vllm_url))
         self._await_answers()  # so that what runs only for the first request is not recorded
         with self.places.recording():

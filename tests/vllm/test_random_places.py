@@ -1,19 +1,35 @@
 """A few of the scorecard's random places, and two that once went wrong, on one real vLLM."""
 
 import contextlib
+import re
+from typing import get_args
 
 import pytest
 
+from stallscope.evidence import canary
+from stallscope.model.canary import CanaryKind
+from stallscope.sources.folder import JournalFolder
 from tests.scorecard.random_places import PARTS, Bench
+from tests.support.processes import free_port
 from tests.vllm.environments import CURRENT
+from tests.vllm.servers import Server
 
 pytestmark = pytest.mark.release(CURRENT)
+
+
+class ServerWithCanary(Server):
+    def __init__(self, *args, **settings):
+        self._port = free_port()
+        super().__init__(*args, canary_url=f"http://127.0.0.1:{self._port}", **settings)
+
+    def _command(self, model, flags):
+        return super()._command(model, flags, self._port)
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield Bench(stack, tmp_path_factory.mktemp("places"), "tp1", stall_seconds=3)
+        yield Bench(stack, tmp_path_factory.mktemp("places"), "tp1", ServerWithCanary, stall_seconds=3)
 
 
 def named(bench, function):
@@ -29,7 +45,7 @@ def test_a_random_place(bench, seed):
 
 
 def test_a_stuck_tokenizer_drains_the_server(bench):
-    trial = bench.try_place(named(bench, "TokenizerPool.__call__"))
+    trial = bench.try_place(named(bench, "TokenizerPool.__call__"), holds=True)
 
     assert (trial.misses, trial.verdict, trial.was_drained, trial.is_in_stacks) == (
         [],
@@ -39,6 +55,7 @@ def test_a_stuck_tokenizer_drains_the_server(bench):
     )
     report = bench.server.get(f"/incidents/{bench.server.incidents()[0]['id']}?format=text").text
     assert all(words in report for words in ("Threads of frontend0", "tokenize_prompt", "create_chat_completion"))
+    assert re.search("completions was (un)?answered", report)
     assert "Say something" not in report
 
 
@@ -46,3 +63,14 @@ def test_a_stuck_grammar_does_not(bench):
     trial = bench.try_place(named(bench, "._create_grammar"))
 
     assert (trial.misses, trial.verdict, trial.was_drained, trial.is_in_stacks) == ([], "request_stalled", False, True)
+
+
+@pytest.mark.parametrize("kind", get_args(CanaryKind))
+def test_each_kind_of_canary_is_answered_and_seen_to_arrive(bench, kind):
+    def arrived():
+        [deployment] = JournalFolder(bench.server.folder / "journals").read().deployments
+        return deployment.by_name["frontend0"].outcomes.canaries
+
+    before = arrived()
+
+    assert (canary.send(bench.server.vllm_url, None, 10, kind).result, arrived()) == ("answered", before + 1)

@@ -23,7 +23,7 @@ def find(context: RuleContext) -> Iterator[Cause]:
     engines = {waited.process.name: waited.process for waited in stuck}
     effects = (request_waits.effect(context, waits[name], [engine]) for name, engine in engines.items())
     # A canary is a short local prompt, which the scheduler would not set aside.
-    effect = max(effects, key=lambda effect: (effect.hangs, effect.drains))._replace(canary=None)
+    effect = max(effects, key=lambda effect: (effect.hangs, effect.drains, effect.is_on_trial))._replace(canary=None)
     requests = tuple(map(_listed, stuck[:_MAX_LISTED]))
     cause = causes.suspicion(
         context,

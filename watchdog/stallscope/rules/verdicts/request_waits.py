@@ -67,7 +67,8 @@ def stuck(context: RuleContext, waits: Sequence[Waited]) -> list[Waited]:
         request = waited.request
         key = request if request.is_overtaken else (request.kind, request.route, request.streams)
         alike.setdefault(key, []).append(waited)
-    groups = [group for group in alike.values() if _is_too_long(context, group)]
+    groups = [group for group in alike.values() if _is_series(context, group)]
+    groups.append([waited for waited in waits if _is_overdue(context, waited)])
     # Clients that ask in many ways may have no two requests alike.
     if _is_series(context, row := _in_a_row(waits, [waited.process for waited in waits])):
         groups.append(row)
@@ -94,26 +95,29 @@ def effect(context: RuleContext, waits: Sequence[Waited], counters: Sequence[Pro
     latest = row[-1].request if row else None
     is_like_a_canary = latest is not None and latest.kind is RequestKind.ORDINARY
     canary = _CANARIES.get((latest.route, latest.streams)) if latest and is_like_a_canary else None
-    drains = _is_series(context, row) and any(_is_current(context, waited) for waited in row)
+    is_series = _is_series(context, row)
+    drains = is_series and any(_is_current(context, waited) for waited in row)
     hangs = drains and context.age(min(waited.since for waited in row)) >= context.limits.hang_seconds
-    return Effect(drains=drains, hangs=hangs, canary=canary)
+    return Effect(drains=drains, hangs=hangs, canary=canary, is_on_trial=is_series and not drains)
 
 
-def _is_too_long(context: RuleContext, waits: Sequence[Waited]) -> bool:
-    return any(waited.seconds >= _patience(context, waited.request) for waited in waits) or _is_series(context, waits)
+def _is_overdue(context: RuleContext, waited: Waited) -> bool:
+    return waited.seconds >= _patience(context, waited.request)
 
 
 def _is_series(context: RuleContext, waits: Sequence[Waited]) -> bool:
-    """Whether several requests have gone unanswered, over as long a time as one alone would have to."""
-    if len(waits) < _SEVERAL:
+    """Whether several requests have gone unanswered, and one of them, or all that were given up, for too long."""
+    if len(waits) >= _SEVERAL and any(_is_overdue(context, waited) for waited in waits):
+        return True
+    if len(given_up := [waited for waited in waits if waited.request.given_up]) < _SEVERAL:
         return False
-    span = max(waited.until for waited in waits) - min(waited.since for waited in waits)
-    return span >= min(_patience(context, waited.request) for waited in waits)
+    span = max(waited.until for waited in given_up) - min(waited.since for waited in given_up)
+    return span >= min(_patience(context, waited.request) for waited in given_up)
 
 
 def _is_current(context: RuleContext, waited: Waited) -> bool:
     if waited.request.given_up is None:
-        return waited.seconds >= _patience(context, waited.request) or _is_behind_a_blocked_pool(waited)
+        return _is_overdue(context, waited) or _is_behind_a_blocked_pool(waited)
     return context.age(waited.until) < _DRAINED_SECONDS or _is_behind_a_blocked_pool(waited)
 
 
