@@ -95,6 +95,8 @@ class Effect(NamedTuple):
     has_crashed: bool = False
     canary: CanaryKind | None = None
     """The kind of canary that takes the way on which requests are stuck. None if no canary can tell."""
+    is_on_trial: bool = False
+    """It was drained, and gets requests again only to show whether it serves. Its outage is not over."""
 
 
 class Cause(NamedTuple):

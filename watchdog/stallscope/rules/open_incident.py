@@ -50,7 +50,8 @@ def join(incident: OpenIncident, deployment: Deployment, findings: Sequence[Find
 
     if head and head.subject != cause.subject and not deployment.was_terminated:
         has_cleared = head.outlived or cause.verdict is Verdict.STRAGGLER or incident.cause.is_left_behind(deployment)
-        if has_cleared:
+        has_spread = head.verdict is cause.verdict and not set(head.culprits).isdisjoint(cause.culprits)
+        if has_cleared and not has_spread:
             return Joined(tuple(found), ends_incident=True)
     # A divergence or a deadlock explains the stall that was suspected. A death, a timeout or our kill only ends it.
     is_failure = head is not None and head.holds_as_proof and head.verdict is Verdict.RANK_FAILED

@@ -32,8 +32,9 @@ def state_of(context: RuleContext, effects: Sequence[Effect]) -> State:
     if context.now.was_terminated or any(effect.hangs for effect in effects):
         return State(Status.HUNG, is_ready=False, is_down=True)
     status = Status.DEGRADED if effects else _without_finding(context)
-    is_down = any(effect.drains for effect in effects)
-    is_held = is_down or (not is_answered and _waits_for_a_stopped_process(context))
+    drains = any(effect.drains for effect in effects)
+    is_down = drains or any(effect.is_on_trial for effect in effects)
+    is_held = drains or (not is_answered and _waits_for_a_stopped_process(context))
     return State(status, not is_held and _listens(context), is_down)
 
 

@@ -170,7 +170,8 @@ class IncidentFiler:
             self._recorded[deployment.run] = gist
             diagnosis = reports.diagnosis([assessment], (), snapshot.taken, snapshot.wall_offset)
             self._tracker.record(deployment, diagnosis, has_evidence=has_evidence)
-        if _is_served_by_another(deployment, snapshot) or (assessment.state.is_ready and deployment.is_alive):
+        serves = assessment.state.is_ready and not assessment.state.is_down and deployment.is_alive
+        if serves or _is_served_by_another(deployment, snapshot):
             self._tracker.set_down(deployment.run, False)
         elif assessment.state.is_down:
             self._tracker.set_down(deployment.run, True)
