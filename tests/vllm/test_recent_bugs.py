@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import stallscope
 from tests.vllm.environments import COMPILING, CURRENT
 from tests.vllm.known_bugs import assert_no_incident, diagnosis_of_hang, eagle, on, patch_states
-from tests.vllm.servers import DEV_MODE, EAGER, TP_ASYNC, Server
+from tests.vllm.servers import DEV_MODE, EAGER, TP_ASYNC, Program, Server
 
 SMALL = [*EAGER, "--dtype", "float32", "--max-model-len", "1024", "--max-num-batched-tokens", "1024"]
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
@@ -62,9 +62,15 @@ def test_a_request_that_needs_the_reserved_block(tmp_path, release, patches):
         long, short = server.complete_in_background("w9 " * 1000, 8), server.complete_in_background(tokens=8)
 
         if patches == "auto":
-            assert (long.connection.getresponse().status, bool(short.text())) == (500, True)
-            growing = server.complete_in_background("w9 " * 880, 100).answer()
-            assert (growing["choices"][0]["finish_reason"], growing["usage"]["total_tokens"]) == ("length", 897)
+            assert short.text()
+            for refused in (long, server.complete_in_background("w9 " * 1000, 8, stream=True)):
+                response = refused.connection.getresponse()
+                assert response.status == 400
+                assert "The prompt has 1000 tokens, but the KV cache has room for 896" in response.read().decode()
+            for least in (0, 100):
+                growing = server.complete_in_background("w9 " * 880, 100, min_tokens=least).answer()
+                assert growing["choices"][0]["finish_reason"] == "length"
+                assert growing["usage"]["total_tokens"] == 897
             assert_is_patched(server, "kv-null-block")
             return
         diagnosis = assert_is_named(server, "kv-null-block")
@@ -76,6 +82,24 @@ def test_a_request_that_needs_the_reserved_block(tmp_path, release, patches):
         )
         explained = json.loads(stallscope("explain", "--json", tmp_path / "log").stdout)
         assert listed(explained)["kv-null-block"] == "exposed"
+
+
+@on("0.27.1+cpu")
+@pytest.mark.thorough
+@pytest.mark.parametrize("has_engine_process", ["0", "1"])
+def test_a_script_goes_on_after_a_prompt_that_needs_the_reserved_block(tmp_path, release, has_engine_process):
+    llm = {"enforce_eager": True, "dtype": "float32", "max_model_len": 1024, "max_num_batched_tokens": 1024}
+    llm |= {"num_gpu_blocks_override": 8, "block_size": 128}
+    short, at_least_100 = {"max_tokens": 8}, {"max_tokens": 100, "min_tokens": 100}
+    requests = [([1000], short), ([5], short), ([5, 897], short), ([896], short), ([880], at_least_100)]
+    variables = VARIABLES | {"VLLM_ENABLE_V1_MULTIPROCESSING": has_engine_process}
+    with Program(tmp_path, "long_prompts.py", {"llm": llm, "requests": requests}, release, None, variables) as script:
+        alone, after_it, in_a_batch, longest, capped = script.result()["outcomes"]
+
+        assert alone.startswith("The prompt has 1000 tokens, but the KV cache has room for 896.")
+        assert in_a_batch.startswith("The prompt has 897 tokens")
+        assert [after_it, longest, capped] == [[8], [1], [17]]
+        assert_no_incident(script)
 
 
 def resume_late(server):

@@ -18,6 +18,7 @@ BUGS = (
             does="follows a step that has no tokens with a dummy step",
             stages=("worker",),
             needs_every_rank=True,
+            obstacle=lambda config: 12 <= int(config["minor"]) < 15 and "it fits the V2 model runner only from 0.15.0",
         ),
         signs="After a step with no tokens, a rank asks whether any rank is unfinished while its peers open a step.",
         signatures=(

@@ -1,6 +1,17 @@
 """Known bugs of speculative decoding."""
 
-from stallscope_probe.bugs.entry import AtDivergence, Basis, Bug, InFinding, Patch, SidePattern, Sign, Span, above_one
+from stallscope_probe.bugs.entry import (
+    AtDivergence,
+    Basis,
+    Bug,
+    Config,
+    InFinding,
+    Patch,
+    SidePattern,
+    Sign,
+    Span,
+    above_one,
+)
 
 
 def _drafts_like_eagle(method: bool | int | str) -> bool:
@@ -9,6 +20,15 @@ def _drafts_like_eagle(method: bool | int | str) -> bool:
 
 def _drafts_with_a_model(method: bool | int | str) -> bool:
     return _drafts_like_eagle(method) or method in ("draft_model", "dflash")
+
+
+def _obstacle_to_dummy_drafts(config: Config) -> str | bool:
+    if config["minor"] == 8:
+        return "the drafter has no dummy run before vLLM 0.9.0"
+    if above_one(config.get("pp", 1)):
+        return "with PP, only the last stage has a drafter"
+    is_a_tree = set(str(config.get("draft_tree", ""))) & set("123456789")  # a chain takes branch 0 at every level
+    return int(config["minor"]) >= 12 and bool(is_a_tree) and "the drafter's dummy run does not follow a token tree"
 
 
 BUGS = (
@@ -36,13 +56,20 @@ BUGS = (
         id="eagle-dp-dummy-run",
         title="An idle DP rank makes one draft pass while its busy peers make several",
         spans=(Span((0, 8, 3), (0, 12, 0), runner="v1"),),
-        needs="EAGLE or MTP with more than one speculative token, and DP above 1",
-        conditions={"spec_method": _drafts_like_eagle, "spec_tokens": above_one, "dp": above_one},
-        workaround="Use one speculative token, or no data parallelism.",
+        needs=(
+            "DP above 1, and EAGLE or MTP with more than one speculative token "
+            "(from 0.11.1, a MoE drafter under CUDA graphs has it with one token too)"
+        ),
+        conditions={"spec_method": _drafts_like_eagle, "drafts_unevenly": bool, "dp": above_one},
+        workaround=(
+            "Use no data parallelism, or one speculative token. "
+            'On 0.11.1 and 0.11.2, a MoE drafter also needs "enforce_eager": true in --speculative-config.'
+        ),
         patch=Patch(
-            does="gives an idle rank as many draft passes as a busy one",
+            does="gives an idle rank as many draft passes as a busy one, and runs a MoE drafter without CUDA graphs",
             stages=("worker",),
             needs_every_rank=True,
+            obstacle=_obstacle_to_dummy_drafts,
         ),
         signs="A busy rank is in its second draft pass, while an idle rank has left its dummy step after the first.",
         signatures=(
@@ -68,6 +95,7 @@ BUGS = (
             does="gives dummy draft passes to a rank that has skipped drafting",
             stages=("worker",),
             needs_every_rank=True,
+            obstacle=_obstacle_to_dummy_drafts,
         ),
         signs="A rank with a request near the length limit has left its step while its peers still draft.",
         signatures=(

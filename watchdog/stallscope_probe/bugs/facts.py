@@ -37,6 +37,7 @@ OPTIONS = {
     "tp": _size_option("tensor_parallel_size", "tp"),
     "pp": _size_option("pipeline_parallel_size", "pp"),
     "dp": _size_option("data_parallel_size", "dp"),
+    "pcp": Option("parallel_config.prefill_context_parallel_size", default=1),
     # Replicas of a dense model are each told that they are rank 0, from 0.14.
     "dp_rank": Option("parallel_config.data_parallel_index", "parallel_config.data_parallel_rank"),
     "world_size": Option("parallel_config.world_size"),
@@ -68,6 +69,8 @@ OPTIONS = {
         "speculative_config.draft_parallel_config.tensor_parallel_size", logged=r"draft_tensor_parallel_size=(\d{1,4})"
     ),
     "draft_max_model_len": Option("speculative_config.draft_model_config.max_model_len"),
+    "draft_eager": Option("speculative_config.enforce_eager"),
+    "draft_tree": Option("speculative_config.speculative_token_tree"),
     "dynamic_drafts": Option("speculative_config.num_speculative_tokens_per_batch_size", unset=False),
     "device": Option("device_config.device_type", logged=r"device_config=(\w{1,20})"),
     "sleep_mode": _switch("model_config.enable_sleep_mode", default=False),
@@ -83,23 +86,40 @@ OPTIONS = {
     "eplb_communicator": Option("parallel_config.eplb_config.communicator", unset=DEFAULT),
 }
 
-_ASYNC_CONNECTORS = re.compile("nixl|mooncake|offloading", re.IGNORECASE)
+# Any other KV connector may load asynchronously, and MultiConnector may wrap one that does.
+_NEVER_LOADS_ASYNCHRONOUSLY = (
+    *("none", "DecodeBenchConnector", "ExampleConnector", "ExampleHiddenStatesConnector"),
+    *("HiSparseConnector", "LMCacheConnectorV1", "P2pNcclConnector", "SharedStorageConnector"),
+)
+_MODALITIES = {
+    "image": ("vision_config", "thinker_config"),
+    "video": ("video_token_id", "video_token_index", "video_context_token", "thinker_config"),
+    "audio": ("audio_config", "sound_config", "thinker_config"),
+}
+_OTHER_LAYERS = (
+    *("attention_chunk_size", "attn_type_list", "conv_kernel", "hybrid_override_pattern", "is_encoder_decoder"),
+    *("linear_attn_config", "full_attn_idxs", "layer_group_size"),
+)
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
-def of_model(model: Mapping[str, Any]) -> dict[str, bool]:
-    """The facts in a model's config.json."""
+def of_model(model: Mapping[str, Any], limit_of: Callable[[str], int] = lambda modality: 999) -> dict[str, bool]:
+    """The facts in a model's config.json. `limit_of` gives how many items of a modality one prompt may hold."""
     nested = (model.get(key) for key in ("text_config", "llm_config"))
     text = {**model, **next((part for part in nested if isinstance(part, dict)), {})}
     layers = str(text.get("layer_types") or text.get("layers_block_type") or "")
     has_pattern = text.get("sliding_window") and text.get("sliding_window_pattern")
     is_gated = bool(text.get("linear_num_value_heads"))
     has_mamba = any(key.startswith("mamba_") for key in text) or "mamba" in layers or "linear_attention" in layers
+    has_window = bool(text.get("sliding_window")) and text.get("use_sliding_window") is not False
+    other_layers = has_window or has_mamba or is_gated or any(text.get(key) for key in _OTHER_LAYERS)
+    modalities = [modality for modality, keys in _MODALITIES.items() if any(model.get(key) for key in keys)]
     return {
+        "full_attention_only": not other_layers and set(re.findall(r"\w+", layers)) <= {"full_attention"},
         "moe": any(text.get(key) for key in _EXPERT_COUNTS) or "moe" in str(text.get("model_type")),
         "sliding_window": bool(has_pattern) or ("sliding_attention" in layers and "full_attention" in layers),
         "mamba": has_mamba or is_gated,
-        "multimodal": any(model.get(key) for key in ("vision_config", "audio_config", "thinker_config")),
+        "multimodal": sum(map(limit_of, modalities)) > 1,  # one prompt may hold several images, videos or sounds
         "gated_delta_net": is_gated,
     }
 
@@ -135,6 +155,14 @@ def _size(config: Mapping[str, Any], name: str) -> Any:
     return config[name] if name in config else config["tp"] and 1
 
 
+def _replays_moe_drafter(config: Mapping[str, Any]) -> Any:
+    """True if a drafter with one speculative token replays CUDA graphs that hold collectives."""
+    has_graphs = (config["minor"], config["micro"]) >= (11, 1) and not (
+        config.get("eager") or config.get("draft_eager")
+    )
+    return config["spec_tokens"] == 1 and has_graphs and config["draft_moe"]
+
+
 class Fact(NamedTuple):
     source: str
     """What somebody would have to know, for a message that lists what is not known."""
@@ -146,8 +174,11 @@ class Fact(NamedTuple):
 FACTS = {
     **dict.fromkeys(of_model({}), Fact("the model's config.json")),
     "minor": Fact("the release"),
+    "micro": Fact("the release"),
+    "draft_moe": Fact("the drafter's config.json"),
+    "drafts_unevenly": Fact("the drafter", lambda c: c.get("spec_tokens", 0) > 1 or _replays_moe_drafter(c)),
     "runner": Fact("the model runner"),
-    "ranks": Fact("the parallel sizes", lambda c: c["tp"] * _size(c, "pp")),
+    "ranks": Fact("the parallel sizes", lambda c: c["tp"] * _size(c, "pp") * _size(c, "pcp")),
     "all_ranks": Fact("the parallel sizes", lambda c: c["ranks"] * _size(c, "dp")),
     "draft_tp": Fact("the parallel sizes", lambda c: c.get("draft_tp") or c["tp"]),
     "uses_ray_graph": Fact(
@@ -167,10 +198,7 @@ FACTS = {
     "aligns_mamba": Fact(
         "whether prefix caching is on", lambda c: c["prefix_caching"] and c["mamba_cache_mode"] in ("align", DEFAULT)
     ),
-    "loads_kv": Fact(
-        "the KV connector",
-        lambda c: c["kv_connector"] != "none" and (bool(_ASYNC_CONNECTORS.search(c["kv_connector"])) or None),
-    ),
+    "loads_kv": Fact("the KV connector", lambda c: c["kv_connector"] not in _NEVER_LOADS_ASYNCHRONOUSLY),
     "on_cuda": Fact("the GPU", lambda c: c["device"] == "cuda"),
     "has_hopper_or_later": Fact("the GPU"),
     "gdn_backend": Fact("its options"),
@@ -201,7 +229,7 @@ def source_of(name: str) -> str:
 def derived(config: Config, version: str | None) -> Config:
     """The config, with every fact that follows from it on this release."""
     release = release_of(version)
-    found = {**config, "minor": release[1]} if release else dict(config)
+    found = {**config, "minor": release[1], "micro": release[2]} if release else dict(config)
     for name, fact in FACTS.items():
         with contextlib.suppress(KeyError, TypeError):  # a journal may hold anything
             if fact.derive and (value := fact.derive(found)) is not None:

@@ -19,9 +19,7 @@ BUGS = (
         patch=Patch(
             does="refuses a prompt that cannot fit, and ends an answer where the KV cache ends",
             stages=("scheduler",),
-            obstacle=lambda config: (
-                bool(config.get("sliding_window") or config.get("mamba")) and "the model mixes kinds of attention"
-            ),
+            obstacle=lambda config: not config["full_attention_only"] and "not every layer has full attention",
         ),
         signs="No request runs, some wait, and the KV cache is empty.",
         signatures=_NOTHING_RUNS,

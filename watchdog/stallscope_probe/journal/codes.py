@@ -31,6 +31,7 @@ class PatchReason(Code):
     OTHER_RELEASE = "other_release"
     ALREADY_FIXED = "already_fixed"
     TURNED_OFF = "turned_off"
+    UNSUPPORTED_CONFIG = "unsupported_config"
     UNFAMILIAR_CODE = "unfamiliar_code"
     UNKNOWN_RELEASE = "unknown_release"
     RANKS_MAY_JOIN = "ranks_may_join"

@@ -1,4 +1,9 @@
-"""Repeats the drafter's dummy run until it makes as many forward passes, and so DP all-reduces, as `propose`."""
+"""Repeats the drafter's dummy run until it makes as many forward passes, and so DP all-reduces, as `propose`.
+
+On 0.11.1 and 0.11.2 each rank also replays the drafter's CUDA graph of its own batch size. The graph of a MoE drafter
+holds collectives of that size, so ranks with unequal batches hang. Such a drafter therefore runs without its graphs,
+as it does on 0.11.0, and each collective then takes the sizes that the ranks have agreed on for that pass.
+"""
 
 from typing import Any
 
@@ -13,7 +18,9 @@ def check_shape(worker: Any) -> None:
 
 
 def apply(worker: Any) -> None:
-    passes = draft_passes(worker.model_runner)
+    drafter, passes = worker.model_runner.drafter, draft_passes(worker.model_runner)
+    if Source(type(drafter), "propose").mentions("cudagraph_runtime_mode") and _has_experts(drafter.model):
+        drafter.use_cuda_graph = False
 
     def decorate(dummy_run: Function) -> Function:
         def dummy_run_as_long_as_propose(*args: Any, **kwargs: Any) -> None:
@@ -22,7 +29,11 @@ def apply(worker: Any) -> None:
 
         return dummy_run_as_long_as_propose
 
-    wrap(worker.model_runner.drafter, "dummy_run", decorate, purpose=__name__)
+    wrap(drafter, "dummy_run", decorate, purpose=__name__)
+
+
+def _has_experts(model: Any) -> bool:
+    return any(kind.__name__ == "FusedMoE" for layer in model.modules() for kind in type(layer).__mro__)
 
 
 def makes_one_dummy_pass(runner: Any) -> bool:
@@ -38,9 +49,11 @@ def makes_one_dummy_pass(runner: Any) -> bool:
 
 
 def draft_passes(runner: Any) -> int:
-    """One for each speculative token; with tree attention, one for each level of the tree."""
+    """How many forward passes `propose` makes: one for each token, each level of a tree, or all tokens together."""
     drafter = runner.drafter
+    if getattr(drafter, "parallel_drafting", False):
+        return 1
     backends = [group.backend for groups in getattr(runner, "attn_groups", ()) for group in groups]
-    if drafter.num_speculative_tokens > 1 and any(each.get_name().startswith("TREE_ATTN") for each in backends):
+    if drafter.num_speculative_tokens > 1 and any(backend.get_name().startswith("TREE_ATTN") for backend in backends):
         return len(drafter.cu_drafts_per_level)
     return int(drafter.num_speculative_tokens)

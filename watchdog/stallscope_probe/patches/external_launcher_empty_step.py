@@ -19,7 +19,7 @@ def check_shape(worker: Any) -> None:
         Source(sys.modules["vllm.v1.engine.core"].EngineCore, "step"),
         Source(sys.modules["vllm.v1.engine.core_client"].InprocClient, "get_output"),
     )
-    if any(each.calls(*_DUMMY_STEP) for each in (run, *between)) or step.calls(*_DUMMY_STEP) > 1:
+    if any(method.calls(*_DUMMY_STEP) for method in (run, *between)) or step.calls(*_DUMMY_STEP) > 1:
         raise AlreadyFixed("a step with no tokens makes a dummy run")
     run.expect(run.calls("no_forward"), "does not return early from a step with no tokens")
     run.expect(not run.mentions("external_launcher"), "has a case of its own for the external launcher")

@@ -41,6 +41,7 @@ def decide(
     """The state `applied` means that the caller should apply the patch.
 
     Before a launch there is no `check_shape`, and the decision is the one for the case that the bug turns out to apply.
+    Its state is `unknown` if the launch does not show enough.
     """
     assert bug.patch
     config = facts.derived(config, version)
@@ -54,9 +55,11 @@ def decide(
         return Decision("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {setting('PATCHES', variables)[:200]!r}")
     try:
         if obstacle := bug.patch.obstacle(config):
-            return Decision("refused", PatchReason.UNFAMILIAR_CODE, str(obstacle))
-    except KeyError as unknown:
-        return Decision("refused", PatchReason.UNFAMILIAR_CODE, f"it depends on {facts.source_of(unknown.args[0])}")
+            return Decision("refused", PatchReason.UNSUPPORTED_CONFIG, str(obstacle))
+    except KeyError as error:
+        if not (check_shape and error.args[0] == "minor"):  # the shape of a build without a release number decides
+            reason = f"it depends on {facts.source_of(error.args[0])}"
+            return Decision("refused" if check_shape else "unknown", PatchReason.UNSUPPORTED_CONFIG, reason)
     try:
         if check_shape:
             check_shape()

@@ -12,7 +12,7 @@ _RESERVED = "_inflight_prefill_reserved_blocks"
 
 def check_shape(engine: Any) -> None:
     kind = type(engine.scheduler)
-    if hasattr(kind, "_spec_decode_step_blocks"):
+    if hasattr(engine.scheduler, "_spec_decode_step_blocks"):
         raise AlreadyFixed("it reserves blocks for a step with drafts")
     schedule = Source(kind, "schedule")
     schedule.expect(schedule.calls(_RESERVED) == 1, "reserves no blocks for loads, as it does from 0.23.0")

@@ -16,10 +16,10 @@ from collections.abc import Callable
 from typing import Any
 
 from stallscope_probe.bugs import BUGS
-from stallscope_probe.bugs.entry import Bug, Config, Stage
+from stallscope_probe.bugs.entry import Bug, Config, Exposure, Stage
 from stallscope_probe.hooks.vllm import identity, process, releases
 from stallscope_probe.journal.codes import PatchReason
-from stallscope_probe.patches import gate, medusa_tp
+from stallscope_probe.patches import gate, kv_null_block, medusa_tp
 from stallscope_probe.patches.gate import Decision
 from stallscope_probe.recording.state import STEPS, Function, log
 from stallscope_probe.wrapping import after, wrap
@@ -30,7 +30,15 @@ _STAGES, _VOTES, _DRAFTER_DECISIONS = "_stallscope_stages", "_stallscope_votes",
 _ballots: collections.Counter[str] = collections.Counter()
 
 
-def watch_v0_drafter(module: Any) -> None:
+def watched_modules() -> dict[str, Callable[[Any], None]]:
+    """The modules of vLLM that a patch must hook as they are imported, before any stage is reached."""
+    hooks: dict[str, Callable[[Any], None]] = {medusa_tp.MODULE: _watch_v0_drafter}
+    [null_block] = (bug for bug in BUGS if bug.id == "kv-null-block")
+    has_bug = null_block.exposure(process.installed_version("vllm")) is not Exposure.UNAFFECTED
+    return hooks | (kv_null_block.HOOKS if has_bug and gate.is_chosen(null_block, os.environ) else {})
+
+
+def _watch_v0_drafter(module: Any) -> None:
     """V0 builds its drafter before the process has a journal, so the worker carries the decisions until then."""
 
     def decorate(create_worker: Function) -> Function:

@@ -12,6 +12,8 @@ from stallscope_probe.hooks.vllm import releases
 
 Config = dict[str, bool | int | str]
 
+_FULL_ATTENTION = {"FullAttentionSpec", "MLAAttentionSpec", "TQFullAttentionSpec"}
+
 
 def first_of(owner: Any, paths: Iterable[str]) -> Any:
     for path in paths:
@@ -34,12 +36,19 @@ def bug_facts_of(config: Any, scheduler: Any = None) -> Config:
     found |= facts.of_variables(os.environ)
     with contextlib.suppress(Exception):
         found |= facts.of_model(config.model_config.hf_config.to_dict())
+        if media := config.model_config.multimodal_config:
+            found |= facts.of_model(config.model_config.hf_config.to_dict(), media.get_limit_per_prompt)
+    with contextlib.suppress(Exception):
+        found["draft_moe"] = facts.of_model(config.speculative_config.draft_model_config.hf_config.to_dict())["moe"]
     with contextlib.suppress(Exception):
         found["gdn_backend"] = str(config.additional_config.get("gdn_prefill_backend") or facts.DEFAULT)[:80]
     with contextlib.suppress(Exception):
         cache, sizes = scheduler.kv_cache_config, sys.modules[releases.KV_SIZES_MODULE]
         found["kv_tokens"] = int(cache.num_blocks // len(cache.kv_cache_groups) * scheduler.block_size)
         found["kv_is_tight"] = bool(sizes.get_max_concurrency_for_kv_cache_config(config, cache) <= 1)
+        [group, *other_groups] = (group.kv_cache_spec for group in cache.kv_cache_groups)
+        kinds = {type(layer).__name__ for layer in getattr(group, "kv_cache_specs", {"all": group}).values()}
+        found["full_attention_only"] = not other_groups and kinds <= _FULL_ATTENTION
     given = config_of(config)
     return {name: value for name, value in found.items() if name not in given}
 
