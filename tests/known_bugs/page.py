@@ -9,9 +9,11 @@ HEAD = """# Known bugs
 
 <!-- Written by `python -m tests.known_bugs.page` from stallscope_probe/bugs/. -->
 
-[`stallscope check`](patches.md#before-a-launch) tells which of these a launch has. Each entry says how its claims are
-known. *Ran* is on vLLM's own engine, on a CPU; no GPU bug was reproduced. Where releases begin with "to", 0.15.0 has
-the bug already and earlier ones were not examined.
+These are the hang bugs of vLLM that stallscope knows. [`stallscope check`](patches.md#before-a-launch) tells you which
+of them a launch has, and [patches](patches.md#patches) explains when the probe patches one.
+
+The table lists the releases that are known to have each bug. Each entry says how its claims are known: "ran" means that
+we saw it on vLLM's own engine, on a CPU. No bug was reproduced on a GPU.
 
 | bug | releases | patch |
 |---|---|---|
@@ -19,22 +21,22 @@ the bug already and earlier ones were not examined.
 
 
 def patch_of(bug):
-    return "-" if not bug.patch else "when asked" if bug.patch.is_optional else "yes"
+    return "-" if not bug.patch else "if you name it" if bug.patch.is_optional else "yes"
 
 
 def entry(bug):
-    naming = "" if bug.signatures else " No finding is named after it."
+    unexamined = " and ".join(str(span) for span in bug.spans if not span.is_examined)
     lines = {
-        "Needs": f"{bug.needs}.",
-        "Signs": bug.signs + naming,
+        "Releases": f"It affects {bug.releases}." + f" Nobody has examined {unexamined}." * bool(unexamined),
+        "Config": f"It needs {bug.needs}.",
+        "Signs": bug.signs + " stallscope does not name a finding after this bug." * (not bug.signatures),
         "Fix": bug.fix,
         "Workaround": bug.workaround,
         "Patch": bug.patch and f"The patch {bug.patch.does}.",
-        "Known from": f"[#{bug.link.rpartition('/')[2]}]({bug.link}) ({bug.how_known}).",
+        "Source": f"[vLLM #{bug.issue}]({bug.link}) ({bug.how_known}).",
     }
-    return f"\n## {bug.id}\n\n{bug.title}.\n\n" + "".join(
-        f"- **{name}:** {line}\n" for name, line in lines.items() if line
-    )
+    items = "".join(f"- **{name}:** {line}\n" for name, line in lines.items() if line)
+    return f"\n## {bug.id}\n\n{bug.title}.\n\n{items}"
 
 
 def text():

@@ -19,11 +19,15 @@ MODELS = {
     "dense": {"model_type": "llama"},
     "moe": {"model_type": "qwen3_moe", "num_experts": 128},
     "swa": {"text_config": {"layer_types": ["sliding_attention", "full_attention"]}},
+    "windowed": {"model_type": "mistral", "sliding_window": 512},
+    "video": {"vision_config": {"depth": 2}, "video_token_id": 7, "text_config": {"linear_num_value_heads": 32}},
     "hybrid": {"vision_config": {"depth": 2}, "text_config": {"linear_num_value_heads": 32}},
 }
 EAGLE = """-sc '{"method": "eagle", "num_speculative_tokens": 3}'"""
 DYNAMIC_DRAFTS = "dense -dp 2 -sc.method mtp -sc.num_speculative_tokens_per_batch_size [[1,8,3]]"
 NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'"""
+ONE_MTP_TOKEN = "-sc.method mtp -sc.num_speculative_tokens 1"
+EXTERNAL_V2 = "VLLM_USE_V2_MODEL_RUNNER=1 moe -dp 2 --distributed-executor-backend external_launcher"
 TIGHT = "--block-size 128 --max-model-len 1K --num-gpu-blocks-override"
 
 # By bug: a release that has it and one that does not; a launch that has it, its exposure, and one that does not.
@@ -51,7 +55,7 @@ LAUNCHES = {
         "dense -dp 2",
     ),
     "shm-lost-wakeup": ("0.26.0", "0.27.0", "dense -tp 2", "exposed", "dense"),
-    "worker-error-unreported": ("0.35.0", "0.6.3", "dense -pp 2", "exposed", "dense -dp 2"),
+    "worker-error-unreported": ("0.35.0", "0.6.3", "dense -pp 2", "note", "dense -dp 2"),
     "dp-pause-race": (
         "0.20.2",
         "0.21.0",
@@ -184,7 +188,7 @@ def test_it_reads_a_line_as_vllm_does(launch):
             "off",
             (3, {"dp-duplicate-resume": "possible"}),
         ),
-        ("dense -tp 2", "", (1, {"worker-error-unreported": "exposed"})),
+        ("dense -tp 2", "", (0, {"worker-error-unreported": "note"})),
         ("dense -tp 2", "auto, worker-error-unreported", (0, {"worker-error-unreported": "patched"})),
     ],
 )
@@ -197,6 +201,19 @@ def test_the_exit_status(launch, patches, expected):
     [
         ("kv-null-block", "0.28.0", f"dense {TIGHT} 8", "patched"),
         ("kv-null-block", "0.28.0", f"swa {TIGHT} 8", "exposed"),
+        ("kv-null-block", "0.28.0", f"absent {TIGHT} 8", "possible"),
+        ("kv-null-block", "0.28.0", "absent", "possible"),
+        ("kv-null-block", "0.28.0", f"windowed {TIGHT} 8", "exposed"),
+        ("kv-null-block", "0.28.0", f"hybrid {TIGHT} 9", "possible"),
+        ("eagle-dp-dummy-run", "0.9.2", f"VLLM_USE_V1=1 dense -dp 2 {EAGLE}", "patched"),
+        ("eagle-dp-dummy-run", "0.8.5", f"VLLM_USE_V1=1 dense -dp 2 {EAGLE}", "exposed"),
+        ("eagle-dp-dummy-run", "0.11.2", f"moe -dp 2 {ONE_MTP_TOKEN}", "patched"),
+        ("drafter-skipped-near-max-len", "0.20.2", f"moe -dp 2 {EAGLE}", "patched"),
+        ("drafter-skipped-near-max-len", "0.20.2", f"moe -dp 2 -pp 2 {EAGLE}", "exposed"),
+        ("external-launcher-empty-step", "0.15.1", EXTERNAL_V2, "patched"),
+        ("external-launcher-empty-step", "0.14.1", EXTERNAL_V2, "exposed"),
+        ("dp-dynamic-draft-count", "0.25.1", DYNAMIC_DRAFTS, "possible"),
+        ("kv-load-draft-blocks", "0.27.1", f"dense {NIXL.replace('Nixl', 'Multi')} {EAGLE}", "patched"),
         ("kv-load-draft-blocks", "0.23.0", f"dense {NIXL} {EAGLE}", "patched"),
         ("kv-load-draft-blocks", "0.22.1", f"dense {NIXL} {EAGLE}", "possible"),
         ("flashinfer-autotune-cache", "0.31.0", "moe -tp 2", "possible"),
@@ -208,6 +225,57 @@ def test_a_patch_counts_only_where_the_probe_would_put_it_on(bug, version, launc
     assert check(version, launch, "auto")[1][bug] == exposure
 
 
+VIDEO = "video --enable-prefix-caching"
+
+
+@pytest.mark.parametrize(
+    ("bug", "version", "launch", "exposure"),
+    [
+        ("shm-lost-wakeup", "0.26.0", "dense -pcp 2", "exposed"),
+        ("shm-lost-wakeup", "0.26.0", "dense -dp 2", "exposed"),
+        ("dp-drain-latch", "0.28.0", "VLLM_DP_SIZE=2 moe", "possible"),
+        ("mamba-align-livelock", "0.27.1", "video", None),
+        ("mamba-align-livelock", "0.27.1", f"{VIDEO} --language-model-only", None),
+        ("mamba-align-livelock", "0.27.1", f"""{VIDEO} --limit-mm-per-prompt '{{"image": 1, "video": 0}}'""", None),
+        ("mamba-align-livelock", "0.27.1", f"{VIDEO} --limit-mm-per-prompt.image 1", "exposed"),
+        ("mamba-align-livelock", "0.27.1", "hybrid --enable-prefix-caching --limit-mm-per-prompt.image 1", None),
+        ("mamba-align-livelock", "0.27.1", "absent --enable-prefix-caching --language-model-only", None),
+        ("eagle-dp-dummy-run", "0.11.2", f"moe -dp 2 {ONE_MTP_TOKEN}", "exposed"),
+        ("eagle-dp-dummy-run", "0.11.2", f"moe -dp 2 {ONE_MTP_TOKEN} -sc.enforce_eager true", None),
+        ("eagle-dp-dummy-run", "0.11.0", f"moe -dp 2 {ONE_MTP_TOKEN}", None),
+        ("flashinfer-gdn-prefill", "0.35.0", "meta-llama/Llama-3.1-8B-Instruct", None),
+        ("flashinfer-gdn-prefill", "0.35.0", "someone/Qwen3.5-9B-Llama-Distill", "possible"),
+        ("flashinfer-gdn-prefill", "0.35.0", "/models/ours", "possible"),
+        ("shm-lost-wakeup", "0.17.2rc1.dev900+gabc", "dense -tp 2", "possible"),
+        ("shm-lost-wakeup", "0.26.1rc1.dev900+gabc", "dense -tp 2", "possible"),
+        ("shm-lost-wakeup", "0.1.dev20000+gabc", "dense -tp 2", "possible"),
+        ("shm-lost-wakeup", "0.28.1rc1.dev900+gabc", "dense -tp 2", None),
+    ],
+)
+def test_what_decides_a_bug(bug, version, launch, exposure):
+    assert check(version, launch)[1].get(bug) == exposure
+
+
+@pytest.mark.parametrize(
+    ("ignore", "status"),
+    [
+        ("", 1),
+        ("--ignore dp-duplicate-resume", 3),
+        ("--ignore dp-duplicate-resume flashinfer-gdn-prefill", 0),
+        ("--ignore dp-duplicate-resume,flashinfer-gdn-prefill", 0),
+        ("--ignore dp-duplicate-resume --ignore flashinfer-gdn-prefill", 0),
+    ],
+)
+def test_an_ignored_bug_is_listed_but_does_not_count(ignore, status):
+    Path("moe/config.json").write_text(json.dumps(MODELS["moe"] | MODELS["hybrid"]))
+    launch = "STALLSCOPE_PATCHES=off vllm serve moe -dp 2 --enable-sleep-mode"
+
+    done = run(*ignore.split(), "--vllm", "0.34.0", "--", *launch.split())
+
+    assert done.exit_code == status
+    assert "exposed: dp-duplicate-resume" + " (ignored)" * bool(ignore) + "\n" in done.stdout
+
+
 def test_the_release_is_that_of_the_commands_environment_and_no_vllm_is_imported(tmp_path):
     (tmp_path / "env/lib/python3.12/site-packages/vllm-0.26.0.dist-info").mkdir(parents=True)
     (tmp_path / "env/bin").mkdir()
@@ -216,7 +284,7 @@ def test_the_release_is_that_of_the_commands_environment_and_no_vllm_is_imported
 
     done = subprocess.run(command, capture_output=True, text=True, check=False)
 
-    assert (done.returncode, "patched: shm-lost-wakeup" in done.stdout, "vLLM 0.26.0" in done.stdout) == (1, True, True)
+    assert (done.returncode, "patched: shm-lost-wakeup" in done.stdout, "vLLM 0.26.0" in done.stdout) == (0, True, True)
     assert {"vllm", "torch", "fastapi"}.isdisjoint(line.split()[-1] for line in done.stderr.splitlines())
     unknown = run("--", "absent/vllm", "serve", "dense")
     assert (unknown.exit_code, "Give its release with --vllm" in unknown.stdout) == (3, True)
@@ -227,10 +295,11 @@ def test_the_release_is_that_of_the_commands_environment_and_no_vllm_is_imported
     [
         ("--vllm 0.27 -- vllm serve dense", "all three numbers"),
         ("-- python train.py", "no `vllm serve` command"),
-        ("-- vllm serve -tp 2", "names no model"),
+        ("--ignore kv-nul-block -- vllm serve dense", "--ignore has 'kv-nul-block'"),
+        ("-- STALLSCOPE_PATCHES=auto,kv-nul-block vllm serve dense", "has ['kv-nul-block']"),
         ("-- vllm serve dense -tp $TP", "must be expanded"),
         ("-- vllm serve dense -tp 9999", "reads up to 4096"),
-        ("-- vllm serve dense -sc {method:eagle}", "is no JSON"),
+        ("-- vllm serve dense -sc {method:eagle}", "is not valid JSON"),
         ("-- vllm serve dense --config absent.yaml", "No such file"),
         ("-- vllm serve dense --config /dev/zero", "is no config"),
     ],
@@ -259,7 +328,7 @@ def test_the_docs_list_the_bugs_of_the_table():
 
 @pytest.mark.parametrize(
     ("probe", "exposure"),
-    [("on", "patched"), ("python", "patched"), *((off, "exposed") for off in ("off", "false", "No", "0"))],
+    [("on", "patched"), ("python", "patched"), *((off, "exposed") for off in ("off", "false", "No", "0", "observe"))],
 )
 def test_a_probe_that_is_turned_off_patches_nothing(probe, exposure):
     launch = [f"STALLSCOPE_PROBE={probe}", "STALLSCOPE_PATCHES=auto", "vllm", "serve", "dense", "-tp", "2"]

@@ -146,6 +146,7 @@ def test_a_patch_goes_on_every_rank_or_on_none(start, settings, passes):
     assert [worker.dummy_passes() for worker in start(*settings)] == passes
 
 
+@pytest.mark.swallows("applying it raised ZeroDivisionError")
 @pytest.mark.parametrize("broken", ["_worker_config", "_voters"])
 def test_an_error_in_the_vote_refuses_the_patch_and_never_reaches_vllm(start, monkeypatch, caplog, broken):
     monkeypatch.setattr(rollout, broken, lambda worker: 1 / 0)

@@ -7,16 +7,20 @@ from stallscope.model.finding import BugExposure
 from stallscope.model.snapshot import Config, Deployment
 from stallscope_probe import bugs
 from stallscope_probe.bugs import facts
-from stallscope_probe.bugs.entry import Bug, Exposure
+from stallscope_probe.bugs.entry import Bug, Exposure, is_nightly, release_of
 from stallscope_probe.journal.codes import PatchReason
 
-_ORDER = ("exposed", "possible", "patched")
+ORDER = ("exposed", "possible", "note", "patched")
+_IS_PATCHED = {
+    "applied": "stallscope's patch is on.",
+    "expected": "stallscope's patch ends it, provided that vLLM runs with the probe.",
+}
 
 
 def config_of(deployment: Deployment) -> Config:
     """Only an engine knows the size of its KV cache."""
     identity = deployment.identity
-    engine = next((each.identity for each in deployment.core if each.is_engine), identity)
+    engine = next((process.identity for process in deployment.core if process.is_engine), identity)
     return facts.derived({**engine.bug_facts, **identity.bug_facts, **identity.config}, identity.versions.get("vllm"))
 
 
@@ -24,30 +28,35 @@ def of_deployment(deployment: Deployment) -> tuple[BugExposure, ...]:
     if not (version := deployment.identity.versions.get("vllm")):
         return ()
     states = {patch for process in deployment.core for patch in process.identity.patches}
-    lacking = {patch.id for patch in states if patch.state != "applied"}
-    patched = {patch.id: "stallscope's patch is on." for patch in states if patch.id not in lacking}
+    # A patch counts only if no process lacks it, so any other state replaces `applied`.
+    ordered = sorted(states, key=lambda patch: (patch.state != "applied", patch.reason))
+    patches = {patch.id: (patch.state, patch.reason) for patch in ordered}
     fixed = {patch.id for patch in states if patch.code == PatchReason.ALREADY_FIXED}
-    return tuple(each for each in listed(config_of(deployment), version, patched) if each.id not in fixed)
+    return tuple(bug for bug in listed(config_of(deployment), version, patches) if bug.id not in fixed)
 
 
-def listed(config: Config, version: str | None, patched: Mapping[str, str]) -> list[BugExposure]:
-    """`config` has been through `facts.derived`. `patched` gives a sentence for each bug whose patch is on."""
-    found = [_exposure(bug, config, version, patched.get(bug.id)) for bug in bugs.BUGS]
-    return sorted(filter(None, found), key=lambda each: _ORDER.index(each.exposure))
+def listed(config: Config, version: str | None, patches: Mapping[str, tuple[str, str]]) -> list[BugExposure]:
+    """`config` has been through `facts.derived`. `patches` has each patch's state and its reason.
+
+    Before a launch, a state may also be `expected` or `unknown`.
+    """
+    return in_order(filter(None, (_exposure(bug, config, version, patches.get(bug.id)) for bug in bugs.BUGS)))
+
+
+def in_order(found: Iterable[BugExposure]) -> list[BugExposure]:
+    return sorted(found, key=lambda bug: ORDER.index(bug.exposure))
 
 
 def restart_warnings(found: Iterable[BugExposure]) -> list[str]:
     """For a deployment that STALLSCOPE_ON_HANG may end."""
     hanging = {bug.id for bug in bugs.BUGS if bug.hangs_a_restart}
     warning = "STALLSCOPE_ON_HANG ends a hang for a restart, but a restart may hang on the known bug"
-    return [
-        f"{warning} {each.id}. {each.workaround}" for each in found if each.id in hanging and each.exposure != "patched"
-    ]
+    return [f"{warning} {bug.id}. {bug.workaround}" for bug in found if bug.id in hanging and bug.exposure != "patched"]
 
 
-def _exposure(bug: Bug, config: Config, version: str | None, patched: str | None) -> BugExposure | None:
+def _exposure(bug: Bug, config: Config, version: str | None, patch: tuple[str, str] | None) -> BugExposure | None:
     runner = config.get("runner")
-    of_release = bug.exposure(version, runner)
+    of_release = _of_release(bug, version, runner)
     if of_release is Exposure.UNAFFECTED or bug.is_ruled_out_by(config):
         return None
     unknown = [facts.source_of(name) for name in (*bug.conditions, *bug.triggers) if name not in config]
@@ -55,12 +64,31 @@ def _exposure(bug: Bug, config: Config, version: str | None, patched: str | None
         unknown.append("whether this release has it")
     elif runner is None and bug.exposure(version, "another") is Exposure.UNAFFECTED:
         unknown.append("the model runner")
-    exposure: Literal["exposed", "possible", "patched"] = "patched" if patched else "possible" if unknown else "exposed"
-    reason = f"Affected releases: {bug.releases}. It needs {bug.needs}."
-    if patched:
-        reason += f" {patched}"
+    state, why = patch or ("", "")
+    if state == "unknown":
+        unknown.append(f"whether stallscope's patch goes on ({why})")
+    reason, advice = f"It affects vLLM {bug.releases}. It needs {bug.needs}.", bug.workaround
+    exposure: Literal["exposed", "possible", "note", "patched"]
+    if state in _IS_PATCHED:
+        exposure, reason = "patched", f"{reason} {_IS_PATCHED[state]}"
+    elif bug.follows_a_failure:
+        exposure, reason = "note", f"{reason} It causes no hang by itself, and only matters once something else fails."
+    elif unknown:
+        exposure, reason = "possible", f"{reason} Not known: {'; '.join(dict.fromkeys(unknown))}."
     else:
-        reason += f" Not known: {'; '.join(dict.fromkeys(unknown))}." if unknown else " All of that holds here."
-    patch = f" stallscope has a patch: {bug.patch_setting}." if bug.patch and not patched else ""
-    advice = bug.workaround + patch
+        exposure, reason = "exposed", f"{reason} All of that holds here."
+    if state == "refused":
+        advice += f" stallscope's patch stays off here: {why}."
+    elif bug.patch and state in ("", "off"):
+        advice += f" stallscope has a patch, which goes on with {bug.patch_setting}."
     return BugExposure(bug.id, exposure, reason, advice, bug.fixed_in, bug.title, bug.signs, bug.link, bug.how_known)
+
+
+def _of_release(bug: Bug, version: str | None, runner: object) -> Exposure:
+    """A nightly build is numbered after an older tag, so it may have the bugs and the fixes of the next releases."""
+    release = release_of(version)
+    if not (release and is_nightly(version)):
+        return bug.exposure(version, runner)
+    later = (f"0.{release[1] + ahead}.0" for ahead in (1, 2))
+    exposures = {bug.exposure(candidate, runner) for candidate in (version, *later)}
+    return exposures.pop() if len(exposures) == 1 else Exposure.UNKNOWN

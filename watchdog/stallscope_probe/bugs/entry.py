@@ -14,11 +14,16 @@ Stage = Literal["v0_drafter", "worker", "engine", "scheduler"]
 scheduler, or when it has one."""
 
 NO_FIX: Release = (999, 0, 0)
+NEWEST_EXAMINED: Release = (0, 36, 0)
 
 
 def release_of(version: str | None) -> Release | None:
     found = re.match(r"v?(\d{1,3})\.(\d{1,3})\.(\d{1,3})", version or "")
     return (int(found[1]), int(found[2]), int(found[3])) if found else None
+
+
+def is_nightly(version: str | None) -> bool:
+    return "dev" in (version or "").partition("+")[0]
 
 
 def dotted(release: Release) -> str:
@@ -62,9 +67,10 @@ class Span:
 
     def __str__(self) -> str:
         major, minor, micro = self.until
-        last = f"to {major}.{minor}.{micro - 1}" if micro else f"to {major}.{minor - 1}.x"
+        last = f" to {major}.{minor}.{micro - 1}" if micro else f" to {major}.{minor - 1}.x"
+        end = " and later" if self.until == NO_FIX else "" if self.first == (major, minor, micro - 1) else last
         runner = f" with the {self.runner.upper()} model runner" if self.runner else ""
-        return f"{dotted(self.first)} {'and later' if self.until == NO_FIX else last}{runner}"
+        return f"{dotted(self.first)}{end}{runner}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,7 +57,7 @@ BUGS = (
         needs="a Gated DeltaNet model, such as Qwen3-Next or Qwen3.5, on Hopper or later",
         conditions={"on_cuda": bool, "gated_delta_net": bool, "gdn_backend": lambda backend: backend != "triton"},
         triggers={"has_hopper_or_later": bool},
-        unusual_fix=(None, "No release is known to fix all of it. Those after 0.25.0 were not examined."),
+        unusual_fix=(None, "No release is known to fix all of it."),
         workaround="Pass --gdn-prefill-backend triton (from 0.18.0).",
         signs="Start-up stops while one rank compiles, or a worker waits for its GPU after minutes or hours of load.",
         signatures=(InFinding(verdicts=_ANY_STALL, in_stack=("flashinfer/gdn",)),),

@@ -52,7 +52,8 @@ def decide(
         reason = f"vLLM {version} with this model runner does not have the bug"
         return Decision("not_needed", PatchReason.OTHER_RELEASE, reason)
     if not is_chosen(bug, variables):
-        return Decision("off", PatchReason.TURNED_OFF, f"STALLSCOPE_PATCHES is {setting('PATCHES', variables)[:200]!r}")
+        name = "PROBE" if setting("PROBE", variables) in ("off", "observe") else "PATCHES"
+        return Decision("off", PatchReason.TURNED_OFF, f"STALLSCOPE_{name} is {setting(name, variables)[:200]!r}")
     try:
         if obstacle := bug.patch.obstacle(config):
             return Decision("refused", PatchReason.UNSUPPORTED_CONFIG, str(obstacle))

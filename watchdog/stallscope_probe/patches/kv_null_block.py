@@ -7,11 +7,12 @@ engine once for the longest prompt that fits.
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from stallscope_probe.hooks.vllm import identity
 from stallscope_probe.patches.shape import Source
-from stallscope_probe.recording.state import Function
+from stallscope_probe.recording.state import Function, log
 from stallscope_probe.wrapping import argument, wrap, wrap_everywhere
 
 SCRIPT_MODULE = "vllm.v1.engine.llm_engine"
@@ -62,7 +63,7 @@ def _no_limit(engine: Any) -> None:
 def _watch_script(module: Any) -> None:
     def decorate(add_request: Function) -> Function:
         def ask_and_add_request(front_end: Any, *args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(Exception):  # the engine then refuses such prompts itself
+            with _guard():
                 if _should_ask(front_end):
                     engine = getattr(front_end.engine_core, "engine_core", None)  # if it is in this process
                     room = getattr(engine, _QUESTION)() if engine else front_end.engine_core.call_utility(_QUESTION)
@@ -80,7 +81,7 @@ def _watch_server(module: Any) -> None:
 
     def decorate(get_supported_tasks: Function) -> Function:
         async def ask_and_get_tasks(front_end: Any) -> Any:
-            with contextlib.suppress(Exception):  # the engine then refuses such prompts itself
+            with _guard():
                 room = await front_end.engine_core.call_utility_async(_QUESTION) if _should_ask(front_end) else None
                 if room is not None:
                     _limit_prompts(front_end, room)
@@ -92,6 +93,18 @@ def _watch_server(module: Any) -> None:
     wrap(module.AsyncLLM, "get_supported_tasks", decorate, purpose=__name__)
 
 
+@contextlib.contextmanager
+def _guard() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning(
+            "stallscope: the patch kv-null-block cannot ask the engine for its longest prompt (%s), so a prompt that "
+            "does not fit gets an internal error. Please report this if the engine runs with the probe.",
+            type(error).__name__,
+        )
+
+
 def _should_ask(front_end: Any) -> bool:
     """True at the first call, unless the KV cache clearly has room. The front end knows the blocks of all replicas."""
     if _HAS_ASKED in vars(front_end):
@@ -99,7 +112,7 @@ def _should_ask(front_end: Any) -> bool:
     vars(front_end)[_HAS_ASKED] = True
     cache, config = front_end.vllm_config.cache_config, identity.config_of(front_end.vllm_config)
     usable_tokens = ((cache.num_gpu_blocks or 0) // int(config["dp"]) - 1) * (cache.block_size or 0)
-    return bool(usable_tokens < config["max_model_len"])
+    return bool(usable_tokens < int(config["max_model_len"]))
 
 
 def _limit_prompts(front_end: Any, room: int) -> None:

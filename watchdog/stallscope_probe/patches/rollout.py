@@ -155,7 +155,7 @@ def _code_of(bug: Bug) -> Any:
 
 
 def _failed(error: Exception) -> Decision:
-    return Decision("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}")
+    return Decision("refused", PatchReason.ERROR, f"applying it raised {type(error).__name__}. Please report this")
 
 
 def _announce(decisions: list[tuple[Bug, Decision]]) -> None:

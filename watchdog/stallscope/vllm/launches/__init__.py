@@ -1,0 +1,1 @@
+"""Finds the vLLM launches in what was pasted into `stallscope check`, and lists each word that it could not read."""
