@@ -21,7 +21,7 @@ from stallscope_probe.hooks.vllm import (
     stops,
 )
 from stallscope_probe.imports import when_imported
-from stallscope_probe.patches import medusa_tp, rollout
+from stallscope_probe.patches import rollout
 from stallscope_probe.recording import call_sites
 from stallscope_probe.recording.state import NOTES, OPERATIONS, QUEUES, REQUESTS, SCHEDULER, STEPS, STOPS, Switch
 
@@ -57,7 +57,8 @@ def install() -> None:
     _watch(STOPS, releases.RAY_VARIABLES_MODULE, ray_actors.watch_copied_variables)
     for module in releases.RUN_METHOD_MODULES:
         _watch(STEPS, module, rpcs.watch_direct_calls)
-    _watch(STEPS, medusa_tp.MODULE, rollout.watch_v0_drafter)
+    for module, hook in rollout.watched_modules().items():
+        _watch(STEPS, module, hook)
     for module in releases.WORKER_WRAPPERS:
         _watch(STEPS, module, functools.partial(roles.watch_worker_wrapper, adopt=_adopt_worker))
     for module, name in releases.ENGINES.items():

@@ -12,6 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from stallscope import __version__, settings
+from stallscope.cli.ignore_option import SeveralIgnored
 from stallscope.cli.options import Dir, Json, OnHang, Only, Peers, Stall, StateDir, Token, Url, with_sidecar_options
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
 from stallscope.model.errors import InputError, StallscopeError
@@ -157,18 +158,19 @@ def history(
     raise typer.Exit(history.run(sources or (), settings.load(state_dir=state_dir, token=token), as_json=as_json))
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(cls=SeveralIgnored, context_settings={"allow_interspersed_args": False})
 def check(
-    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")],
+    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2. Or a file, or - for stdin.")],
     vllm: Annotated[
         str | None, typer.Option(help="Its release. By default, that of the command's environment.")
     ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="ID", help="Bugs that do not count for the exit.")] = None,
     as_json: Json = False,
 ) -> None:
     """List a launch's known bugs. Exits with 0 (none, or patched), 1 (exposed), 2 (bad usage) or 3 (cannot tell)."""
     from stallscope.cli import check
 
-    raise typer.Exit(check.run(command, vllm, as_json=as_json))
+    raise typer.Exit(check.run(command, vllm, ignore or (), as_json=as_json))
 
 
 @app.command()

@@ -174,7 +174,7 @@ class BugExposure:
     """A known bug that a release and config have, or may have."""
 
     id: str
-    exposure: Literal["exposed", "possible", "patched"]
+    exposure: Literal["exposed", "possible", "note", "patched"]
     reason: str
     workaround: str
     fixed_in: str | None
