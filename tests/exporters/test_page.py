@@ -107,7 +107,8 @@ def hung_at_tp8_by_dp8(a_job):
 
 class TestOnRealRanks:
     @pytest.fixture(scope="class")
-    def sidecar(self, tmp_path_factory):
+    @classmethod
+    def sidecar(cls, tmp_path_factory):
         with contextlib.ExitStack() as stack:
             sidecar = stack.enter_context(Sidecar(tmp_path_factory.mktemp("page"), token=TOKEN))
             miniature.start(stack, sidecar, "miniature-eagle", "eagle")
@@ -131,7 +132,7 @@ class TestOnRealRanks:
         expect(page.locator(".lane .divergence")).to_have_count(2)
         assert page.locator(".lane").first.locator("rect.dummy").count() == 2
         expect(page.locator("#processes tbody td").first).to_have_text("rank1")
-        left, right = (stack.bounding_box() for stack in page.locator("#stack-groups .columns > div").all())
+        left, right = (stack.bounding_box() for stack in page.locator("#stack-groups > .columns > div").all())
         assert left["y"] == right["y"]
         assert left["x"] < right["x"]
         expect(page.locator("#stack-groups .parts")).to_have_count(2)
@@ -338,6 +339,7 @@ def test_when_the_sidecar_goes_away_the_cause_stays_and_each_button_says_that_it
     picture(page, "gone")
 
 
+@pytest.mark.thorough
 def test_160_incidents_and_64_hung_ranks_load_on_a_slow_link_and_then_cost_little(page, serve, wait, a_job):
     sidecar = with_copies_of_its_incident(serve(hung_at_tp8_by_dp8(a_job)), 159)
     wait(2)

@@ -5,6 +5,7 @@ import pytest
 
 from stallscope import api
 from stallscope.evidence import fingerprint
+from stallscope.history import causes, sources
 from stallscope.model.diagnosis import ProcessEvidence
 from stallscope.model.finding import Confidence, Finding, Verdict
 from stallscope.model.snapshot import Frame
@@ -130,3 +131,8 @@ def test_a_stall_has_one_fingerprint_from_its_first_event_on_though_its_stack_ch
     assert first["findings"][0]["fingerprint"] == second["findings"][0]["fingerprint"] == expected
     assert posted[0] == ("incident_opened", expected)
     assert sidecar.http.get("/incidents").json()["incidents"][0]["fingerprint"] == expected
+    # As an earlier release would have stored it, it gets the same one from its stacks.
+    [file] = sidecar.state.glob("*/incident.json")
+    file.write_text(file.read_text().replace(f'"{expected}"', "null"))
+    [extract] = sources.read(str(file), None, causes.extract)
+    assert extract.occurrences[0].fingerprint == expected

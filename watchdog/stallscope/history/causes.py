@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from stallscope.evidence import fingerprint
-from stallscope.model.diagnosis import Incident, ProcessReport
+from stallscope.history.sources import StoredIncident
+from stallscope.model.diagnosis import ProcessEvidence
 from stallscope.model.finding import Finding, Verdict, in_order
 from stallscope_probe.bugs.entry import release_of
 
@@ -63,15 +64,18 @@ class Group:
     incidents: tuple[str, ...]
 
 
-def extract(incident: Incident) -> Extract:
+def extract(incident: StoredIncident) -> Extract:
     diagnosis, failed = incident.diagnosis, incident.failed_starts
     processes = {process.name: process for process in diagnosis.processes}
+    stacks = {name: group.stack for group in diagnosis.stack_groups for name in group.processes}
     local = frozenset(process.host for process in diagnosis.processes if not process.peer)
     spans_nodes = any(process.peer for process in diagnosis.processes)
 
     def occurrence(cause: Finding, run: str, time: float, version: str | None) -> Occurrence:
-        signature = fingerprint.signature(cause, processes)
         culprits = [processes[name] for name in cause.culprits if name in processes]
+        evidence = {p.name: ProcessEvidence(stacks.get(p.name), p.stack_source, os=p.os) for p in culprits}
+        signature = fingerprint.signature(cause, evidence)
+        uuids = {culprit.gpu_uuid or (culprit.gpu.uuid if culprit.gpu else "unknown") for culprit in culprits}
         return Occurrence(
             incidents=(incident.id,),
             time=time,
@@ -83,7 +87,7 @@ def extract(incident: Incident) -> Extract:
             version=version,
             culprits=frozenset(cause.culprits),
             hosts=frozenset(filter(None, (p.node or p.host for p in culprits or diagnosis.processes))),
-            gpus=frozenset(filter(None, map(_gpu, culprits))),
+            gpus=frozenset(uuids - {"unknown"}),
             recorded_on=local if spans_nodes else frozenset(),
             lines=signature.lines,
             is_old=cause.fingerprint is None,
@@ -97,11 +101,6 @@ def extract(incident: Incident) -> Extract:
         if start.cause
     )
     return Extract(incident.id, len(incident.events), (first, *later))
-
-
-def _gpu(process: ProcessReport) -> str | None:
-    uuid = process.gpu_uuid or (process.gpu.uuid if process.gpu else None)
-    return uuid if uuid != "unknown" else None
 
 
 def grouped(extracts: Iterable[Extract]) -> list[Group]:

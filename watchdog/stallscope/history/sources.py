@@ -6,30 +6,62 @@ import os
 import re
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
+import httpx
 from pydantic import TypeAdapter, ValidationError
 
 from stallscope.client import Client
 from stallscope.incidents import archive
-from stallscope.model.diagnosis import Incident
+from stallscope.model.diagnosis import DeploymentReport, Gpu, IncidentSummary, StackGroup
 from stallscope.model.errors import InputError, StallscopeError
+from stallscope.model.finding import Finding
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
 
 MAX_INCIDENT_BYTES = 64 << 20
-_INCIDENT = TypeAdapter(Incident)
 _INCIDENT_FILE = "incident.json"
 _BUNDLE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _SIDECAR = re.compile(r"https?://.*|[^/]+:\d+/?")
 _LOCAL_THREADS, _SIDECAR_THREADS, _BUCKET_THREADS = 2, 4, 16
 
 Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class _Process:
+    name: str
+    host: str
+    node: str | None = None
+    peer: str | None = None
+    gpu_uuid: str | None = None
+    gpu: Gpu | None = None
+    stack_source: str | None = None
+    os: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    findings: tuple[Finding, ...] = ()
+    processes: tuple[_Process, ...] = ()
+    deployments: tuple[DeploymentReport, ...] = ()
+    stack_groups: tuple[StackGroup, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredIncident(IncidentSummary):
+    """The fields of an incident that a history needs. Building every rank's stack would take most of its time."""
+
+    diagnosis: _Diagnosis
+
+
+_INCIDENT = TypeAdapter(StoredIncident)
 
 
 class Skipped(NamedTuple):
@@ -44,7 +76,7 @@ class _File(NamedTuple):
     open: Callable[[], IO[bytes]]
 
 
-def read(source: str, token: str | None, keep: Callable[[Incident], Kept]) -> list[Kept | Skipped]:
+def read(source: str, token: str | None, keep: Callable[[StoredIncident], Kept]) -> list[Kept | Skipped]:
     """What `keep` makes of each incident. Only a few whole incidents are in memory at a time.
 
     It raises a StallscopeError if the source as a whole cannot be read.
@@ -124,12 +156,12 @@ def _in_bucket(url: str) -> Iterator[_File]:
     try:
         bucket = archive.open_bucket(url, retries=2)
         entries = [entry for page in bucket.list() for entry in page if _is_stored(entry["path"])]
-    except (BaseError, OSError) as error:
+    except (BaseError, OSError, httpx.HTTPError) as error:
         raise InputError(f"cannot list {url!r} ({reason(error)}). Check its name and your credentials.") from None
     yield from (_File(f"{url.rstrip('/')}/{entry['path']}", functools.partial(download, entry)) for entry in entries)
 
 
-def _incident(file: _File) -> Incident:
+def _incident(file: _File) -> StoredIncident:
     try:
         with file.open() as stream:
             content = stream.read(MAX_INCIDENT_BYTES + 1) if file.name.endswith(".json") else _unpacked(stream)
