@@ -20,7 +20,7 @@ from stallscope_exporters import report
 _VERSIONS = {"vllm": "vLLM", "torch": "PyTorch", "cuda": "CUDA", "hip": "ROCm", "nccl": "NCCL", "python": "Python"}
 _SCHEDULED = {"total_num_scheduled_tokens": "tokens", "num_requests": "requests"}
 # GitHub refuses an issue of more than 65,536 characters.
-_MAX_STACKS, _MAX_FRAMES, _MAX_ROWS, _MAX_NAMES, _MAX_LINE = 8, 20, 24, 8, 200
+_MAX_STACKS, _MAX_FRAMES, _MAX_ROWS, _MAX_NAMES, _MAX_LINE = 6, 25, 24, 8, 200
 
 
 class _Redactor:

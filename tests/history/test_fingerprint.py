@@ -1,4 +1,7 @@
+import ast
+import inspect
 import sys
+import textwrap
 from unittest import mock
 
 import pytest
@@ -84,17 +87,34 @@ def test_a_process_that_a_signal_stopped_has_one_fingerprint_wherever_it_stands(
     assert of_stall(("a", "a.py", 1), **stopped) == of_stall(("b", "b.py", 1), **stopped) != of_stall(("a", "a.py", 1))
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python gives a function's class from 3.11")
-def test_attention_and_the_mlp_differ_though_both_are_called_forward():
-    class Attention:
-        def forward(self):
-            return call_sites.describe(sys._getframe())
+class Attention:
+    def forward(self):
+        return call_sites.describe(sys._getframe())
 
-    class MLP:
-        def forward(self):
-            return call_sites.describe(sys._getframe())
 
-    assert of_stall(Attention().forward()) != of_stall(MLP().forward())
+class MLP:
+    @mock.patch.dict({})  # any decorator
+    def forward(self):
+        return call_sites.describe(sys._getframe())
+
+
+def recompiled(method):
+    """Outside its class and without its decorators, as vLLM does to the layers of Transformers."""
+    method, namespace = inspect.unwrap(method), {}
+    tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
+    tree.body[0].decorator_list = []
+    exec(
+        compile(ast.increment_lineno(tree, method.__code__.co_firstlineno - 1), __file__, "exec"), globals(), namespace
+    )
+    return namespace["forward"]
+
+
+@pytest.mark.parametrize("form", [lambda method: method, recompiled], ids=["as written", "recompiled"])
+def test_attention_and_the_mlp_differ_though_both_are_called_forward(form):
+    attention, mlp = (form(layer.forward)(None) for layer in (Attention, MLP))
+
+    assert (attention[0], mlp[0]) == ("Attention.forward", "MLP.forward")
+    assert of_stall(attention) != of_stall(mlp)
 
 
 @pytest.mark.parametrize("format", ["1", "2"])

@@ -1,5 +1,7 @@
 """Finds the code that asked for a collective, beneath the layers that only pass it on."""
 
+import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -9,7 +11,7 @@ Frames = list[tuple[str, str, int]]
 
 PACKAGE = __name__.partition(".")[0]
 NAMED_WITH_CLASS = frozenset({"forward", "__call__"})
-"""Methods that every layer of a model has. From Python 3.11 they are recorded as in `LlamaMLP.forward`."""
+"""Methods that every layer of a model has. They are recorded as in `LlamaMLP.forward`."""
 
 # Hardware plugins put functions of these names around torch's.
 _SHIMS = frozenset({"all_gather", "all_reduce", "broadcast", "gather", "reduce_scatter"})
@@ -21,6 +23,8 @@ _plumbing |= {"/typing_extensions.py", "/warnings.py", "/_py_warnings.py"}  # @d
 _plumbing |= {"<eval_with_key>", "<string>"}  # code that torch.fx and vLLM generate
 _callers: set[str] = set()
 _wait_hooks: set[CodeType] = set()
+_methods: dict[tuple[str, int], str] = {}
+"""The names that `_with_class` has looked up, by file and first line."""
 
 
 class _PlumbingByFile(dict[str, bool]):
@@ -84,9 +88,30 @@ def _is_generated(frame: FrameType) -> bool:
 
 
 def describe(frame: FrameType, line: int | None = None) -> tuple[str, str, int]:
+    name = _with_class(frame) if frame.f_code.co_name in NAMED_WITH_CLASS else frame.f_code.co_name
+    return name[:120], frame.f_code.co_filename[-300:], line or frame.f_lineno or 0
+
+
+def _with_class(frame: FrameType) -> str:
+    """Code does not know its class in Python 3.10, nor once vLLM has recompiled a Transformers layer's `forward`.
+
+    The class is then found in the module. Reading `self` from `f_locals` would keep the frame's tensors alive.
+    """
     code = frame.f_code
-    name = getattr(code, "co_qualname", code.co_name) if code.co_name in NAMED_WITH_CLASS else code.co_name
-    return name[:120], code.co_filename[-300:], line or frame.f_lineno or 0
+    if "." in (qualified := getattr(code, "co_qualname", "")):
+        return qualified
+    if (place := (code.co_filename, code.co_firstlineno)) not in _methods:
+        _methods[place] = code.co_name
+        with contextlib.suppress(Exception):
+            for owner in [value for value in list(frame.f_globals.values()) if issubclass(type(value), type)]:
+                own = getattr(inspect.unwrap(vars(owner).get(code.co_name, object)), "__code__", None)
+                if own and own.co_filename == code.co_filename and code.co_firstlineno in _lines_of(own):
+                    _methods[place] = f"{owner.__name__}.{code.co_name}"
+    return _methods[place]
+
+
+def _lines_of(code: CodeType) -> range:
+    return range(code.co_firstlineno, max(line or 0 for _, _, line in code.co_lines()) + 1)
 
 
 def stack(frame: FrameType | None) -> Frames:
