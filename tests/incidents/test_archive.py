@@ -144,3 +144,6 @@ def test_a_real_s3_server_has_the_hang_of_a_pod_that_is_gone(tmp_path, s3):
 
     assert (diagnosis["status"], diagnosis["findings"][0]["culprits"]) == ("hung", ["rank1"])
     assert has_evidence(diagnosis)
+    [group] = json.loads(stallscope("history", "--json", "s3://hangs/night/", env=options["env"]).stdout)["groups"]
+    assert group["fingerprint"] == diagnosis["findings"][0]["fingerprint"]
+    assert "cannot list 's3://typo'" in stallscope("history", "s3://typo", env=options["env"]).stderr
