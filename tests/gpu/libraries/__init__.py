@@ -11,4 +11,8 @@ def build(folder):
     require("cc")
     for source in Path(__file__).parent.glob("*.c"):
         subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / f"{source.stem}.so.1"], check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "VLLM_NCCL_SO_PATH": str(folder / "libnccl.so.1")}
+    return {
+        "LD_LIBRARY_PATH": str(folder),
+        "VLLM_NCCL_SO_PATH": str(folder / "libnccl.so.1"),
+        "NVML_STAND_IN_FOLDER": str(folder),
+    }
