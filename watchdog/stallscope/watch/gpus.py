@@ -1,34 +1,63 @@
-"""The GPUs' latest figures, for the metrics. They are sampled on a thread of their own, since NVML may hang."""
+"""The latest figures of the GPUs and their network. They are sampled on a thread of their own, since NVML may hang."""
 
+import contextlib
+import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeVar
 
 from stallscope.evidence import nvml
 from stallscope.evidence.errors import SourceFailed
+from stallscope.evidence.rdma import RdmaErrors
 from stallscope.model.diagnosis import Gpu
+from stallscope.model.snapshot import GpuUse, Process
 
-SAMPLE_SECONDS = 5.0
+TURN_SECONDS = 0.5
+_SAMPLE_SECONDS = 5.0
+_Reading = TypeVar("_Reading")
 
 
 class GpuSampler:
-    def __init__(self) -> None:
+    def __init__(self, rdma: RdmaErrors | None = None) -> None:
+        self._rdma = rdma or RdmaErrors()
         self._wanted: frozenset[str] = frozenset()
-        self._latest: tuple[float, dict[str, Gpu]] = (0.0, {})
+        self._latest: tuple[float, dict[str, Gpu]] = (-math.inf, {})
+        self._uses: tuple[float, dict[str, GpuUse | None]] = (-math.inf, {})
 
-    def sample(self, uuids: Iterable[str]) -> None:
-        self._wanted, found = frozenset(uuids), {}
-        for uuid in self._wanted:
-            try:
-                found[uuid] = nvml.read(uuid)
-            except SourceFailed:
-                continue  # `source_up` shows it; an incident's evidence and `doctor` say why
-        self._latest = time.monotonic(), found
+    def sample(self, processes: Collection[Process]) -> None:
+        """Reads all figures every 5 s. While a process stands still, each turn also reads what the rules go by."""
+        wanted = frozenset(process.identity.gpu for process in processes if process.identity.gpu)
+        still = {process.identity.gpu for process in processes if process.identity.gpu and process.vitals}
+        is_due = wanted != self._wanted or time.monotonic() - self._latest[0] >= _SAMPLE_SECONDS
+        uses = _read_all(nvml.use, still)
+        self._uses = time.monotonic(), uses
+        if wanted and (is_due or still):
+            self._rdma.sample(time.monotonic())
+        if is_due:
+            self._wanted = wanted
+            found = _read_all(nvml.read, wanted)
+            self._latest = time.monotonic(), found
+
+    def use_of(self, process: Process) -> GpuUse | None:
+        taken, uses = self._uses
+        return uses.get(process.identity.gpu or "") if time.monotonic() - taken < _SAMPLE_SECONDS else None
+
+    def rdma_errors_since(self, moment: float) -> Mapping[str, int]:
+        return self._rdma.rises_since(moment)
 
     @property
     def latest(self) -> Mapping[str, Gpu]:
         taken, found = self._latest
-        return found if time.monotonic() - taken < 3 * SAMPLE_SECONDS else {}
+        return found if time.monotonic() - taken < 3 * _SAMPLE_SECONDS else {}
 
     @property
     def sources_up(self) -> Mapping[str, bool]:
         return {"nvml": self._wanted <= self.latest.keys()} if self._wanted else {}
+
+
+def _read_all(read: Callable[[str], _Reading], uuids: Iterable[str]) -> dict[str, _Reading]:
+    found = {}
+    for uuid in uuids:
+        with contextlib.suppress(SourceFailed):  # `source_up` shows it; an incident's evidence and `doctor` say why
+            found[uuid] = read(uuid)
+    return found
