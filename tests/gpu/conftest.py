@@ -61,6 +61,7 @@ def watched(request, tmp_path, journals):
             env = {**os.environ, "NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}", **variables}
             if device == "stand-in":
                 pair, env = request.getfixturevalue("pairs")(layout), env | request.getfixturevalue("libraries")
+                env["NVML_STAND_IN_FOLDER"] = str(pair.folder)
             else:
                 pair = stack.enter_context(Pair(tmp_path / "ranks", layout))
             sidecar = stack.enter_context(Sidecar(tmp_path, env=env, dir=folder, stall_seconds=1.5))

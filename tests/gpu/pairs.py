@@ -77,7 +77,10 @@ class Pair(contextlib.ExitStack):
         probe_folder.write(folder / "probe")
         if libraries:
             environments.build(release)
-            python, env = "python", {**environments.variables(release), **libraries}
+            python, env = (
+                "python",
+                {**environments.variables(release), **libraries, "NVML_STAND_IN_FOLDER": str(folder)},
+            )
             env.pop("TORCHDYNAMO_DISABLE", None)
         else:
             python, env = sys.executable, {**os.environ, "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}

@@ -149,3 +149,15 @@ def test_a_replica_whose_batch_has_changed_is_not_blamed_for_a_peers_stale_sizes
     sidecar = watched("stand-in", [(few, more)] * 3 + [(Step(tokens=4), more._replace(sizes=[3, 5]))], "ep")
 
     assert gist(sidecar.first_finding()) == ("collective_mismatch", "proved", ["rank0", "rank1"])
+
+
+@ON_THE_STAND_IN
+def test_a_long_pass_that_works_is_no_stall_and_a_decode_step_that_never_ends_is(watched):
+    prefill = Step(tokens=64, kernel_seconds=4, kernel_works=True)
+    sidecar = watched("stand-in", [*USUAL, prefill, *USUAL, Step(tokens=1, kernel_seconds=600, kernel_works=True)])
+
+    diagnosis = sidecar.diagnosis_when(lambda diagnosis: diagnosis["findings"])
+
+    assert gist(diagnosis["findings"][0]) == ("device_stalled", "suspected", ["rank0", "rank1"])
+    assert [rank["recent_steps"][-1]["tokens"] for rank in ranks(diagnosis)] == [1, 1]
+    assert len(sidecar.until(sidecar.incidents)) == 1

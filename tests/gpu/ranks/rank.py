@@ -61,7 +61,9 @@ class Runner:
             tokens = int(sizes[RANK])
         batch = {"num_tokens": tokens, "num_tokens_across_dp": sizes, "batch_descriptor": BatchDescriptor(tokens)}
         with set_forward_context(None, self.config, cudagraph_runtime_mode=mode, **batch):
-            if step.kernel_seconds:
+            if step.kernel_works:
+                DEVICE.launch_kernel(step.kernel_seconds, "works")
+            elif step.kernel_seconds:
                 torch.cuda._sleep(int(step.kernel_seconds * stand_in.CYCLES_PER_SECOND))
             if step.how != "skipped":
                 (self.graphs if step.how == "graph" else self.model)(self.inputs[:tokens], step)

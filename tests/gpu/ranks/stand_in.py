@@ -31,6 +31,8 @@ class Device:
     def log_to(self, folder):
         self._log = open(Path(folder, f"kernels-{self.rank}"), "ab", buffering=0)  # noqa: SIM115
         self._peers_log = Path(folder, f"kernels-{1 - self.rank}")
+        self._shown = Path(os.environ["NVML_STAND_IN_FOLDER"], f"gpu{self.rank}")
+        self._shown.write_text("idle")
 
     def launch(self, work):
         """A line for a collective, or a function for the stream to run."""
@@ -40,6 +42,21 @@ class Device:
             self._stream.put(functools.partial(self._meet, *self.note(work)))
         else:
             self._stream.put(work)
+
+    def launch_kernel(self, seconds, does="spins"):
+        """One that takes its time. It `works`, with memory activity, or `spins` without any, as a wait does."""
+
+        def run():
+            with self._shown_to_nvml(does):
+                self.abandoned.wait(seconds)
+
+        self.launch(run)
+
+    @contextlib.contextmanager
+    def _shown_to_nvml(self, does):
+        self._shown.write_text(does)
+        yield
+        self._shown.write_text("idle")
 
     def note(self, line):
         """By itself, for a collective that the host runs."""
@@ -57,11 +74,14 @@ class Device:
             self._stream.get()()
 
     def _meet(self, offset, data):
-        while not self.abandoned.is_set():
+        def has_peer_launched():
             with contextlib.suppress(FileNotFoundError), open(self._peers_log, "rb") as log:
-                if os.pread(log.fileno(), len(data), offset) == data:
-                    return
-            time.sleep(0.002)
+                return os.pread(log.fileno(), len(data), offset) == data
+
+        if not has_peer_launched():
+            with self._shown_to_nvml("spins"):
+                while not (self.abandoned.is_set() or has_peer_launched()):
+                    time.sleep(0.002)
 
 
 class Stream:
@@ -86,7 +106,7 @@ def install_in_torch(device):
     cuda.Stream, cuda.current_stream = Stream, lambda *_: Stream()
     cuda.Event, cuda.synchronize = Event, lambda *_: device.event().wait()
     cuda.stream, torch.accelerator.device_index = (lambda _: contextlib.nullcontext() for _ in range(2))
-    cuda._sleep = lambda cycles: device.launch(lambda: device.abandoned.wait(cycles / CYCLES_PER_SECOND))
+    cuda._sleep = lambda cycles: device.launch_kernel(cycles / CYCLES_PER_SECOND)
     # Dynamo refuses one function under several of torch's names.
     cuda.set_device, cuda.set_stream, cuda.empty_cache, torch._C._host_emptyCache = (lambda *_: None for _ in range(4))
     properties = SimpleNamespace(uuid=f"stand-in-{device.rank}", name="stand-in", gcnArchName="stand-in")

@@ -22,6 +22,8 @@ class Step(NamedTuple):
     """It ends with the all-reduce of loads that expert balancing makes now and then."""
     gathers: bool = True
     kernel_seconds: float = 0
+    kernel_works: bool = False
+    """That kernel shows memory activity. Otherwise it spins, as a wait does."""
     runs_ahead: bool = False
     """As under async scheduling, the host waits only for the step before."""
     mishap: str = ""

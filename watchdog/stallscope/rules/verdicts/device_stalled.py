@@ -1,7 +1,7 @@
 """Every rank issued the same work, and the device does not finish it. Also with one GPU."""
 
 from stallscope.model.finding import Verdict
-from stallscope.model.snapshot import Process
+from stallscope.model.snapshot import GpuUse, Process
 from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.stalls import Stall
@@ -17,6 +17,11 @@ def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
         f"The {messages.agree(names, 'GPU', 'GPUs')} of {messages.names(names)} {messages.agree(names, 'has', 'have')} "
         f"not finished the work issued {context.age(since):.0f} s ago, and no rank in sight lags."
     )
+    uses = {process.vitals and process.vitals.gpu for process in stuck}
+    if GpuUse.WORKING in uses:
+        summary += " There is memory activity, but the pass has lasted far longer than one of its size should."
+    elif GpuUse.SPINNING in uses:
+        summary += " A kernel runs without any memory activity, as one does that waits."
     waiting = stall.waiting if stall else ()
     effect = causes.effect_of_stall(context, stuck)
     return causes.suspicion(
@@ -25,6 +30,6 @@ def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
 
 
 def _is_stuck(context: RuleContext, process: Process) -> bool:
-    """A GPU whose collective some peer has yet to issue is only waiting."""
+    """A GPU in a long pass is at work, and one whose collective some peer has yet to issue is only waiting."""
     is_quiet = process.alive and process.device_is_behind and context.quiet_for(process) >= context.limits.stall_seconds
-    return is_quiet and not any(context.graph.laggards(process))
+    return is_quiet and not context.activities[process.name].is_at_work and not any(context.graph.laggards(process))
