@@ -63,7 +63,7 @@ class Runner:
 
 def main(collectives):
     if not HAS_GPU:
-        stand_in.install_in_torch(SimpleNamespace(rank=0, capture=None, launch=id))
+        stand_in.install_in_torch(SimpleNamespace(rank=0, capture=None, launch=id, launch_kernel=id))
     torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default stream
     module = ModuleType("vllm.distributed.device_communicators.pynccl")
     module.PyNcclCommunicator, sys.modules[module.__name__] = PyNcclCommunicator, module

@@ -5,8 +5,7 @@ import pytest
 from stallscope import rules
 from stallscope.rules.verdicts import straggler
 from stallscope_probe.journal import layout
-from stallscope_probe.journal.layout import Phase, StepKind, WaitKind
-from stallscope_probe.recording.lanes import wait_word
+from stallscope_probe.journal.layout import Phase, StepKind
 from tests.support.simulation import findings_of
 
 # V0's ranks do not mark their steps alike, so there the waits are all that there is to go by.
@@ -193,27 +192,6 @@ def test_starvation_counts_from_the_end_of_a_long_step(a_job, following):
     assert job.diagnose(after=1) == ("healthy", [])
     assert job.cause(after=6) == ("engine_stalled", ["engine0"])
     assert [job.diagnose(after=seconds)[0] for seconds in (6, 61)] == ["degraded", "hung"]
-
-
-def test_start_up_may_take_long_as_long_as_someone_works(a_job):
-    job = a_job(tp=2)
-    for process in job.processes:
-        process.is_seen().recorder.enter_phase(Phase.LOADING)
-    job.ranks[0].issue("barrier").waits()
-    job.ranks[1].is_seen(last_work=time.monotonic() + 2400)
-
-    assert job.diagnose(after=2400) == ("starting", [])
-    assert job.cause(after=2406) == ("startup_stalled", ["rank1"])
-
-
-def test_a_rank_that_never_reaches_the_rendezvous_is_named(a_job):
-    job = a_job(pp=3, has_groups=False)
-    for process in job.processes:
-        process.is_seen().recorder.enter_phase(Phase.LOADING)
-    for rank in (0, 2):
-        job.ranks[rank].waits(wait_word(WaitKind.RENDEZVOUS))
-
-    assert job.cause(after=6) == ("startup_stalled", ["rank1"])
 
 
 @pytest.mark.parametrize(("late", "expected"), [([1], [("straggler", ("rank1",))]), ([0, 1], [])])

@@ -20,6 +20,7 @@ def watch(worker: Any) -> None:
     v1 = hasattr(kind, releases.READY_V1)
     for name in releases.START_UP_METHODS:
         wrap(kind, name, _work())
+    wrap(kind, "load_model", before(DEVICE, lambda recorder, *_, **__: device.identify(recorder)), purpose="gpu")
     ready = releases.READY_V1 if v1 else releases.READY_V0
     wrap(kind, ready, _work(_warming_up), required=True)
     wrap(kind, ready, after(STEPS, _ready), purpose="phase")

@@ -1,0 +1,39 @@
+"""One start that is blocked in several places in turn. `scripts/scorecard --starts` tries many, chosen by seed."""
+
+import pytest
+
+from tests.vllm.blocked_starts import BlockedStart
+from tests.vllm.environments import CURRENT
+from tests.vllm.places import Place
+from tests.vllm.servers import TP_ASYNC
+
+pytestmark = pytest.mark.release(CURRENT)
+
+# In the order of the start, each with its culprit and with words of its summary.
+BLOCKS = {
+    Place("MainProcess", "config/model.py", "ModelConfig.__post_init__", 0): ("frontend0", "stands still"),
+    Place("VllmWorker-1", "v1/worker/cpu_worker.py", "CPUWorker.init_device", 0): (
+        "rank1",
+        "rank0 waits at the rendezvous",
+    ),
+    Place("VllmWorker-0", "model_executor/model_loader/default_loader.py", "DefaultModelLoader.load_weights", 0): (
+        "rank0",
+        "is loading the model's weights",
+    ),
+}
+
+
+def test_each_block_is_found_with_its_process_and_frame_and_the_start_goes_on(tmp_path):
+    start = BlockedStart(tmp_path, TP_ASYNC, list(BLOCKS))
+    with start.server as server:
+        trials = list(start.trials())
+        assert server.complete()
+        server.status_becomes("healthy")
+        assert server.get("/ready").status_code == 200
+
+    assert [trial.place for trial in trials] == list(BLOCKS)
+    for trial, (culprit, words) in zip(trials, BLOCKS.values(), strict=True):
+        assert trial.has_frame
+        assert (trial.finding["verdict"], trial.finding["culprits"]) == ("startup_stalled", [culprit])
+        assert words in trial.finding["summary"]
+    assert start.false_findings == []
