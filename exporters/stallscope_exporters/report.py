@@ -153,6 +153,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def _gpu(gpu: Gpu) -> str:
     facts = (
         gpu.uuid,
+        gpu.lost and "has fallen off the bus",
         gpu.utilization is not None and f"{gpu.utilization:.0%} busy",
         gpu.memory_activity is not None and f"memory {gpu.memory_activity:.0%} active",
         gpu.power_watts and f"{gpu.power_watts:.0f} W",

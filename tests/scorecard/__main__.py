@@ -1,18 +1,19 @@
-"""Measures stallscope on real vLLM with known faults, --places or --soak. Exits with 1 if a target is missed."""
+"""Measures stallscope on real vLLM with known faults, --places, --starts or --soak. Exits with 1 if a target is missed."""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.scorecard import faults, random_places, soak
+from tests.scorecard import faults, random_places, random_starts, soak
 from tests.vllm import environments
 
 parser = argparse.ArgumentParser(prog="scripts/scorecard", description=__doc__)
 parser.add_argument("faults", nargs="*", metavar="FAULT", help=", ".join(faults.FAULTS))
 parser.add_argument("--trials", type=int, default=4, help="how often to inject each fault")
-parser.add_argument("--seed", type=int, default=0, help="with --places, the first of the seeds")
+parser.add_argument("--seed", type=int, default=0, help="with --places or --starts, the first of the seeds")
 parser.add_argument("--places", type=int, metavar="COUNT", help="block this many random functions, one at a time")
+parser.add_argument("--starts", type=int, metavar="COUNT", help="block this many random functions of a start")
 parser.add_argument("--layout", choices=random_places.LAYOUTS, default="tp2", help="the server for --places")
 parser.add_argument("--results", type=Path, metavar="FILE", help="keep the trials of --places here, and resume from it")
 parser.add_argument("--soak", nargs="*", choices=soak.LAYOUTS, help="soak these layouts, or all of them")
@@ -26,6 +27,8 @@ folder = Path(tempfile.mkdtemp(prefix="stallscope-scorecard-"))
 print(f"Logs and incidents are in {folder}\n", file=sys.stderr)
 if options.soak is not None:
     passed = soak.run(folder, options.seed, options.soak or list(soak.LAYOUTS), options.seconds)
+elif options.starts is not None:
+    passed = random_starts.run(folder, options.seed, options.starts)
 elif options.places is not None:
     seeds = range(options.seed, options.seed + options.places)
     passed = random_places.run(folder, options.layout, seeds, options.results or folder / "trials.jsonl")

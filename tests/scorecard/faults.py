@@ -135,7 +135,8 @@ def start(stack, folder, name, flags, rank):
         probe_folder.write(folder / "probe")
         ray = stack.enter_context(Cluster(folder, None if name == "ray_no_probe" else folder / "probe"))
         variables |= ray.variables
-    server = Server(folder, [*flags, *watchdog], model, variables=variables, faults=True, waits=name != "no_rendezvous")
+    in_a_start = {"waits": False, "hang_seconds": 5} if name == "no_rendezvous" else {}
+    server = Server(folder, [*flags, *watchdog], model, variables=variables, faults=True, **in_a_start)
     stack.enter_context(server)
     server.trainer = stack.enter_context(Trainer(server)) if flags is TRAINABLE else None
     return server

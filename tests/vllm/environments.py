@@ -8,12 +8,13 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("STALLSCOPE_TEST_CACHE") or Path.home() / ".cache" / "stallscope-tests")
 CURRENT, COMPILING, V2_RUNNER = "0.35.0", "0.32.0+cpu", "0.32.0+cpu-v2"
+WITH_TRITON = "0.35.0-triton"  # Triton's interpreter runs the kernels of the GPU's model runner and of its drafters
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ _ON_GPU_RUNNER = Recipe(platform="nogpu.v1:platform", variables={**_EAGER, "TRIT
 
 RECIPES = {
     CURRENT: _ON_CPU_RUNNER,
+    WITH_TRITON: replace(_ON_CPU_RUNNER, variables={**_ON_CPU_RUNNER.variables, "TRITON_INTERPRET": "1"}),
     "0.36.0": _ON_CPU_RUNNER,
     COMPILING: Recipe(("nogpu.cpu_platform:install",), cpu_torch=True),
     V2_RUNNER: Recipe(

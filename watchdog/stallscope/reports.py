@@ -143,6 +143,7 @@ def _processes(assessment: Assessment, wall_offset: float, with_peers: bool) -> 
             device_marks={"issued": process.device_issued, "finished": process.device_finished}
             if process.device_issued
             else None,
+            rdma_errors=process.vitals.rdma_errors if process.vitals else {},
             last_progress=process.progress + wall_offset,
             activity=messages.doing(process, assessment.context.activities[process.name]),
             waits_for=in_order(edge.target for edge in edges.get(process.name, ()))[:_MAX_WAITS],

@@ -8,6 +8,7 @@ from typing import Any
 from stallscope_probe.hooks.torch import c10d, graphs
 from stallscope_probe.hooks.vllm import (
     communicators,
+    early_start,
     groups,
     hand_overs,
     outcomes,
@@ -49,6 +50,7 @@ def install() -> None:
     _watch(QUEUES, releases.QUEUE_MODULE, queues.watch_queue)
     _watch(QUEUES, releases.REPLIES_MODULE, queues.watch_replies)
     _watch(STOPS, releases.FRONT_END_MODULE, roles.watch_front_end)
+    _watch(STOPS, releases.FRONT_END_MODULE, early_start.watch_config)
     _watch(REQUESTS, releases.CLIENT_MODULE, hand_overs.watch_client)
     _watch(REQUESTS, releases.HTTP_SERVER_MODULE, hand_overs.watch_http_server)
     _watch(REQUESTS, releases.HTTP_SERVER_MODULE, outcomes.watch_http_server)
@@ -67,6 +69,8 @@ def install() -> None:
         _watch(STOPS, module, functools.partial(stops.watch_late_loop, name=name, method=method))
     for module, paths in releases.TEARDOWNS.items():
         _watch(STOPS, module, functools.partial(stops.watch_teardowns, paths=paths))
+    with STOPS.guard():
+        early_start.open_for_vllm_serve()
 
 
 def _watch(switch: Switch, module: str, hook: Callable[[Any], None]) -> None:

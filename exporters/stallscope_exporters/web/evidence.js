@@ -61,6 +61,7 @@ function schedulerOutputs(diagnosis, cause) {
 
 function gpus(diagnosis, cause) {
   const trouble = (gpu) => [
+    gpu.lost && "has fallen off the bus",
     gpu.throttled_by.length && `throttled by ${gpu.throttled_by.join(" and ")}`, gpu.uncorrected_ecc_errors && `${gpu.uncorrected_ecc_errors} ECC errors`,
     gpu.nvlink_errors && `${gpu.nvlink_errors} NVLink errors`, ...Object.keys(gpu.xids).map((xid) => `Xid ${xid}`),
   ].filter(Boolean).join(", ") || "none";

@@ -12,7 +12,7 @@ import psutil
 from stallscope.evidence import nccl_ras, nvml, py_spy, stacks
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.diagnosis import NamedStack, ProcessEvidence
+from stallscope.model.diagnosis import CHILDS_STACK, NamedStack, ProcessEvidence
 from stallscope.model.evidence import RAS, Evidence
 from stallscope.model.finding import Finding, in_order
 from stallscope.model.snapshot import Deployment, Frame, Process
@@ -115,11 +115,16 @@ def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -
         return process.pid
 
     def stack() -> Mapping[str, Any]:
-        dump = py_spy.dump(pid())
+        children = process.vitals.awaited_children if process.vitals else ()
+        dump = py_spy.dump(children[0] if children else pid())
         threads = {"threads": stacks.all_without_probe(dump.threads)}
         if _is_held_off_the_main_thread(process):
             return threads
-        return {**threads, "stack": stacks.without_probe(dump.main), "stack_source": "py-spy"}
+        return {
+            **threads,
+            "stack": stacks.without_probe(dump.main),
+            "stack_source": CHILDS_STACK if children else "py-spy",
+        }
 
     def output() -> Mapping[str, Any]:
         return {"scheduler_output": _scheduler_output(process, step, notes, patient=patient)}

@@ -25,6 +25,12 @@ class Gpu:
     nvlink_errors: int | None = None
     xids: Mapping[str, int] = field(default_factory=dict)
     """How often each has occurred since the sidecar began to watch the GPU."""
+    lost: bool = False
+    """It has fallen off the bus, and reports no figures."""
+
+
+CHILDS_STACK = "py-spy of its child"
+"""The source of a stack that is not the process's own, but that of a child for whose start it waits."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ class ProcessReport(ProcessEvidence):
     transfers: Mapping[str, int] = field(default_factory=dict)
     sequence_lag: Mapping[str, int] = field(default_factory=dict)
     device_marks: Mapping[str, int] | None = None
+    rdma_errors: Mapping[str, int] = field(default_factory=dict)
+    """By how much each RDMA error counter of its node has risen while it has stood still."""
     last_progress: float | None = None
     activity: str = ""
     waits_for: tuple[str, ...] = ()

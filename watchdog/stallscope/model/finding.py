@@ -61,8 +61,9 @@ ADVICE = {
         "otherwise check free KV blocks, LoRA slots and grammar compilation."
     ),
     Verdict.STARTUP_STALLED: (
-        "Read the culprit's stack. If it is a rendezvous, check that every rank was started and can reach the master "
-        "address; otherwise look for a stale lock file in a shared cache."
+        "Read the culprit's stack. At the rendezvous or NCCL's start, check that every rank was started and can reach "
+        "the others. For Ray's placement, run `ray status`. For weights or a download, check the storage and the "
+        "network. Otherwise look for a stale lock file in a shared cache."
     ),
     Verdict.STRAGGLER: (
         "The deployment serves, at the pace of this rank. Check its GPU's throttling, its CPU affinity, and what else "

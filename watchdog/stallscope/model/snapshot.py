@@ -204,6 +204,35 @@ class Occupation:
     """The stack is in a rendezvous, a store or a weight transfer."""
 
 
+class GpuUse(str, enum.Enum):
+    """What NVML shows of a GPU."""
+
+    IDLE = "idle"
+    SPINNING = "spinning"
+    """A kernel runs without any memory activity, as one does that waits for a peer."""
+    WORKING = "working"
+
+
+class StartPlace(str, enum.Enum):
+    """Where its stack shows a process to be in vLLM's start."""
+
+    NCCL_START = "nccl_start"
+    RENDEZVOUS = "rendezvous"
+    RAY_PLACEMENT = "ray_placement"
+    CHILD = "child"
+    """It waits for a process that it has started."""
+    OTHER_PROCESS = "other_process"
+    """It waits for any other of vLLM's processes."""
+    DOWNLOAD = "download"
+    WEIGHTS = "weights"
+    COMPILER = "compiler"
+    ELSEWHERE = "elsewhere"
+
+    @property
+    def is_wait(self) -> bool:
+        return self not in (StartPlace.DOWNLOAD, StartPlace.WEIGHTS, StartPlace.COMPILER, StartPlace.ELSEWHERE)
+
+
 class Vitals(NamedTuple):
     """What the kernel says of a process that has been quiet for a while."""
 
@@ -211,6 +240,15 @@ class Vitals(NamedTuple):
     """As psutil names it, or `paused` by a profiler, or one of `Occupation`."""
     last_work: Moment
     """The last sign of work in its stack, I/O, memory or children; at the earliest, when sampling began."""
+    gpu: GpuUse | None = None
+    computing_until: Moment = 0.0
+    """Until when its forward pass counts as work, unless a later sample says more."""
+    rdma_errors: Mapping[str, int] = {}
+    """By how much its node's RDMA error counters have risen since just before its last progress."""
+    start_place: StartPlace | None = None
+    """None once vLLM serves, and while the process runs a script's own code."""
+    awaited_children: tuple[int, ...] = ()
+    """In a start: the PIDs of the children without a journal that it waits for."""
 
     @property
     def is_stopped(self) -> bool:
@@ -486,6 +524,16 @@ class Deployment:
     def is_starting(self) -> bool:
         unready = any(process.phase not in ("serving", "sleeping") for process in self.core)
         return unready or not self.core
+
+    @cached_property
+    def has_yet_to_serve(self) -> bool:
+        """Its start is not over. That also holds after its ranks are ready, until its engines and API server are."""
+        if self.core and self.is_starting:
+            return True
+        if any(process.real_steps or process.identity.has_listened for process in self.processes):
+            return False
+        unready = (p.identity.port or (p.identity.has_loop and "admit" not in p.hand_overs) for p in self.processes)
+        return not self.core or any(unready)
 
 
 @dataclass(frozen=True)

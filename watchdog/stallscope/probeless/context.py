@@ -149,7 +149,7 @@ class DeploymentBuilder:
             marks = (Mark("raise", UNTIMED, alive, failure.error or "an exception", failure.stack),)
         config = {**self._topology.config, "dp_rank": process.replica}
         versions = {"vllm": self._observations.version} if self._observations.version else {}
-        state, has_worked = process.record.vitals or ("unknown", 0)
+        state, has_worked, *_ = process.record.vitals or ("unknown", 0)
         has_run_tokens = (process.record.scheduler_output or {}).get("total_num_scheduled_tokens")
         return Process(
             name=name,

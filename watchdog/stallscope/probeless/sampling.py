@@ -122,7 +122,7 @@ def observe(root: psutil.Process, seconds: int, rate: int) -> Observations:
             process_id._replace(rank=int(rank)) if rank.isdecimal() and not process_id.title else process_id
         )
         record.samples = [[stacks.without_probe(stack) for stack in threads] for threads in result]
-        state, last_work = vitals[str(member.pid)]
+        state, last_work, *_ = vitals[str(member.pid)]
         if state == psutil.STATUS_STOPPED and not first[str(member.pid)].is_stopped:
             state = "paused"  # a finding would say that it had been stopped all along
         record.vitals = Vitals(state, last_work if last_work > began else 0)

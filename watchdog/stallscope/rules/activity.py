@@ -4,7 +4,7 @@ import enum
 import math
 from typing import NamedTuple
 
-from stallscope.model.snapshot import Deployment, Membership, Occupation, Process, Wait, WaitKind
+from stallscope.model.snapshot import Deployment, GpuUse, Membership, Occupation, Process, Wait, WaitKind
 
 _BRIEF_RPC_SECONDS = 0.5
 _PHASE_OF_RPC = {"sleep": "sleeping", "wake_up": "waking"}
@@ -37,7 +37,7 @@ class Activity(NamedTuple):
     last_work: float
     """The last progress, or the last use of the CPU where that is a sign of work."""
     is_at_work: bool = False
-    """It keeps others waiting for a good reason: it compiles, or it computes in an RPC or in its script."""
+    """It keeps others waiting for a good reason: it compiles, runs a long pass, or computes in an RPC or its script."""
     awaits_outsider: bool = False
     """It waits for a process that is no part of vLLM, such as a trainer."""
     awaits_unseen_worker: bool = False
@@ -67,11 +67,12 @@ def of(
     has_nothing = doing is Doing.IDLE or (doing is Doing.IN_SCRIPT and not wait)
     since = None if has_nothing else wait.since if wait else process.progress
 
-    # vLLM's own waits may spin, and a step that takes this long is a stall however much it computes.
+    # vLLM's own waits may spin, and so may a step. Its vitals tell whether a step is a long pass.
     may_compute = is_in_rpc or doing is Doing.IN_SCRIPT
     computed = process.computed_at if may_compute and not among_vllm else -math.inf
     sampled = process.vitals.last_work if may_compute and process.vitals and not is_one_shot else -math.inf
     computes = (process.seen or now.taken) - max(computed, sampled) < stall_seconds
+    computes = computes or _is_in_long_pass(process, now)
     return Activity(
         doing,
         since,
@@ -110,6 +111,18 @@ def phase(process: Process, now: Deployment) -> str:
 def is_resting(process: Process) -> bool:
     """Whether it has been told not to serve: it sleeps, is paused, or is falling asleep or waking."""
     return process.phase != "serving" or process.paused or bool(process.task_since and process.rpc in _PHASE_OF_RPC)
+
+
+def _is_in_long_pass(process: Process, now: Deployment) -> bool:
+    """A GPU that waits in a collective for a peer's long pass, as an idle DP replica's does, is part of that pass."""
+
+    def computes(member: Process) -> bool:
+        return member.vitals is not None and member.vitals.computing_until > (member.seen or now.taken)
+
+    if process.vitals is None or not (process.device_is_behind or process.vitals.gpu is GpuUse.SPINNING):
+        return computes(process)
+    peers = (member.process for side in process.groups if side.required for member in now.groups.get(side.id or "", ()))
+    return computes(process) or any(map(computes, peers))
 
 
 def _compiles(process: Process, now: Deployment) -> bool:

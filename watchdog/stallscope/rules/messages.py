@@ -114,10 +114,17 @@ def with_details(finding: Finding, deployment: Deployment, evidence: Evidence, *
             added += f" {first.name} was seen in {site(place)}{during}."
         elif first.rpc:
             added += f" The last RPC of {first.name} was {first.rpc}."
+    added += _rdma_errors(deployment)
     held = [str(number) for number in sorted({p.identity.replica for p in culprits if p.is_worker or p.is_engine})]
     if names_replica and held:
         added += f" This holds up only {agree(held, 'replica', 'replicas')} {names(held)}."
     return replace(finding, summary=finding.summary + added)
+
+
+def _rdma_errors(deployment: Deployment) -> str:
+    by_host = {p.identity.host: p.vitals.rdma_errors for p in deployment.core if p.vitals and p.vitals.rdma_errors}
+    rises = [f"{counter} on {host} by {rise}" for host, errors in by_host.items() for counter, rise in errors.items()]
+    return f" RDMA errors rose during the stall, so suspect the network: {names(rises)}." if rises else ""
 
 
 def how_to_see_workers(engine: Process) -> str:

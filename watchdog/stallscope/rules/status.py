@@ -89,4 +89,6 @@ def _has_yet_to_listen(context: RuleContext) -> bool:
         return False
     has_listened = any(process.identity.has_listened for process in deployment.processes)
     last_moved = max((process.progress for process in deployment.core), default=deployment.taken)
-    return not has_listened and context.age(last_moved) < _LISTENING_SECONDS
+    places = (process.vitals.start_place for process in deployment.processes if process.vitals)
+    is_still_at_it = any(place and not place.is_wait for place in places)
+    return not has_listened and (is_still_at_it or context.age(last_moved) < _LISTENING_SECONDS)

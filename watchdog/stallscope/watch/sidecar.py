@@ -54,7 +54,7 @@ class Sidecar:
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
         self.peers = PeerAnswers(reader.mesh, self._local_evidence, lambda: self._loop.view.reading)
-        self._reader, self._attacher, self._gpus = reader, attacher, gpus.GpuSampler()
+        self._reader, self._attacher, self._gpus = reader, attacher, reader.gpus
         self._local_cache, self._remote_cache = _EvidenceCache(), _EvidenceCache()
         self._answerer: local_socket.Answerer | None = None
         self._compared: Reading | None = None
@@ -74,7 +74,7 @@ class Sidecar:
             self._repeat("comparison", self._compare_with_peers, COMPARE_SECONDS)
         if self._attacher:
             self._repeat("attach", self._attach, ATTACH_PAUSE_SECONDS)
-        self._repeat("gpus", lambda: self._gpus.sample(_gpu_uuids(self._loop.view).values()), gpus.SAMPLE_SECONDS)
+        self._repeat("gpus", self._sample_gpus, gpus.TURN_SECONDS)
         self._repeat("store", self.incidents.flush, _FLUSH_SECONDS)
         for sender in self._outlets:
             self._repeat(sender.name, sender.deliver, _FLUSH_SECONDS)
@@ -167,6 +167,10 @@ class Sidecar:
 
     def _sample_vitals(self) -> None:
         self._loop.inbox.put(self._reader.adopt_vitals, self._reader.vitals_of(self._loop.view.reading))
+
+    def _sample_gpus(self) -> None:
+        deployments = self._loop.view.reading.local.deployments
+        self._gpus.sample([process for deployment in deployments for process in deployment.processes])
 
     def _compare_with_peers(self) -> None:
         reading, mesh = self._loop.view.reading, self._reader.mesh

@@ -18,6 +18,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.sources.reading import Reading
 from stallscope.sources.vitals import VitalsSampler
+from stallscope.watch.gpus import GpuSampler
 from stallscope.watch.listeners import Listeners
 
 _QUIET_SECONDS = 1.0
@@ -43,10 +44,12 @@ class SnapshotReader:
         self._limits_of = limits_of or (lambda deployment: self.limits)
         self._arrivals: dict[str, deque[Arrival]] = {}
         self._vitals: Mapping[str, Vitals] = {}
-        # These four belong to whichever thread samples the vitals.
+        self.gpus = GpuSampler()
+        # These five belong to whichever thread samples the vitals.
         self._sampling = threading.Lock()
-        self._sampler = VitalsSampler(self._noted_stack, limits.stall_seconds)
+        self._sampler = VitalsSampler(self._noted_stack, limits.stall_seconds, limits.hang_seconds, self.gpus)
         self._quiet: list[Process] = []
+        self._starting: list[Process] = []
         self._sampled_journals: Mapping[str, JournalFile] = {}
 
     @property
@@ -95,17 +98,18 @@ class SnapshotReader:
         self.adopt_vitals(self.vitals_of(self.latest))
 
     def vitals_of(self, reading: Reading) -> Mapping[str, Vitals]:
-        """Of the deployments in which something has stood still. A busy or idle one costs nothing."""
+        """Of the deployments that start, or in which something has stood still. A busy or idle one costs nothing."""
         deployments = reading.snapshot.deployments
         probed = {process.pid for each in deployments for process in each.local if process.pid}
         with self._sampling:
             if reading.journals is not self._sampled_journals:  # otherwise it is the same reading as last time
-                still = (each for each in deployments if _stands_still(each))
+                self._starting = [p for each in deployments if each.has_yet_to_serve for p in each.local if p.alive]
+                still = (each for each in deployments if not each.has_yet_to_serve and _stands_still(each))
                 self._quiet = [
                     process for each in still for process in each.local if process.alive and _serves(process)
                 ]
             self._sampled_journals = reading.journals
-            return self._sampler.sample(self._quiet, probed)
+            return self._sampler.sample(self._quiet, probed, self._starting)
 
     def adopt_vitals(self, vitals: Mapping[str, Vitals]) -> None:
         self._vitals = vitals

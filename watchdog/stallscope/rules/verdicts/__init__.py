@@ -66,8 +66,8 @@ def suspicions(context: RuleContext) -> list[Cause]:
     if context.stopped_at < math.inf:
         return []
     stall = stalls.find(context)
-    if context.now.is_starting:
-        return [cause] if stall and (cause := startup_stalled.explain(context, stall)) else []
+    if (stalled_start := startup_stalled.find(context, stall)) or context.now.is_starting:
+        return [stalled_start] if stalled_start else []
     standstill = _standstill(context, stall)
     found = [standstill] if standstill else [cause for rule in SUSPICIONS for cause in rule(context)]
     if any(cause.effect.drains for cause in found):

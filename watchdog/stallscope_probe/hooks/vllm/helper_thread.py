@@ -6,6 +6,7 @@ import time
 
 from stallscope_probe import autostart, from_sidecar
 from stallscope_probe.hooks.vllm import outcomes, scheduler_output, stalled_requests
+from stallscope_probe.journal.layout import HandOver, Phase
 from stallscope_probe.recording import all_stacks, call_sites, gauges, ledger
 from stallscope_probe.recording.computing import ComputingCheck
 from stallscope_probe.recording.recorder import Recorder
@@ -57,7 +58,9 @@ class _HelperThread:
     def _take_notes(self, now: int, held_thread: int | None) -> None:
         recorder, progress = self._recorder, gauges.last_progress(self._recorder)
         overstays = now - progress > _OVERSTAY_NS
-        if self._computing.has_computed(recorder.thread) and overstays:
+        is_starting = recorder.phase < Phase.SERVING and not recorder.hand_overs.get(HandOver.ACCEPT)
+        moves_data = is_starting and self._computing.has_moved_data()
+        if (self._computing.has_computed(recorder.thread) or moves_data) and overstays:
             gauges.set_computed(recorder, now)
         if overstays and self._dumped_at != progress:
             self._dumped_at = progress

@@ -48,6 +48,10 @@ def _start_launch() -> None:
     os.environ[_LAUNCH], _Process.launcher = uuid.uuid4().hex, os.getpid()
 
 
+def is_launcher() -> bool:
+    return _Process.launcher == os.getpid()
+
+
 def _is_a_program_of_its_own() -> bool:
     """vLLM starts its further front ends through multiprocessing. Any other has only inherited its launch."""
     multiprocessing = sys.modules.get("multiprocessing")
@@ -62,7 +66,7 @@ def join(role: str) -> Recorder | None:
     """Helper processes that vLLM forks or spawns never get a role, and so cost no journal."""
     if not _Process.tried:
         _Process.tried = True
-        if role == "frontend" and _Process.launcher != os.getpid() and _is_a_program_of_its_own():
+        if role == "frontend" and not is_launcher() and _is_a_program_of_its_own():
             _start_launch()
         _Process.recorder = _open()
         for switch in SWITCHES:
@@ -93,7 +97,7 @@ def forget_parent() -> None:
 def _open() -> Recorder | None:
     directory = folder.configured()
     claim_launch()
-    launch, root = os.environ[_LAUNCH], _Process.launcher == os.getpid()
+    launch, root = os.environ[_LAUNCH], is_launcher()
     try:
         journal = Journal(directory)
     except OSError as error:
