@@ -16,6 +16,7 @@ parser.add_argument("--places", type=int, metavar="COUNT", help="block this many
 parser.add_argument("--starts", type=int, metavar="COUNT", help="block this many random functions of a start")
 parser.add_argument("--layout", choices=random_places.LAYOUTS, default="tp2", help="the server for --places")
 parser.add_argument("--results", type=Path, metavar="FILE", help="keep the trials of --places here, and resume from it")
+parser.add_argument("--stall-seconds", type=float, default=random_places.DEFAULT_STALL_SECONDS, help="for --places")
 parser.add_argument("--soak", nargs="*", choices=soak.LAYOUTS, help="soak these layouts, or all of them")
 parser.add_argument("--seconds", type=int, default=soak.SECONDS, help="the least time to soak each layout")
 options = parser.parse_args()
@@ -31,7 +32,8 @@ elif options.starts is not None:
     passed = random_starts.run(folder, options.seed, options.starts)
 elif options.places is not None:
     seeds = range(options.seed, options.seed + options.places)
-    passed = random_places.run(folder, options.layout, seeds, options.results or folder / "trials.jsonl")
+    results = options.results or folder / "trials.jsonl"
+    passed = random_places.run(folder, options.layout, seeds, results, options.stall_seconds)
 else:
     passed = faults.run(folder, options.seed, options.trials, options.faults)
 print("Every target is met." if passed else "A target is missed.")

@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import httpx
 
+from stallscope.rules import Limits
 from tests.support.processes import until
 from tests.vllm import environments
 from tests.vllm.places import Places
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, TP_ASYNC, Server
 
 LAYOUTS = {"tp2": TP_ASYNC, "tp1": [*EAGER, *ON_CPU_RUNNER]}
+DEFAULT_STALL_SECONDS = Limits().stall_seconds
 PARTS = ("API server's coroutines", "API server", "engine", "workers")
 CLIENT_TIMEOUT, TARGET_SECONDS, LEAST_SHARE_IN_STACKS = 10, 15, 0.95
 # A block is released as soon as its incident has stacks. One in so many is held until the client has given up.
@@ -57,6 +59,9 @@ class Client:
         return self
 
     def __exit__(self, *error):
+        self.stop()
+
+    def stop(self):
         self._is_over.set()
 
     def longest_wait(self):
@@ -98,10 +103,14 @@ class Trial(NamedTuple):
     serves_others: bool
     """Requests of some way were still answered when the block was released."""
 
+    stall_seconds: float = DEFAULT_STALL_SECONDS
+
     @property
     def misses(self):
+        """A shorter stall time makes a trial quicker, and must not make the target easier."""
+        limit = TARGET_SECONDS - (DEFAULT_STALL_SECONDS - self.stall_seconds)
         checks = {
-            "not found in time": self.is_unanswered and (self.found_after is None or self.found_after > TARGET_SECONDS),
+            "not found in time": self.is_unanswered and (self.found_after is None or self.found_after > limit),
             "drained while it served others": self.was_drained and self.serves_others,
             "not ready in time": self.ready_after is None or self.ready_after > TARGET_SECONDS,
             f"{self.incidents} incidents": self.incidents > 1 or (self.is_unanswered and not self.incidents),
@@ -118,10 +127,12 @@ def tokenizer_flags(folder):
 class Bench:
     """One server and its client, for any number of trials."""
 
-    def __init__(self, stack, folder, layout, server_type=Server, **settings):
-        self._layout, self.places = layout, Places(folder)
+    def __init__(self, stack, folder, layout, server_type=Server, stall_seconds=DEFAULT_STALL_SECONDS):
+        self._layout, self._stall_seconds, self.places = layout, stall_seconds, Places(folder)
         flags = [*LAYOUTS[layout], *tokenizer_flags(folder)]
-        self.server = stack.enter_context(server_type(folder, flags, variables=self.places.variables, **settings))
+        self.server = stack.enter_context(
+            server_type(folder, flags, variables=self.places.variables, stall_seconds=stall_seconds)
+        )
         self.client = stack.enter_context(Client(self.server.vllm_url))
         self._await_answers()  # so that what runs only for the first request is not recorded
         with self.places.recording():
@@ -133,6 +144,9 @@ class Bench:
     def _await_answers(self):
         began = time.time()
         until(lambda: self.client.is_answered_since(began), 60, lambda: self.client.failure + self.server.log[-6000:])
+
+    def place_named(self, function):
+        return next(place for place in self.recorded if place.function.endswith(function))
 
     def place_for(self, seed):
         """Seeds take the parts in turn, and give no place twice before they have given all of that part."""
@@ -183,6 +197,7 @@ class Bench:
             holds,
             was_drained,
             serves_others,
+            self._stall_seconds,
         )
 
     def _is_healthy(self):
@@ -210,13 +225,13 @@ def _frames(value):
             yield from _frames(item)
 
 
-def run(folder, layout, seeds, results):
-    """Appends each trial to the file `results`, and skips those that it holds already."""
-    done = {(trial.layout, trial.seed) for trial in _read(results)}
-    waiting, starts = collections.deque(seed for seed in seeds if (layout, seed) not in done), itertools.count()
+def run(folder, layout, seeds, results, stall_seconds):
+    """Appends each trial to the file `results`, and skips the seeds that it holds already."""
+    done = {trial.seed for trial in _read(results)}
+    waiting, starts = collections.deque(seed for seed in seeds if seed not in done), itertools.count()
     while waiting:
         with contextlib.ExitStack() as stack:
-            bench = Bench(stack, folder / f"start{next(starts)}", layout)
+            bench = Bench(stack, folder / f"start{next(starts)}", layout, stall_seconds=stall_seconds)
             print(dict(collections.Counter(map(_part, bench.recorded))), "functions", flush=True)
             while waiting:
                 seed = waiting.popleft()

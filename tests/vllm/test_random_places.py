@@ -32,10 +32,6 @@ def bench(tmp_path_factory):
         yield Bench(stack, tmp_path_factory.mktemp("places"), "tp1", ServerWithCanary, stall_seconds=3)
 
 
-def named(bench, function):
-    return next(place for place in bench.recorded if place.function.endswith(function))
-
-
 @pytest.mark.parametrize("seed", range(len(PARTS)))
 def test_a_random_place(bench, seed):
     trial = bench.try_place(bench.place_for(seed), seed)
@@ -45,7 +41,7 @@ def test_a_random_place(bench, seed):
 
 
 def test_a_stuck_tokenizer_drains_the_server(bench):
-    trial = bench.try_place(named(bench, "TokenizerPool.__call__"), holds=True)
+    trial = bench.try_place(bench.place_named("TokenizerPool.__call__"), holds=True)
 
     assert (trial.misses, trial.verdict, trial.was_drained, trial.is_in_stacks) == (
         [],
@@ -60,7 +56,7 @@ def test_a_stuck_tokenizer_drains_the_server(bench):
 
 
 def test_a_stuck_grammar_does_not(bench):
-    trial = bench.try_place(named(bench, "._create_grammar"))
+    trial = bench.try_place(bench.place_named("._create_grammar"))
 
     assert (trial.misses, trial.verdict, trial.was_drained, trial.is_in_stacks) == ([], "request_stalled", False, True)
 
