@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -73,6 +74,21 @@ def test_a_service_called_stallscope_does_not_set_the_port(monkeypatch):
     monkeypatch.setenv("STALLSCOPE_PORT", "tcp://10.96.0.7:9828")
 
     assert (settings.load().port, settings.load(port=1).port) == (9828, 1)
+
+
+@pytest.mark.thorough
+def test_a_neighbour_that_asks_only_for_reports_outlives_the_vllm_that_asks_for_kills(place):
+    with contextlib.ExitStack() as stack:
+        start_idle(stack, place, STALLSCOPE_ON_HANG="terminate")
+        until(lambda: answers(f"{place.url}/health"), 60)
+        ranks = {}
+        for on_hang in ("report", "terminate"):
+            place.env["STALLSCOPE_ON_HANG"] = on_hang
+            ranks[on_hang] = miniature.start(stack, place, on_hang)
+            until(lambda jobs=ranks[on_hang]: any(" hung at " in job.log for job in jobs), 90)
+
+        assert [job.wait() for job in ranks["terminate"]] == [-signal.SIGKILL] * 2
+        assert [job.process.poll() for job in ranks["report"]] == [None, None]
 
 
 def start_idle(stack, place, name="vllm", **variables):

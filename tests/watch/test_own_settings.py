@@ -3,15 +3,17 @@
 import json
 import logging
 import os
+import re
 
 import pytest
 
 from stallscope import settings
 from stallscope.cli import serving
+from stallscope_probe import from_sidecar
 from stallscope_probe.journal import layout
 from tests.support.processes import until
 from tests.support.receivers import Receiver
-from tests.support.stories import hung
+from tests.support.stories import beats, hung
 
 
 def leave(job, **own):
@@ -74,6 +76,41 @@ def test_settings_that_another_user_left_beside_a_journal_do_not_count(start, au
     [assessment] = autostarted()._loop.view.assessments
 
     assert assessment.context.limits.stall_seconds == 5
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="another UID needs root")
+def test_another_users_deployment_chooses_its_limits_but_no_address(start, autostarted):
+    leave(job := start(), stall_seconds="30", canary_url="http://127.0.0.1:1")
+    for file in job.folder.iterdir():
+        os.chown(file, 2000, 2000)
+
+    loop = autostarted()._loop
+
+    assert [assessment.context.limits.stall_seconds for assessment in loop.view.assessments] == [30]
+    assert loop._canaries._senders == {}
+
+
+def test_a_hang_reaches_vllms_log_once_through_a_process_that_can_write_it(start, autostarted, caplog):
+    job = hung(start(name="line\nbreak"))
+    messages = from_sidecar.Messages(job.engines[0].journal)  # the front end's probe has none
+
+    def relayed():
+        beats(job, 0)
+        messages.look()
+        return [record for record in caplog.records if record.name == "vllm.stallscope"]
+
+    sidecar = autostarted(page_url="http://page.example")
+    until(lambda: relayed() and sidecar.incidents.note(sidecar.incidents.summaries()[0].id, "logged-by-vllm"))
+    sidecar.stop()
+
+    headline, report = relayed()
+    assert (headline.levelname, report.levelname) == ("ERROR", "WARNING")
+    assert re.fullmatch(
+        r"stallscope: line.nbreak hung at .* \(proved\), culprit rank1\. .* http://page.example/\S+",
+        headline.message,
+    )
+    assert "Culprits: rank1" in report.message
+    assert all(line.startswith("stallscope: ") for line in report.message.splitlines())
 
 
 def test_a_token_that_cannot_be_used_does_not_open_the_routes():

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.support import miniature
+from tests.support.namespaces import NEEDS_ROOT
 from tests.support.processes import Sidecar, has_evidence, ranks
 from tests.support.sidecars import SteppedSidecar, watch
 from tests.support.stories import hung
@@ -38,6 +39,22 @@ def test_two_deployments_stay_apart_and_only_the_proved_hang_is_ended(tmp_path):
         os.kill(good[1].process.pid, signal.SIGCONT)
         sidecar.until(lambda: sidecar.metric("status", deployment="good", status="healthy") == [1])
         assert [job.process.poll() for job in good] == [None, None]
+
+
+@pytest.mark.thorough
+@NEEDS_ROOT
+def test_a_sidecar_in_a_pid_namespace_of_its_own_says_that_it_cannot_kill(tmp_path):
+    container = ["unshare", "--fork", "--pid", "--mount-proc"]
+    with contextlib.ExitStack() as stack:
+        sidecar = stack.enter_context(Sidecar(tmp_path, around=container, on_hang="terminate"))
+        assert "STALLSCOPE_ON_HANG cannot end" in sidecar.log
+        bad = miniature.start(stack, sidecar, "bad")
+
+        sidecar.until(lambda: sidecar.metric("terminations_total", result="refused_unprivileged") == [1], 90)
+
+        assert sum(sidecar.metric("terminations_total", result="ended")) == 0
+        assert [job.process.poll() for job in bad] == [None, None]
+        assert sidecar.incidents()[0]["terminated"] is None
 
 
 @pytest.fixture

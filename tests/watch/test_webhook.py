@@ -3,6 +3,7 @@ import itertools
 import logging
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -75,12 +76,12 @@ def test_the_next_sidecar_posts_what_the_last_could_not_and_only_that(start, rec
 def test_a_new_address_is_not_told_of_closed_incidents(a_job, receiver):
     earlier = SteppedSidecar(job := with_wrong_dtype(a_job(tp=2)))
     earlier.step()
-    earlier._loop._tracker.close(earlier.incidents.summaries()[0].run, "it is over")
+    [summary] = earlier.incidents.summaries()
+    earlier.incidents.put(replace(earlier.incidents.get(summary.id), closed=time.time()))
     earlier.incidents.flush()
 
     deliver(posting(receiver.url, job))
 
-    assert earlier.incidents.summaries()[0].closed
     assert receiver.asked == []
 
 

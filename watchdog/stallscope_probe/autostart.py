@@ -36,7 +36,10 @@ _being_handed_over: list[int] = []
 
 
 def begin(recorder: Recorder) -> None:
-    """A vLLM that only says what to do on a hang may be watched by a sidecar that a Ray node or a neighbour started."""
+    """Leaves this process's settings for the sidecar, and keeps a sidecar running if autostart is on.
+
+    STALLSCOPE_ON_HANG counts even without autostart, since a Ray node or a neighbour may have started a sidecar.
+    """
     journal, is_on = recorder.journal, setting("AUTOSTART") == "on"
     if is_on or (os.environ.get("STALLSCOPE_ON_HANG") and "STALLSCOPE_SUPERVISOR" not in os.environ):
         _leave_settings(os.path.join(journal.folder, journal.name + layout.SETTINGS_SUFFIX))
@@ -55,10 +58,8 @@ def _keep_a_sidecar(recorder: Recorder) -> None:
                 log.warning("stallscope: cannot start a sidecar (%s). Run `stallscope serve` beside vLLM.", error)
         if has_tried:
             is_failing = started_at and time.monotonic() - started_at < _SETTLED_SECONDS
-            started_at, pause = (
-                time.monotonic(),
-                min(2 * pause, _LONGEST_BACK_OFF_SECONDS) if is_failing else _LOOK_SECONDS,
-            )
+            pause = min(2 * pause, _LONGEST_BACK_OFF_SECONDS) if is_failing else _LOOK_SECONDS
+            started_at = time.monotonic()
         time.sleep(pause if has_tried else _LOOK_SECONDS)
 
 

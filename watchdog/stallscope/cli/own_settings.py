@@ -46,19 +46,19 @@ class OwnSettings:
         self._sidecar, self._vllm_log, self._problems = sidecar, vllm_log, problems
         self._defaults, _ = settings.of_variables({})
         self._by_process: dict[str, Settings] = {}
-        self._by_name: dict[str, tuple[float, Settings]] = {}
+        self._by_name: dict[str, Settings] = {}
 
     def of(self, deployment: Deployment) -> Settings:
         """Only the loop's thread calls this."""
         processes = sorted(deployment.local, key=lambda process: process.identity.order)
         own = next(filter(None, map(self._of_process, processes)), self._defaults)
-        if processes[0].identity.started >= self._by_name.get(deployment.name, (0.0,))[0]:
-            self._by_name[deployment.name] = processes[0].identity.started, own
+        if deployment.is_alive or deployment.name not in self._by_name:
+            self._by_name[deployment.name] = own
         return own
 
     def named(self, name: str) -> Settings:
         """The settings of the latest start under this name, since an incident outlasts the start that it began in."""
-        return self._by_name.get(name, (0.0, self._defaults))[1]
+        return self._by_name.get(name, self._defaults)
 
     def _of_process(self, process: Process) -> Settings | None:
         key = process.identity.key
@@ -82,12 +82,11 @@ class OwnSettings:
 
     def _tell(self, process: Process, own: Settings, mistakes: Sequence[str]) -> None:
         records = [(logging.ERROR, plain(" ".join(problems)))] if (problems := (*mistakes, *self._problems)) else []
-        given = (
-            name
+        ignored = [
+            f"STALLSCOPE_{name.upper()}"
             for name in _OF_THE_SIDECAR
-            if name in own.model_fields_set and getattr(own, name) != getattr(self._defaults, name)
-        )
-        ignored = [f"STALLSCOPE_{name.upper()}" for name in given if getattr(own, name) != getattr(self._sidecar, name)]
+            if getattr(own, name) not in (getattr(self._sidecar, name), getattr(self._defaults, name))
+        ]
         if ignored and not mistakes:
             text = f"{', '.join(ignored)} had no effect, since another vLLM started the sidecar that watches this one."
             records.append((logging.WARNING, f"{text} For a sidecar of its own, set another STALLSCOPE_DIR."))

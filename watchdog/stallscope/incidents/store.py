@@ -77,6 +77,8 @@ class IncidentStore:
 
     def set_note(self, incident_id: str, name: str, text: str) -> None:
         with self._lock:
+            if incident_id not in self._index:
+                return
             self._notes.setdefault(incident_id, {})[name] = text
             self._unsaved_notes.add((incident_id, name))
         if self._writing.acquire(blocking=False):  # otherwise the disk may be slow, and a later flush writes it
