@@ -182,7 +182,8 @@ def _stack(group: StackGroup) -> Iterator[str]:
 
 def _threads_and_tasks(processes: Sequence[ProcessReport], suffix: str) -> Iterator[_Section]:
     for process in processes:
-        for title, stacks in (("Threads", process.threads), ("Asyncio tasks", process.tasks)):
+        others = [thread for thread in process.threads or () if thread.stack != process.stack]
+        for title, stacks in (("Other threads", others), ("Asyncio tasks", process.tasks)):
             listing = []
             for named in stacks or ():
                 listing.append(named.name + f", and {named.count - 1} more with this stack" * (named.count > 1))

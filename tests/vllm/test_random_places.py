@@ -50,7 +50,7 @@ def test_a_stuck_tokenizer_drains_the_server(bench):
         True,
     )
     report = bench.server.get(f"/incidents/{bench.server.incidents()[0]['id']}?format=text").text
-    assert all(words in report for words in ("Threads of frontend0", "tokenize_prompt", "create_chat_completion"))
+    assert all(words in report for words in ("Other threads of frontend0", "tokenize_prompt", "create_chat_completion"))
     assert re.search("completions was (un)?answered", report)
     assert "Say something" not in report
 
