@@ -1,6 +1,8 @@
 """The probe's table of names, held against the source in the official wheel of each minor release. Nothing is run."""
 
 import ast
+import re
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +10,7 @@ from stallscope_probe.hooks.vllm import releases
 from tests.vllm import sources
 
 ENGINE, WORKER = "vllm.v1.engine.core", "vllm.v1.worker.gpu_worker"
-# By module and class: its methods, and the attributes that it sets.
+# By module and class: its methods, and the attributes that it sets. `old|new` is a name that vLLM has changed.
 NEEDED = {
     (releases.GROUPS_MODULE, "GroupCoordinator"): ("broadcast_object", "cpu_group", "device_group", "unique_name"),
     (releases.QUEUE_MODULE, "MessageQueue"): ("enqueue", "dequeue", "handle"),
@@ -21,11 +23,18 @@ NEEDED = {
     (ENGINE, releases.ENGINES[ENGINE]): ("vllm_config", "scheduler", releases.ENGINE_LOOPS[0], releases.ADMISSION),
     (ENGINE, "EngineCoreProc"): (releases.BUSY_LOOP, "input_queue", "output_queue"),
     (ENGINE, "DPEngineCoreProc"): ("dp_group", "_has_global_unfinished_reqs"),
-    (WORKER, "Worker"): (releases.READY_V1, "execute_model", "sleep", "wake_up", *releases.STEP_METHODS),
+    (WORKER, "Worker"): (releases.READY_V1, "execute_model", "load_model", "sleep", "wake_up", *releases.STEP_METHODS),
     ("vllm.v1.core.sched.scheduler", "Scheduler"): ("schedule", "requests", "running", "max_num_running_reqs"),
     ("vllm.v1.core.kv_cache_manager", "KVCacheManager"): ("usage",),
+    ("vllm.v1.engine.output_processor", "OutputProcessor"): ("add_request",),
+    ("vllm.v1.outputs", releases.ASYNC_OUTPUT): ("get_output",),
+    ("vllm.forward_context",): ("set_forward_context",),
     ("vllm.v1.request", "Request"): ("num_output_tokens", "num_computed_tokens", "num_preemptions", "priority"),
 }
+OF_MODEL_RUNNERS = ("_dummy_run", "capture_model")
+# These are hooked where a release has them.
+OF_SOME_RELEASES = {"cpu_all_reduce_", "eplb_step"}
+NOT_OF_VLLM = {"__init__", "startup"}
 
 pytestmark = pytest.mark.thorough
 
@@ -43,17 +52,28 @@ def members(node):
 
 def test_it_has_what_the_probe_hooks_and_reads(source):
     found = {place: members(node) if (node := source.find(*place)) else set() for place in NEEDED}
+    needed = ((place, name) for place, names in NEEDED.items() for name in names)
 
-    assert [(*place, name) for place, names in NEEDED.items() for name in names if name not in found[place]] == []
+    assert [(*place, name) for place, name in needed if found[place].isdisjoint(name.split("|"))] == []
 
 
-def test_each_model_runner_has_its_dummy_run(source):
+def test_every_name_that_is_spelt_out_beside_its_hook_is_checked_here():
+    """Most hooks pass over a missing name in silence, so only this file would notice that vLLM has renamed it."""
+    files = Path(releases.__file__).parent.glob("*.py")
+    hooked = {name for file in files for name in re.findall(r'wrap\w*\(\s*[\w.()]+,\s*"(\w+)"', file.read_text())}
+    checked = {spelling for names in NEEDED.values() for name in names for spelling in name.split("|")}
+
+    assert "enqueue" in hooked
+    assert hooked - checked - {*OF_MODEL_RUNNERS, *OF_SOME_RELEASES, *NOT_OF_VLLM} == set()
+
+
+def test_each_model_runner_has_what_the_probe_hooks(source):
     runners = [
         source.find(f"vllm.v1.worker.{name}", "GPUModelRunner") for name in ("gpu_model_runner", "gpu.model_runner")
     ]
 
     assert any(runners)
-    assert all("_dummy_run" in members(runner) for runner in runners if runner)
+    assert all(members(runner) >= set(OF_MODEL_RUNNERS) for runner in runners if runner)
 
 
 def test_the_communicators_take_their_tensors_where_the_probe_looks(source):
