@@ -40,7 +40,8 @@ def test_every_sidecar_sees_the_whole_deployment_and_exports_only_its_own_ranks(
 
 def test_while_all_moves_a_sidecar_follows_one_neighbour_and_fetches_no_operation(a_job):
     job, nodes = on_three_nodes(a_job)
-    with mock.patch("stallscope.watch.snapshot_reader._ALARM_SECONDS", 60):  # a busy machine is no stall
+    # The simulated ranks stand still while the sidecars work, which takes long on a busy machine.
+    with mock.patch.multiple("stallscope.watch.snapshot_reader", _ALARM_SECONDS=60, _QUIET_SECONDS=60):
         for _ in range(3):
             job.warm()
             settle(nodes, rounds=1)

@@ -28,7 +28,7 @@ Answer = TypeVar("Answer", bound=BaseModel)
 
 
 class PeerFailed(Exception):
-    """The message follows the peer's address, and says what to change."""
+    """A peer gave no valid answer. The message continues "The peer ADDRESS …", and says what to change."""
 
 
 class Address(NamedTuple):
@@ -71,7 +71,7 @@ class PeerClient:
         self.view: PeerView | None = None
         self.failure: str | None = None
         self.offset = math.inf
-        """Add it to the peer's times. It comes from our own timing of replies, so the clocks need not agree."""
+        """The seconds to add to the peer's times. It is measured from our requests, so the clocks need not agree."""
         self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
 
     def refresh(self) -> None:
@@ -110,7 +110,7 @@ class PeerClient:
 
     @cached_property
     def _transport(self) -> "httpx.HTTPTransport":
-        """It heeds no proxy setting, and loads no certificates, since sidecars speak plain HTTP."""
+        """The connection pool. It ignores proxy settings and loads no certificates, as sidecars speak plain HTTP."""
         import httpx  # only here, so that a sidecar without peers does not pay its memory
 
         return httpx.HTTPTransport(verify=False, limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS))

@@ -12,7 +12,7 @@ _MAX_CACHED = 256
 _REACH = 1 << 20
 
 Fetched = dict[tuple[str, int], dict[str, Operation]]
-"""By peer and number, then by process key."""
+"""Operations that were fetched from peers: by peer and number, then by process key."""
 
 
 class RemoteRing:
@@ -56,7 +56,7 @@ class CrossReader(GroupReader):
         """By ring: the ring and the number at which they last agreed. A calm peer is read once in many comparisons."""
 
     def across(self, local: Sequence[Ring], remote: Sequence[Ring], *, alarmed: bool) -> dict[Hashable, Window]:
-        """More operations for each ring. Unless `alarmed`, no peer is asked: its newest is looked up in ours."""
+        """Returns more operations for each ring. Unless `alarmed`, a peer's newest is only looked up in our rings."""
         if len(self.fetched) > _MAX_CACHED:
             self.fetched.clear()
         rings, anchor = [*local, *remote], max(local, key=lambda ring: ring.issued)

@@ -21,7 +21,7 @@ def calm_seconds(peers: int) -> float:
 
 def parse(peers: str) -> list[Address]:
     addresses = []
-    for entry in filter(None, (each.strip() for each in peers.split(","))):
+    for entry in filter(None, (part.strip() for part in peers.split(","))):
         has_port = "]:" in entry or entry.count(":") == 1
         host, _, port = entry.rpartition(":") if has_port else (entry, "", str(DEFAULT_PORT))
         if not host or "/" in entry or not port.isdecimal() or not 0 < int(port) < 1 << 16:
@@ -33,8 +33,8 @@ def parse(peers: str) -> list[Address]:
 def resolve(name: Address) -> set[Address]:
     """A host with both kinds of address is one peer, and a sidecar listens on IPv4 unless told otherwise."""
     found = socket.getaddrinfo(*name, type=socket.SOCK_STREAM)
-    chosen = [each for each in found if each[0] == socket.AF_INET] or found
-    return {Address(str(each[4][0]), name.port) for each in chosen}
+    chosen = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return {Address(str(entry[4][0]), name.port) for entry in chosen}
 
 
 class PeerPoller:
@@ -67,7 +67,7 @@ class PeerDiscovery:
         self._resolved_at = -_RESOLVE_SECONDS
 
     def update(self) -> None:
-        """DNS may block. A name that stops resolving keeps its last addresses."""
+        """Resolves the peers' names, which may block. A name that stops resolving keeps its last addresses."""
         if time.monotonic() - self._resolved_at < _RESOLVE_SECONDS:
             return
         problems = []
@@ -79,7 +79,9 @@ class PeerDiscovery:
                     Unseen.PEER_UNAVAILABLE.says(f"The peer name {name.host!r} does not resolve. Check --peers.")
                 )
         wanted, known = set[Address]().union(*self._addresses.values()), self.pollers
-        self.pollers = {each: known.get(each) or PeerPoller(PeerClient(each, self._token)) for each in sorted(wanted)}
+        self.pollers = {
+            address: known.get(address) or PeerPoller(PeerClient(address, self._token)) for address in sorted(wanted)
+        }
         for address in known.keys() - wanted:
             known[address].has_left = True
         self.problems, self._resolved_at = tuple(problems), time.monotonic()

@@ -41,7 +41,7 @@ class _Remote:
 
 
 Comparison = Mapping[str, _Remote]
-"""By run."""
+"""The outcome of one comparison, by run."""
 
 
 class Mesh:
@@ -66,18 +66,18 @@ class Mesh:
 
     @property
     def keeps_slow_pace(self) -> bool:
-        """It has many peers, none of which is alarmed or differs from this node."""
+        """Whether there are many peers, and none of them is alarmed or differs from this node."""
         pollers = self.discovery.pollers.values()
-        if len(pollers) <= MANY_PEERS or any(each.parted for each in self._remote.values()):
+        if len(pollers) <= MANY_PEERS or any(remote.parted for remote in self._remote.values()):
             return False
-        return not any(each.client.view and each.client.view.alarmed for each in pollers)
+        return not any(poller.client.view and poller.client.view.alarmed for poller in pollers)
 
     def adopt(self, comparison: Comparison) -> None:
-        """On the thread that calls `extend`."""
+        """Takes a comparison into use. Call it on the thread that calls `extend`."""
         self._remote = comparison
 
     def comparison(self, local: Sequence[Deployment], rings: Rings, alarmed_runs: Iterable[str]) -> Comparison:
-        """It may wait for the network. Only one thread may call it."""
+        """Compares this node's groups with the peers'. It may wait for the network, and only one thread may call it."""
         now, clients, alarmed_runs = time.monotonic(), self.clients, set(alarmed_runs)
         views = {
             name: client.view for name, client in clients.items() if client.view and self._is_in_touch(client, now)
@@ -100,8 +100,8 @@ class Mesh:
             if remote:
                 ours = {
                     (deployment.run, group): self._readers.get((deployment.run, group))
-                    or CrossReader(each[0].side.name)
-                    for group, each in deployment.groups.items()
+                    or CrossReader(members[0].side.name)
+                    for group, members in deployment.groups.items()
                 }
                 readers.update(ours)
                 by_group = {group: reader for (_, group), reader in ours.items()}
@@ -126,13 +126,13 @@ class Mesh:
             operations = merged(fetched, side.operations) if fetched else side.operations
             is_traced = not (process.origin and side.id) or side.id in added.parted or len(origins[side.id]) == 1
             kept, agreed_up_to = [], 0
-            for each in operations:
-                place, mark = (side.id, each.number), (each.digest, each.openings)
-                if digests.get(place) == mark:
-                    agreed_up_to = each.number
-                is_first = side.id not in deployment.groups and each.number == agreed_up_to + 1
-                if digests.setdefault(place, mark) == mark or is_traced or is_first:
-                    kept.append(each)
+            for operation in operations:
+                place, digest = (side.id, operation.number), (operation.digest, operation.openings)
+                if digests.get(place) == digest:
+                    agreed_up_to = operation.number
+                is_first = side.id not in deployment.groups and operation.number == agreed_up_to + 1
+                if digests.setdefault(place, digest) == digest or is_traced or is_first:
+                    kept.append(operation)
             is_same = not fetched and len(kept) == len(operations)
             return side if is_same else side._replace(operations=tuple(kept))
 
@@ -165,7 +165,7 @@ def _is_stale(process: Process, now: float) -> bool:
 
 
 def _without_waits(process: Process) -> Process:
-    """For an old reading: its operations were issued all the same, but its waits may have ended since."""
+    """Keeps what is still true of an old reading: its operations were issued, but its waits may have ended since."""
     # A request that has stood still for seconds is no news, and its finding must not come and go with each reading.
     backlog = Backlog(requests=process.backlog.requests, stalled=process.backlog.stalled)
     return process._replace(wait=None, busy=False, steady=False, backlog=backlog, vitals=None, device_issued=0)
@@ -192,7 +192,11 @@ def _joined_to(deployment: Deployment, runs: Sequence[RemoteRun]) -> list[Proces
 
 
 def _lacks_members(deployment: Deployment, remote: Sequence[Process]) -> bool:
-    missing = {key: each[0].side.size - len(each) for key, each in deployment.groups.items() if each[0].side.required}
+    missing = {
+        key: members[0].side.size - len(members)
+        for key, members in deployment.groups.items()
+        if members[0].side.required
+    }
     for side in (side for process in remote for side in process.groups if side.id in missing):
         missing[side.id or ""] -= 1
     return any(count > 0 for count in missing.values()) and any(process.alive for process in deployment.core)
@@ -238,5 +242,5 @@ def _compared(
         operations.update({(key, group): found.get(ring.key, ()) for key, ring in {**ours, **others}.items()})
         if readers[group].parted_at is not None:
             parted.add(group)
-    steps = {key: each for reader in readers.values() for key, each in reader.steps.items()}
+    steps = {key: fetched for reader in readers.values() for key, fetched in reader.steps.items()}
     return _Remote(tuple(remote), operations, steps, frozenset(parted))

@@ -11,7 +11,7 @@ from stallscope.selftest.ranks import Ranks
 
 STALL_SECONDS = 2.0
 _KERNEL_SECONDS = 7
-_PATIENCE_SECONDS = 12.0
+_WAIT_SECONDS = 12.0
 _NEEDS_A_GPU = "Not tried: it needs a GPU."
 
 
@@ -38,7 +38,7 @@ class Checks:
         yield from self._skip()
 
     def _await(self, condition: Callable[[Diagnosis], object]) -> tuple[bool, Diagnosis]:
-        deadline = min(self._deadline, time.monotonic() + _PATIENCE_SECONDS)
+        deadline = min(self._deadline, time.monotonic() + _WAIT_SECONDS)
         while not (holds := bool(condition(diagnosis := self._diagnose()))) and time.monotonic() < deadline:
             time.sleep(0.05)
         return holds, diagnosis
@@ -47,14 +47,16 @@ class Checks:
         self._ranks.tell("healthy")
         steps = self._ranks.answer(self._deadline)
         holds, seen = self._await(
-            lambda now: now.status is Status.HEALTHY and [each.steps["real"] for each in now.processes] == [steps] * 2
+            lambda now: (
+                now.status is Status.HEALTHY and [process.steps["real"] for process in now.processes] == [steps] * 2
+            )
         )
-        counts = {each.collectives.get("tp", 0) for each in seen.processes}
+        counts = {process.collectives.get("tp", 0) for process in seen.processes}
         if holds and len(counts) == 1 and min(counts) > steps:
             kinds = "eager, graph and mixed" if self._has_gpu else "eager"
             yield Check("healthy steps", "ok", f"{steps} {kinds} steps with {min(counts)} collectives are healthy.")
         else:
-            yield Check("healthy steps", "FAIL", f"The ranks count {sorted(counts)} collectives. {_told(seen)}")
+            yield Check("healthy steps", "FAIL", f"The ranks count {sorted(counts)} collectives. {_describe(seen)}")
         if not self._has_gpu:
             yield Check("device marks", "skip", _NEEDS_A_GPU)
             return
@@ -63,7 +65,9 @@ class Checks:
             yield Check("device marks", "ok", "Each GPU wrote all of its marks into the journal.")
         else:
             yield Check(
-                "device marks", "FAIL", f"They stand at {[p.device_marks for p in seen.processes]}. {_told(seen)}"
+                "device marks",
+                "FAIL",
+                f"The marks stand at {[p.device_marks for p in seen.processes]}. {_describe(seen)}",
             )
 
     def _stuck_kernel(self) -> Check:
@@ -71,39 +75,39 @@ class Checks:
         _, seen = self._await(lambda now: now.findings)
         self._ranks.answer(self._deadline)
         if [finding.verdict for finding in seen.findings] != [Verdict.DEVICE_STALLED]:
-            return Check("stuck kernel", "FAIL", f"device_stalled was due. {_told(seen)}")
+            return Check("stuck kernel", "FAIL", f"device_stalled was expected. {_describe(seen)}")
         has_cleared, later = self._await(lambda now: now.status is Status.HEALTHY)
         if not has_cleared:
-            return Check("stuck kernel", "FAIL", f"The suspicion outlasted the kernel. {_told(later)}")
+            return Check("stuck kernel", "FAIL", f"The suspicion outlasted the kernel. {_describe(later)}")
         return Check("stuck kernel", "ok", "It was suspected as device_stalled, which cleared when the kernel ended.")
 
     def _skip(self) -> Iterator[Check]:
         name, began = "skipped replay" if self._has_gpu else "skipped pass", time.monotonic()
         self._ranks.tell("skip")
         _, seen = self._await(lambda now: now.findings)
-        heads = [(each.verdict, each.confidence, each.culprits) for each in seen.findings[:1]]
+        heads = [(finding.verdict, finding.confidence, finding.culprits) for finding in seen.findings[:1]]
         if heads != [(Verdict.COLLECTIVE_MISMATCH, Confidence.PROVED, ("rank1",))]:
-            yield Check(name, "FAIL", f"collective_mismatch by rank1 was due. {_told(seen)}")
+            yield Check(name, "FAIL", f"collective_mismatch by rank1 was expected. {_describe(seen)}")
             return
         yield Check(name, "ok", f"Proved as collective_mismatch by rank1, within {time.monotonic() - began:.1f} s.")
-        _, seen = self._await(lambda now: all(each.stack for each in now.processes))
-        has_stacks = all(each.stack_source == "py-spy" for each in seen.processes)
+        _, seen = self._await(lambda now: all(process.stack for process in now.processes))
+        has_stacks = all(process.stack_source == "py-spy" for process in seen.processes)
         yield _evidence("py-spy", "It read both ranks' stacks." if has_stacks else "", seen)
         if not self._has_gpu:
             yield from (Check(name, "skip", _NEEDS_A_GPU) for name in ("NVML", "NCCL RAS"))
             return
-        gpus = [each.gpu for each in seen.processes if each.gpu]
-        yield _evidence("NVML", f"It read {' and '.join(sorted({each.uuid for each in gpus}))}." if gpus else "", seen)
-        answers = [each.nccl_ras.partition("\n")[0] for each in seen.deployments if each.nccl_ras]
+        gpus = [process.gpu for process in seen.processes if process.gpu]
+        yield _evidence("NVML", f"It read {' and '.join(sorted({gpu.uuid for gpu in gpus}))}." if gpus else "", seen)
+        answers = [deployment.nccl_ras.partition("\n")[0] for deployment in seen.deployments if deployment.nccl_ras]
         yield _evidence("NCCL RAS", f"It answered: {answers[0]}." if answers else "", seen)
 
 
 def _has_marks(diagnosis: Diagnosis) -> bool:
-    return bool(diagnosis.processes) and all(each.device_marks for each in diagnosis.processes)
+    return bool(diagnosis.processes) and all(process.device_marks for process in diagnosis.processes)
 
 
 def _has_reached_its_marks(diagnosis: Diagnosis) -> bool:
-    return all(each.device_marks and len(set(each.device_marks.values())) == 1 for each in diagnosis.processes)
+    return all(process.device_marks and len(set(process.device_marks.values())) == 1 for process in diagnosis.processes)
 
 
 def _evidence(name: str, success: str, diagnosis: Diagnosis) -> Check:
@@ -114,6 +118,6 @@ def _evidence(name: str, success: str, diagnosis: Diagnosis) -> Check:
     )
 
 
-def _told(diagnosis: Diagnosis) -> str:
+def _describe(diagnosis: Diagnosis) -> str:
     findings = (f"{finding.verdict}: {finding.summary}" for finding in diagnosis.findings)
     return " ".join([f"The status is {diagnosis.status}.", *findings, *diagnosis.blind_spots])

@@ -120,7 +120,9 @@ class Rank:
         """The microseconds that the hooks add to the host's part of a graph step. Both ranks skip them alike."""
         graph, worker, output = self._runner.graph, self._worker, self._output
         watched: tuple[Callable[..., Any], ...] = type(worker).execute_model, set_forward_context, type(graph).replay
-        bare = tuple(inspect.unwrap(each, stop=lambda layer: "_stallscope" not in dir(layer)) for each in watched)
+        bare = tuple(
+            inspect.unwrap(function, stop=lambda layer: "_stallscope" not in dir(layer)) for function in watched
+        )
         seconds: tuple[list[float], list[float]] = [], []
 
         def execute_model(tokens: int) -> None:

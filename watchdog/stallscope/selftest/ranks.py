@@ -50,7 +50,7 @@ class Ranks(contextlib.ExitStack):
                 process.stdin.write(f"{command}\n".encode())
 
     def answer(self, deadline: float) -> Any:
-        """rank0's, once both have answered."""
+        """Returns rank0's answer, once both ranks have answered."""
         pending, answers = {process.stdout: rank for rank, process in enumerate(self._processes) if process.stdout}, {}
         while pending:
             if not (ready := select.select(list(pending), [], [], max(0.0, deadline - time.monotonic()))[0]):
