@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from tests.support.processes import require
-from tests.support.simulation import Job
+from tests.support.simulation import SimulatedJob
 from tests.support.swallowed_errors import SwallowedErrors
 from tests.vllm import environments
 
@@ -55,7 +55,7 @@ def a_job(tmp_path):
     jobs = []
 
     def start(**layout):
-        jobs.append(Job(tmp_path / "journals", **layout))
+        jobs.append(SimulatedJob(tmp_path / "journals", **layout))
         return jobs[-1]
 
     yield start

@@ -24,7 +24,7 @@ from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
 from tests.benchmarks.rows import Row
 from tests.support.processes import Sidecar
-from tests.support.simulation import Job, findings_of
+from tests.support.simulation import SimulatedJob, findings_of
 
 SECONDS = 20
 
@@ -35,7 +35,7 @@ def _job(**layout):
     with (
         mock.patch("stallscope_probe.journal.folder._is_locked"),  # to one process, its own journals look dead
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        contextlib.closing(Job(Path(folder), **layout)) as job,
+        contextlib.closing(SimulatedJob(Path(folder), **layout)) as job,
     ):
         yield job
 

@@ -13,14 +13,14 @@ from tests.support.namespaces import NEEDS_ROOT
 
 ON_A_SMALL_DEV_SHM = """
 import json, os, pathlib, shutil, sys
-from tests.support.simulation import Job
+from tests.support.simulation import SimulatedJob
 folder = pathlib.Path("/dev/shm/stallscope")
 for _ in range(int(sys.argv[1])):
     if os.fork() == 0:
-        Job(folder, tp=8)
+        SimulatedJob(folder, tp=8)
         os._exit(0)
     os.wait()
-job = Job(folder, tp=8).warm()
+job = SimulatedJob(folder, tp=8).warm()
 rings = [rank.groups["tp"].capacity for rank in job.ranks]
 kept = sum((folder / f"{each.journal.name}.journal").exists() for each in job.processes)
 print(json.dumps({"rings": rings, "kept": kept, "free": shutil.disk_usage(folder).free >> 20}))

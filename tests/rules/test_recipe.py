@@ -16,9 +16,9 @@ WATCH_AN_OLD_REQUEST = """
 import json, pathlib, sys
 from stallscope_probe.recording import gauges
 from tests.support.sidecars import SteppedSidecar
-from tests.support.simulation import Job
+from tests.support.simulation import SimulatedJob
 
-job = Job(pathlib.Path(sys.argv[1], "journals"), tp=2).warm()
+job = SimulatedJob(pathlib.Path(sys.argv[1], "journals"), tp=2).warm()
 gauges.set_backlog(job.engines[0].recorder, 1, 0, 601, 0)
 sidecar = SteppedSidecar(job)
 diagnosis = sidecar.step()

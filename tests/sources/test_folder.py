@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stallscope import reports, rules
 from stallscope.sources.folder import JournalFolder
 from stallscope_probe.journal import layout
-from tests.support.simulation import Job, Process, findings_of
+from tests.support.simulation import Process, SimulatedJob, findings_of
 
 
 def read(job, *others):
@@ -131,7 +131,7 @@ damage = st.sampled_from(REGIONS).flatmap(
 @settings(max_examples=200)
 @given(st.lists(damage, min_size=1, max_size=8))
 def test_no_damage_to_one_journal_hides_the_others(wounds):
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Job(Path(folder), tp=2, dp=2)) as job:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(SimulatedJob(Path(folder), tp=2, dp=2)) as job:
         job.warm().ranks[0].opens().issue().waits()
         for offset, data in wounds:
             job.ranks[1].journal.memory[offset : offset + len(data)] = data
@@ -150,7 +150,7 @@ CONFIGS = st.dictionaries(st.sampled_from(["dp_rank", "spec_tokens", "runner"]),
     st.dictionaries(st.sampled_from(FIELDS), values | CONFIGS, max_size=3),
 )
 def test_no_fact_in_one_journal_hides_the_others(fact, fields):
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Job(Path(folder), tp=2)) as job:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(SimulatedJob(Path(folder), tp=2)) as job:
         job.warm().ranks[0].opens().issue().waits()
         job.ranks[1].journal.add_fact(fact, **fields)
 

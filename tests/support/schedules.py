@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stallscope.sources.journal import JournalFile
 from stallscope_probe.journal.layout import BUSY, StepKind
 from stallscope_probe.recording.operation import transfer
-from tests.support.simulation import STEP, Job
+from tests.support.simulation import STEP, SimulatedJob
 
 ROUNDS, MEETING_EVERY = 9, 3
 sizes = {"tp": st.integers(1, 3), "dp": st.integers(1, 3), "pp": st.integers(1, 2), "ep": st.booleans()}
@@ -150,7 +150,7 @@ class Schedule:
 
 @contextlib.contextmanager
 def running(layout, seed, is_async, fault=None):
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Job(Path(folder), **layout)) as job:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(SimulatedJob(Path(folder), **layout)) as job:
         schedule, read = Schedule(job, layout["tp"], random.Random(seed), is_async, fault), JournalFile._words
 
         def read_as_they_go_on(file):

@@ -31,7 +31,7 @@ from stallscope_probe.journal.layout import Phase
 from tests.support.lock_holders import LockHolders
 from tests.support.processes import until
 from tests.support.sidecars import SteppedSidecar
-from tests.support.simulation import Job
+from tests.support.simulation import SimulatedJob
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ class Server:
     """One start of a vLLM, and the truth about it."""
 
     def __init__(self, folder, name, launch):
-        self.job = Job(folder, tp=2, name=name, launch=launch)
+        self.job = SimulatedJob(folder, tp=2, name=name, launch=launch)
         self.holders = LockHolders(self.job)
         self.keys = {process.journal.name for process in self.job.processes}
         self.state, self.killed = "loading", set()
