@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from stallscope_probe.journal import layout
+from tests.gpu import libraries
 from tests.support.monitoring import ALERTMANAGER, Monitoring
 from tests.support.processes import ROOT, Sidecar
 
@@ -22,7 +23,7 @@ def gpu_queries():
                 yield target["expr"].replace("$deployment", "tiny").replace("$instance", ".*")
 
 
-def test_every_gpu_panel_has_data(tmp_path, a_job, libraries):
+def test_every_gpu_panel_has_data(tmp_path, a_job):
     with mock.patch("stallscope_probe.journal.folder._is_locked"):  # to one process, its own journals look dead
         job = a_job(tp=2).warm()
     for number, rank in enumerate(job.ranks):
@@ -31,7 +32,7 @@ def test_every_gpu_panel_has_data(tmp_path, a_job, libraries):
     queries = list(gpu_queries())
 
     with contextlib.ExitStack() as stack:
-        sidecar = stack.enter_context(Sidecar(tmp_path, env={**os.environ, **libraries}))
+        sidecar = stack.enter_context(Sidecar(tmp_path, env={**os.environ, **libraries.build(tmp_path)}))
         monitoring = Monitoring(stack, tmp_path, sidecar.port)
         sidecar.until(lambda: monitoring.query("stallscope_gpu_xid_errors_total"), 60)
 
