@@ -89,3 +89,9 @@ def test_every_verdict_has_advice_and_a_runbook_entry():
     assert (
         set(Verdict) == ADVICE.keys() <= set(re.findall(r"(?m)^### (\w+)$", (ROOT / "docs" / "runbook.md").read_text()))
     )
+
+
+def test_no_test_file_imports_another():
+    imports_a_test = re.compile(r"^\s*(from|import) tests\b.*\btest_\w+", re.MULTILINE)
+
+    assert [file for file in (ROOT / "tests").rglob("*.py") if imports_a_test.search(file.read_text())] == []

@@ -17,14 +17,14 @@ from stallscope_probe.recording import call_sites
 from tests.support.incidents import FORMATS
 from tests.support.processes import samples
 from tests.support.sidecars import SteppedSidecar, later
-from tests.support.simulation import STEP, Job
+from tests.support.simulation import STEP, SimulatedJob
 from tests.support.stories import beats, stalled
 
 
 @pytest.fixture
 def fingerprint_of(tmp_path_factory):
     def run(story, **layout):
-        job = Job(tmp_path_factory.mktemp("node") / "journals", **layout)
+        job = SimulatedJob(tmp_path_factory.mktemp("node") / "journals", **layout)
         story(job.warm())
         found = SteppedSidecar(job).step()["findings"][0]["fingerprint"]
         job.close()

@@ -149,7 +149,7 @@ class Process:
         return self
 
 
-class Job:
+class SimulatedJob:
     """A front end, and for each replica an engine with its workers."""
 
     def __init__(
