@@ -59,6 +59,16 @@ def test_it_stays_ready_when_nothing_can_be_seen(tmp_path):
     assert ready(sidecar) == ready(sidecar, query="?deployment=tiny&replica=1") == (200, "unknown")
 
 
+def test_an_api_server_whose_engines_are_out_of_sight_is_ready_once_it_listens(a_job):
+    sidecar = SteppedSidecar(job := a_job(dp=0))
+    job.frontend.journal.add_fact("identity", port=8000)
+    assert ready(sidecar) == (503, "starting")
+
+    job.frontend.journal.add_fact("identity", has_listened=True)
+
+    assert ready(sidecar, 100) == (200, "unknown")
+
+
 def test_a_stuck_sidecar_says_unknown_and_ready_everywhere(a_job):
     sidecar = SteppedSidecar(hung(a_job(tp=2).warm()))
     assert ready(sidecar, 2) == (503, "hung")

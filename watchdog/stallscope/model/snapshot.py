@@ -523,7 +523,8 @@ class Deployment:
     @cached_property
     def is_starting(self) -> bool:
         unready = any(process.phase not in ("serving", "sleeping") for process in self.core)
-        return unready or not self.core
+        # A node may have nothing but an API server, whose engines run elsewhere.
+        return unready or not (self.core or any(process.identity.has_listened for process in self.processes))
 
     @cached_property
     def has_yet_to_serve(self) -> bool:

@@ -13,7 +13,7 @@ from stallscope.model.diagnosis import Diagnosis, ProcessEvidence, Quote
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Confidence, Finding, Status, Verdict, in_order
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Deployment, Identity, Process
-from stallscope.probeless import inferences, messages
+from stallscope.probeless import inferences, messages, stalled_start
 from stallscope.probeless.context import UNNAMED_GROUP, DeploymentBuilder
 from stallscope.probeless.observations import Observations
 from stallscope.probeless.topology import topology_of
@@ -120,7 +120,7 @@ class Explainer:
 
     def _cause(self) -> Finding | None:
         context = self._context
-        found = verdicts.with_consequences(context, [*collective_mismatch.find(context)])
+        found = verdicts.with_consequences(context, [*collective_mismatch.find(context)], stalled_start.suspicions)
         cause = next((cause.finding for cause in found if self._is_supported(cause.finding)), None)
         # gloo aborts when two ranks send different sizes, though it does not say which two.
         aborted = [process.name for process in self.topology.processes if process.ending == "sizes_differ"]

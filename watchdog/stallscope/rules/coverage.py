@@ -23,7 +23,9 @@ def gaps(deployment: Deployment) -> Iterator[BlindSpot]:
     # A worker has its journal before its engine first writes to it.
     has_called = not deployment.is_starting or any(process.channels for process in deployment.core)
     if has_called and not any(process.is_worker for process in deployment.core):
-        yield Unseen.NO_WORKER.says(f"No worker is in sight. {messages.how_to_see_workers(deployment.core[0])}")
+        yield Unseen.NO_WORKER.says(
+            f"No worker is in sight. {messages.how_to_see_workers((*deployment.core, *deployment.processes)[0])}"
+        )
     if deployment.is_starting:
         return
     for process in deployment.core:

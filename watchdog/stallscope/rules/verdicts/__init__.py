@@ -38,17 +38,19 @@ SUSPICIONS: tuple[Callable[[RuleContext], Iterable[Cause]], ...] = (
 def find(context: RuleContext) -> list[Cause]:
     """The cause comes first, then what followed from it."""
     divergences = [*collective_mismatch.find(context), *step_skew.find(context), *left_out.find(context)]
-    return with_consequences(context, divergences or [*crossed_groups.find(context)])
+    return with_consequences(context, divergences or [*crossed_groups.find(context)], suspicions)
 
 
-def with_consequences(context: RuleContext, divergences: Sequence[Cause]) -> list[Cause]:
+def with_consequences(
+    context: RuleContext, divergences: Sequence[Cause], suspect: Callable[[RuleContext], list[Cause]]
+) -> list[Cause]:
     """Adds the deadlocks and failures to these divergences, and the suspicions if no proof holds."""
     # A deadlock never causes a divergence, though its last wait may have begun before one was seen.
     latest = max((cause.at for cause in divergences), default=-math.inf)
     deadlocks = [cause._replace(at=max(cause.at, latest)) for cause in deadlock.find(context)]
     found = sorted([*divergences, *deadlocks, *rank_failed.find(context)], key=lambda cause: cause.at)
     if all(cause.finding.outlived for cause in found):
-        return [*found, *suspicions(context)]
+        return [*found, *suspect(context)]
     # Ranks that are out of step stay so, and hang on it sooner or later. Any other fault is over once it is outlived.
     head = next(c for c in found if not c.finding.outlived or c.finding.verdict is Verdict.STEP_SKEW)
     return [cause if cause is head else _beneath(head.finding, cause) for cause in found]

@@ -28,8 +28,6 @@ def find(context: RuleContext, stall: Stall | None) -> Cause | None:
     """Loading may take 40 minutes, and others wait for it. So a start has stalled only if no process at all works."""
     deployment = context.now
     alive = [process for process in deployment.processes if process.alive]
-    if any(process.observed for process in alive):
-        return _from_stacks(context, stall) if stall and deployment.is_starting else None
     # A probe that does not record steps would not notice the end of the start.
     if not alive or not deployment.has_yet_to_serve or any("steps" in process.blind for process in alive):
         return None
@@ -110,23 +108,3 @@ def _doing(process: Process) -> str:
         )
     in_disk_wait = process.vitals is not None and process.vitals.state == "disk-sleep"
     return _DOING[_place(process) or StartPlace.ELSEWHERE] + ", in a disk wait that does not end" * in_disk_wait
-
-
-def _from_stacks(context: RuleContext, stall: Stall) -> Cause | None:
-    """Without the probe, only a wait shows that a start has stalled, and only if nobody was seen to work meanwhile."""
-    signs = [
-        max(p.progress, p.vitals.last_work) if p.vitals else context.now.taken for p in context.now.core if p.alive
-    ]
-    if context.age(max(signs)) < context.limits.stall_seconds:
-        return None
-    absent = [process for process in stall.holders if process.wait is None or process.is_stopped]
-    first = (absent or stall.holders)[0]
-    doing = messages.doing(first, context.activities[first.name])
-    summary = f"Start-up has shown no progress for {context.age(max(signs)):.0f} s; {first.name} {doing}."
-    if not absent:
-        summary += " The rank that it waits for is not in sight."
-    blamed = [process.name for process in absent]
-    effect = causes.effect_of_stall(context, absent)
-    return causes.suspicion(
-        context, Verdict.STARTUP_STALLED, effect, at=stall.since, summary=summary, blamed=blamed, waiting=stall.waiting
-    )
