@@ -47,7 +47,7 @@ class Engine:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
         self._inside = stack.enter_context(ThreadPoolExecutor(2, initializer=join_network))
-        stack.callback(self.run, "docker", "image", "prune", "--force")
+        stack.callback(self.run, "docker", "image", "prune", "--force", "--filter=until=2h")
 
     def run(self, *command, cwd=None, check=True, **variables):
         env = self.variables | variables
