@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import time
+from unittest import mock
 
 import pytest
 
@@ -26,8 +28,8 @@ class Stack:
         self.faults.folder.mkdir()
         self.faults.folder.chmod(0o777)
         venv = environments.folder(CURRENT)
-        inherited = self.engine.variables.keys() - {"VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "PYTHONUNBUFFERED"}
-        variables = {name: value for name, value in environments.variables(CURRENT).items() if name not in inherited}
+        with mock.patch.dict(os.environ, {"PATH": ""}, clear=True):  # none of this machine's variables
+            variables = environments.variables(CURRENT)
         variables |= {"PATH": f"{venv}/bin:/usr/bin:/bin", "PYTHONPATH": f"{HERE}/plugins"}
         variables |= {"FAULT_FOLDER": "/faults", "VLLM_CACHE_ROOT": "/tmp/cache"}
         shared = (venv, (venv / "bin/python").resolve().parents[1], environments.models(), HERE / "plugins")
