@@ -56,7 +56,8 @@ def test_without_a_compiler_it_installs_all_the_same(tmp_path, monkeypatch):
 
 
 @pytest.mark.needs("cc")
-@pytest.mark.parametrize("source", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("source", [from_a_wheel, from_git])
+@pytest.mark.thorough
 def test_the_demo_runs_and_run_catches_a_hang(tmp_path, source):
     url, venv = source(tmp_path), tmp_path / "venv"
     check(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)

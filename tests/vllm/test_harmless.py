@@ -24,12 +24,13 @@ def probe_lines(server):
 @pytest.mark.parametrize(
     ("mount", "reason"),
     [
-        pytest.param(None, "Not a directory", marks=pytest.mark.thorough),
+        (None, "Not a directory"),
         ("size=512k", "No space left on device"),
-        pytest.param("ro", "Read-only file system", marks=pytest.mark.thorough),
+        ("ro", "Read-only file system"),
     ],
     ids=["missing", "full", "read-only"],
 )
+@pytest.mark.thorough
 def test_an_unusable_journal_folder(tmp_path, mount, reason):
     folder, under = tmp_path / "journals", []
     if mount:

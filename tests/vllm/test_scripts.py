@@ -7,14 +7,12 @@ from tests.vllm.checks import assert_is_watched, gist
 from tests.vllm.environments import CURRENT
 from tests.vllm.servers import Script
 
-pytestmark = pytest.mark.release(CURRENT)
+pytestmark = [pytest.mark.release(CURRENT), pytest.mark.thorough]
 
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
-@pytest.mark.parametrize(
-    "variables", [{}, pytest.param(IN_PROCESS, marks=pytest.mark.thorough)], ids=["own-process", "in-process"]
-)
+@pytest.mark.parametrize("variables", [{}, IN_PROCESS], ids=["own-process", "in-process"])
 def test_a_second_llm_is_watched_like_the_first(tmp_path, variables):
     steps = ["load", "generate", "drop", "load", "generate", "await last", "generate"]
     with Script(tmp_path, steps, variables=variables) as job:
@@ -25,14 +23,12 @@ def test_a_second_llm_is_watched_like_the_first(tmp_path, variables):
     assert any("frontend" in each["roles"] for each in diagnosis["processes"])
 
 
-@pytest.mark.thorough
 def test_an_llm_is_still_watched_after_another_was_dropped(tmp_path):
     steps = ["load", "load", "generate", "drop", "sleep 2", "generate", "await last", "generate"]
     with Script(tmp_path, steps) as job:
         assert_is_watched(job)
 
 
-@pytest.mark.thorough
 def test_a_second_llm_whose_only_worker_is_the_script_itself(tmp_path):
     steps = ["load", "generate", "drop", "load", "generate", "await rpc", "rpc 600"]
     with Script(tmp_path, steps, {"tensor_parallel_size": 1}, variables=IN_PROCESS, stall_seconds=2) as job:
@@ -45,7 +41,6 @@ def test_a_second_llm_whose_only_worker_is_the_script_itself(tmp_path):
         assert "no longer recording" not in job.log
 
 
-@pytest.mark.thorough
 def test_a_sweep_that_ends_leaves_no_incident(tmp_path):
     with Script(tmp_path, ["load", "generate", "drop", "load", "generate"]) as job:
         job.result()
@@ -53,7 +48,6 @@ def test_a_sweep_that_ends_leaves_no_incident(tmp_path):
         assert job.stored_incidents() == []
 
 
-@pytest.mark.thorough
 def test_engines_that_their_script_leaves_alone(tmp_path):
     steps = ["load", "leave_a_request", "evaluate 7", "train 7", "generate", "await rpc", "rpc 600"]
     launched = {"distributed_executor_backend": "external_launcher", "seed": 0}

@@ -125,6 +125,7 @@ def test_a_rank_that_is_stuck_in_a_sync_is_still_the_culprit(server):
 
 
 @pytest.mark.needs("g++")
+@pytest.mark.thorough
 def test_a_cold_compile_in_a_step_is_a_phase(server, no_incident):
     server.order("torch_compile", 1)
     request = server.complete_in_background(tokens=4)

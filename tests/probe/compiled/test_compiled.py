@@ -39,7 +39,7 @@ def probe_built(folder, *flags):
     return hatch_build.build("cc", folder / INSIDE, *flags)
 
 
-@pytest.fixture(scope="module", params=["as shipped", "sanitized"])
+@pytest.fixture(scope="module", params=["as shipped", pytest.param("sanitized", marks=pytest.mark.thorough)])
 def environment(request, tmp_path_factory):
     folder, variables = tmp_path_factory.mktemp("probe"), {}
     if request.param == "sanitized":
