@@ -109,6 +109,7 @@ def test_without_marks_all_else_works(watched, device):
 
 @ON_THE_STAND_IN
 @pytest.mark.needs("g++")
+@pytest.mark.thorough
 def test_under_inductor_the_call_site_is_the_models_layer(watched):
     compiled = Step("compiled")
 

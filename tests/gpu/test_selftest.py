@@ -61,6 +61,7 @@ def test_on_a_real_gpu():
 
 
 @pytest.mark.parametrize("ending", ["stopped", "a rank dies"])
+@pytest.mark.thorough
 def test_it_cleans_up_however_it_ends(tmp_path, ending):
     with Job([STALLSCOPE, "selftest"], tmp_path / "log", NO_GPU) as job:
         ranks = until(lambda: len(found := ranks_of(job)) == 2 and found)

@@ -28,6 +28,7 @@ def dashboard_queries(deployment):
 
 @NEEDS_ROOT
 @pytest.mark.needs("prometheus", found=ALERTMANAGER)
+@pytest.mark.thorough
 def test_in_the_compose_layout_a_hang_pages_once_and_a_restart_resolves_it(tmp_path):
     with contextlib.ExitStack() as stack:
         pids, sidecar = containers.start_sidecar(stack, tmp_path)

@@ -190,6 +190,7 @@ def test_a_restart_on_rank_0s_tuning(tmp_path, release):
 
 
 @on(CURRENT)
+@pytest.mark.thorough
 def test_when_asked_an_unreported_error_becomes_a_crash(tmp_path, release):
     with Server(tmp_path, TP_ASYNC, faults=True, patches="auto,worker-error-unreported") as server:
         assert_is_patched(server, "worker-error-unreported")
