@@ -1,13 +1,13 @@
 """One start that is blocked in several places in turn. `scripts/scorecard --starts` tries many, chosen by seed."""
 
+import time
+
 import pytest
 
 from tests.vllm.blocked_starts import BlockedStart
-from tests.vllm.environments import CURRENT
+from tests.vllm.environments import COMPILING, CURRENT
 from tests.vllm.places import Place
-from tests.vllm.servers import TP_ASYNC
-
-pytestmark = pytest.mark.release(CURRENT)
+from tests.vllm.servers import EAGER, ON_CPU_RUNNER, SPAWN, TP_ASYNC, Server
 
 # In the order of the start, each with its culprit and with words of its summary.
 BLOCKS = {
@@ -23,6 +23,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.release(CURRENT)
 def test_each_block_is_found_with_its_process_and_frame_and_the_start_goes_on(tmp_path):
     start = BlockedStart(tmp_path, TP_ASYNC, list(BLOCKS))
     with start.server as server:
@@ -37,3 +38,24 @@ def test_each_block_is_found_with_its_process_and_frame_and_the_start_goes_on(tm
         assert (trial.finding["verdict"], trial.finding["culprits"]) == ("startup_stalled", [culprit])
         assert words in trial.finding["summary"]
     assert start.false_findings == []
+
+
+@pytest.mark.release(COMPILING)
+@pytest.mark.thorough
+def test_a_start_with_spawned_processes_and_a_cold_compile_gives_no_finding(tmp_path):
+    variables = {**SPAWN, "VLLM_CACHE_ROOT": tmp_path / "cache", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
+    with Server(tmp_path, ON_CPU_RUNNER, release=COMPILING, variables=variables, hang_seconds=5) as server:
+        assert "torch.compile took" in server.log
+        assert server.incidents() == []
+
+
+@pytest.mark.release(CURRENT)
+@pytest.mark.thorough
+def test_the_rust_front_end_is_ready_at_once_and_its_idle_parent_is_no_stalled_start(tmp_path):
+    variables = {"VLLM_USE_RUST_FRONTEND": "1"}
+    with Server(tmp_path, [*EAGER, *ON_CPU_RUNNER], variables=variables, hang_seconds=5) as server:
+        server.until(lambda: server.get("/ready").status_code == 200, seconds=5)
+        time.sleep(7)
+
+        assert server.diagnose()["status"] == "healthy"
+        assert server.incidents() == []
