@@ -1,4 +1,4 @@
-"""Measures stallscope on real vLLM: known faults, --places, --starts or --soak. Exits with 1 if a target is missed."""
+"""Measures stallscope on real vLLM: known faults, --places, --starts or --soak. Exits with 1 on a missed target."""
 
 import argparse
 import sys
