@@ -1,6 +1,12 @@
 """The RDMA error counters, from a folder that is laid out as /sys/class/infiniband is."""
 
+import time
+
 from stallscope.evidence.rdma import RdmaErrors
+from stallscope.model.snapshot import Identity, Process, Vitals
+from stallscope.sources.vitals import VitalsSampler
+from stallscope.watch.gpus import GpuSampler
+from tests.support.processes import until
 
 
 def write(devices, counter, value):
@@ -39,3 +45,17 @@ def test_a_node_without_rdma_has_no_errors(tmp_path):
     assert errors.rises_since(0) == {}
     errors.sample(1)
     assert errors.rises_since(0) == {}
+
+
+def test_a_rank_that_stands_still_has_the_rises_since_its_last_progress_in_its_vitals(tmp_path):
+    write(tmp_path, "mlx5_0/ports/1/hw_counters/packet_seq_err", 100)
+    gpus, rank = GpuSampler(RdmaErrors(tmp_path)), Process("rank0", Identity("key", gpu="GPU-absent"))
+    gpus.sample([rank])
+    rank = rank._replace(progress=time.monotonic(), vitals=Vitals("running", 0))
+    write(tmp_path, "mlx5_0/ports/1/hw_counters/packet_seq_err", 112)
+
+    def rises():
+        gpus.sample([rank])
+        return VitalsSampler(lambda _: None, gpus=gpus).sample([rank], ())["key"].rdma_errors
+
+    assert until(rises) == {"mlx5_0:1 packet_seq_err": 12}

@@ -14,26 +14,28 @@ from stallscope.model.snapshot import GpuUse, Process
 
 TURN_SECONDS = 0.5
 _SAMPLE_SECONDS = 5.0
+_RDMA_SECONDS_IN_A_STALL = 2.0  # no less, since each counter is a command to the adapter's firmware
 _Reading = TypeVar("_Reading")
 
 
 class GpuSampler:
     def __init__(self, rdma: RdmaErrors | None = None) -> None:
-        self._rdma = rdma or RdmaErrors()
+        self._rdma, self._rdma_sampled = rdma or RdmaErrors(), -math.inf
         self._wanted: frozenset[str] = frozenset()
         self._latest: tuple[float, dict[str, Gpu]] = (-math.inf, {})
         self._uses: tuple[float, dict[str, GpuUse | None]] = (-math.inf, {})
 
     def sample(self, processes: Collection[Process]) -> None:
-        """Reads all figures every 5 s. While a process stands still, each turn also reads what the rules go by."""
+        """Reads all figures every 5 s. While a process stands still, what the rules go by is read more often."""
         wanted = frozenset(process.identity.gpu for process in processes if process.identity.gpu)
         still = {process.identity.gpu for process in processes if process.identity.gpu and process.vitals}
-        is_due = wanted != self._wanted or time.monotonic() - self._latest[0] >= _SAMPLE_SECONDS
+        now = time.monotonic()
+        if wanted and now - self._rdma_sampled >= (_RDMA_SECONDS_IN_A_STALL if still else _SAMPLE_SECONDS):
+            self._rdma_sampled = now
+            self._rdma.sample(now)
         uses = _read_all(nvml.use, still)
         self._uses = time.monotonic(), uses
-        if wanted and (is_due or still):
-            self._rdma.sample(time.monotonic())
-        if is_due:
+        if wanted != self._wanted or now - self._latest[0] >= _SAMPLE_SECONDS:
             self._wanted = wanted
             found = _read_all(nvml.read, wanted)
             self._latest = time.monotonic(), found
