@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from stallscope import settings
+from stallscope.model.diagnosis import Event
 from stallscope.model.errors import InputError
 from stallscope.watch import webhook
 from stallscope_exporters import chat
@@ -58,6 +59,19 @@ def test_a_kill_is_announced_before_it_is_made_and_its_deaths_are_one_post(start
     assert opened["text"].startswith("&lt;!channel&gt;\\n is hung: collective_mismatch (proved), culprit rank1.")
     assert opened["text"].endswith(f" http://page.example/?incident={incident.id}")
     assert "for a restart, since the hang is proved" in terminating["text"]
+
+
+def test_each_start_has_one_ending_however_late_its_last_death_is_seen(a_job, receiver):
+    sidecar = posting(receiver.url, with_wrong_dtype(a_job(tp=2)))
+    sidecar.step()
+    incident = sidecar.incidents.get(sidecar.incidents.summaries()[0].id)
+    kinds = ["process_ended", "process_ended", "restarted", "process_ended", "process_ended"]
+    history = tuple(Event(time.time() - 600 + 100 * index, kind) for index, kind in enumerate(kinds))
+    sidecar.incidents.put(replace(incident, events=history, closed=time.time()))
+
+    deliver(sidecar)
+
+    assert events(receiver) == ["process_ended", "restarted", "process_ended"]
 
 
 def test_the_next_sidecar_posts_what_the_last_could_not_and_only_that(start, receiver):

@@ -22,7 +22,6 @@ _PACE_SECONDS = 1.0  # Slack allows one post a second
 _TIMEOUT_SECONDS = 10.0
 _LONGEST_RETRY_AFTER_SECONDS = 3600.0
 _GIVE_UP_SECONDS = 24 * 3600
-_ONE_ENDING_SECONDS = 30.0
 _STACKS_SECONDS = 5.0
 _WORTH_ANOTHER_TRY = (408, 425, 429)
 
@@ -134,14 +133,10 @@ def _awaits_fingerprint(incident: IncidentSummary) -> bool:
 
 
 def _is_news(incident: IncidentSummary, position: int) -> bool:
-    """When a deployment's processes end together, only the first of them is posted."""
-    event = incident.events[position]
-    is_same_ending = event.event == "process_ended" and any(
-        earlier.event == event.event and event.time - earlier.time < _ONE_ENDING_SECONDS
-        for earlier in itertools.takewhile(
-            lambda earlier: earlier.event != "restarted", incident.events[:position][::-1]
-        )
-    )
+    """Of the processes that end in one start of a deployment, only the first is posted."""
+    event, earlier = incident.events[position], (event.event for event in reversed(incident.events[:position]))
+    in_this_start = itertools.takewhile(lambda kind: kind != "restarted", earlier)
+    is_same_ending = event.event == "process_ended" and event.event in in_this_start
     return not is_same_ending and time.time() - event.time < _GIVE_UP_SECONDS
 
 
