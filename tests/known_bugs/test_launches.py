@@ -225,6 +225,7 @@ def test_a_launch_without_a_bug_passes(launch):
         (f"{POD}      args: [org/moe, --tensor-parallel-size 2]\n", "--tensor-parallel-size 2"),
         (f"{POD}      command: [sh, -c]\n      args: [vllm serve org/moe, -tp, '2']\n", "-tp"),
         (f"{POD}      command: [/start.sh]\n      args: [--model, org/moe]\n", "/start.sh"),
+        (f"{POD}      args: [org/moe]\n    - {{name: b, image: {IMAGE}, command: [bash, b.sh]}}\n", "b.sh"),
     ],
 )
 def test_a_word_that_was_not_read_is_named(launch, word):
@@ -272,6 +273,19 @@ def test_a_tag_that_is_not_a_release_of_vllm_is_not_taken_for_one(image):
 
     assert done.exit_code == 3
     assert json.loads(done.stdout)["vllm"] is None
+
+
+@pytest.mark.parametrize("wrapper", ["uv run", "conda run -n other", "conda activate other &&", "ssh gpu1"])
+def test_the_vllm_on_the_path_says_nothing_of_another_environment(wrapper):
+    Path("env/lib/python3.12/site-packages/vllm-0.34.0.dist-info").mkdir(parents=True)
+    Path("env/bin").mkdir()
+    Path("env/bin/vllm").touch(0o755)
+
+    def release(launch):
+        return json.loads(run(launch, release=None, env={"PATH": "env/bin"}).stdout)["vllm"]
+
+    assert release(CLEAN) == "0.34.0"
+    assert release(f"{wrapper} {CLEAN}") is None
 
 
 @pytest.mark.parametrize(

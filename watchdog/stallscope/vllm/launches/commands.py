@@ -1,5 +1,6 @@
 """Follows a script, and the programs that wrap a command, down to the arguments and variables that vLLM gets."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ _CLI = re.compile(r"(?:.*/)?vllm(?:[@=]=?[\w.+]+)?|vllm\.entrypoints\.cli\.main"
 _PINNED = re.compile(r"vllm(?:\[[\w,-]*\])?(?:==|@)(\d[\w.+]*)")
 _TYPICAL_FLAG = re.compile(r"--(?:model$|model=|tensor.parallel|max.model.len|gpu.memory|served.model)|-[tpd]p$")
 _BEGINS_LIKE_AN_ARGUMENT = re.compile(r"[-$\u2010-\u2015\u2212]")
+_SCRIPT = re.compile(r"\.(?:sh|py)\b")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _ONLY_MENTIONS_VLLM = ("echo", "printf", "grep", "pgrep", "pkill")
 _BRANCHES = ("if", "elif", "while", "until", "for", "case")
@@ -58,6 +60,7 @@ _WRAPPERS = {
     "kubectl exec": Wrapper("-[it]|--(stdin|tty)", operands=1, is_elsewhere=True),
     "ssh": Wrapper("-[AfnqtTvXY]", operands=1, is_elsewhere=True),
 }
+_PICK_AN_ENVIRONMENT = ("uv run", "uvx", "conda run", "micromamba run", "poetry run")
 _SAME_AS = {"podman": "docker", "nerdctl": "docker", "singularity": "apptainer", "oc": "kubectl"}
 
 
@@ -73,6 +76,7 @@ class Launch:
     version: str | None = None
     """The release, if an image's tag or a pinned requirement gives it."""
     is_elsewhere: bool = False
+    """True if the vLLM on this shell's PATH is not the one that would run."""
     is_dynamo: bool = False
     mounts: tuple[tuple[str, str], ...] = ()
     """Pairs of a path on this host and its place in the container."""
@@ -177,6 +181,8 @@ def _after(argv: Sequence[str], launch: Launch, unexported: dict[str, str]) -> L
         return (
             replace(launch, program=f"{environment}vllm") if is_activated else launch.with_variables_from(arguments[0])
         )
+    if arguments[:1] == ["activate"]:  # conda and its kin
+        return replace(launch, is_elsewhere=True)
     if program in _BRANCHES or program == "eval" or shell.UNEXPANDED.search(program):
         return launch.doubting(f"What {program!r} does in this script was not followed.")
     if "install" in arguments:
@@ -253,9 +259,10 @@ def _in_wrapper(name: str, argv: Sequence[str], launch: Launch) -> Iterator[Laun
     wrapper = _WRAPPERS[name]
     options, operands, command = _split_options(argv, wrapper)
     outer, launch = launch, launch.elsewhere() if wrapper.is_elsewhere else launch
-    if (name == "sudo" and not {"-E", "--preserve-env"} & dict(options).keys()) or (
-        name == "env" and "-i" in dict(options)
-    ):
+    given = dict(options)
+    if name in _PICK_AN_ENVIRONMENT:
+        launch = replace(launch, is_elsewhere=True)
+    if (name == "sudo" and not given.keys() & {"-E", "--preserve-env"}) or (name == "env" and "-i" in given):
         launch = launch.without_variables()
     for option, value in options:
         launch = _with_option(name, option, value, launch, outer)
@@ -263,10 +270,8 @@ def _in_wrapper(name: str, argv: Sequence[str], launch: Launch) -> Iterator[Laun
     if name == "stallscope run" and "VLLM_PLUGINS" in launch.variables:
         launch = launch.with_assignments([f"VLLM_PLUGINS={launch.variables['VLLM_PLUGINS']},stallscope"])
     if name in ("docker run", "apptainer run") and operands:
-        entrypoint = dict(options).get("--entrypoint")
-        yield from in_container(
-            operands[0], None if entrypoint is None else [entrypoint] * bool(entrypoint), command, launch
-        )
+        entrypoint = given["--entrypoint"].split() if "--entrypoint" in given else None
+        yield from in_container(operands[0], entrypoint, command, launch)
     elif name == "ssh":
         yield from in_script(" ".join(command), launch)
     else:
@@ -324,22 +329,21 @@ def in_container(
     """`entrypoint` is None where the image's own is used. That of vLLM's images is `vllm serve`."""
     launch = replace(launch, version=_release_of_image(image))
     is_vllms = "vllm" in image and "router" not in image
-    if entrypoint is not None:
-        found = list(in_command([*entrypoint, *arguments], launch))
-    else:
-        found = list(in_command(arguments, launch))
-        is_a_command = bool(arguments) and (_name_of(arguments[0]) in (*_SHELLS, *_WRAPPERS, "vllm", "ray", "sleep"))
-        if found or is_a_command or not arguments:
-            yield from found
-            return
-    arguments = [*(entrypoint or ())[1:], *arguments]
-    if found:
+    command = [*(entrypoint or ()), *arguments]
+    found = list(in_command(command, launch))
+    script = next(filter(_SCRIPT.search, command), None)
+    is_a_program = bool(command) and _name_of(command[0]) in (*_SHELLS, *_WRAPPERS, "vllm", "ray", "sleep")
+    has_flags = any(map(_TYPICAL_FLAG.match, command))
+    if found or not command:
         yield from found
-    elif entrypoint is None and (is_vllms or (not image and any(map(_TYPICAL_FLAG.match, arguments)))):
+    elif entrypoint is None and not is_a_program and (is_vllms or (has_flags and not image)):
         yield replace(launch, arguments=arguments)
-    elif any(map(_TYPICAL_FLAG.match, arguments)):
-        starter = entrypoint[0] if entrypoint else f"the entry point of {image}"
-        yield replace(launch, arguments=arguments).doubting(f"It is not known what {starter} passes on to vLLM.")
+    elif has_flags:
+        starter = command[0] if entrypoint or is_a_program else f"the entry point of {image}"
+        flags = list(itertools.dropwhile(lambda word: not word.startswith("-"), command))
+        yield replace(launch, arguments=flags).doubting(f"It is not known what {starter} passes on to vLLM.")
+    elif is_vllms and script:
+        yield launch.doubting(f"{image} runs {script[:80]!r}, which may start vLLM and was not read.")
 
 
 def _release_of_image(image: str) -> str | None:
