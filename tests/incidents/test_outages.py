@@ -72,6 +72,17 @@ def test_a_new_sidecar_does_not_report_the_failed_starts_again(a_job):
     assert len(SteppedSidecar(*jobs).incidents.summaries()) == 1
 
 
+@pytest.mark.parametrize(("steps", "expected"), [((), 1), ((1,), 0)])
+def test_a_restart_that_is_first_seen_stopped_ends_the_outage_only_if_it_served(a_job, steps, expected):
+    sidecar = SteppedSidecar(job := hung(a_job(tp=2).warm()))
+    outage(sidecar)
+    killed(job)
+
+    sidecar.jobs.append(stopped(a_job(tp=2).warm(steps)))
+
+    assert outage(sidecar)[0] == expected
+
+
 def test_a_short_stall_is_no_outage_and_a_long_drain_is_one(a_job):
     assert outage(SteppedSidecar(stalled(a_job(tp=2))), 6)[0] == 0
     assert (

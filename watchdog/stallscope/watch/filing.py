@@ -102,6 +102,7 @@ class IncidentFiler:
             except Exception as error:
                 self._errors.add(error, "The rules hit an error in a deployment that has ended. Please report this.")
             filed[run] = incident.id if (incident := self._tracker.open_incident(run)) else None
+            self._note_if_it_has_served(context.now)
             self._tracker.close(run, "the deployment was started again")
         self._filed = filed
 
@@ -127,8 +128,7 @@ class IncidentFiler:
     def _close_suspicion(self, assessment: Assessment) -> None:
         context, deployment, run = assessment.context, assessment.context.now, assessment.context.now.run
         if not deployment.is_alive or context.stopped_at < math.inf:
-            if deployment.is_port_taken:
-                self._tracker.set_down(run, False)
+            self._note_if_it_has_served(deployment)
             self._tracker.close(run, "the deployment has ended")
             return
         # A sidecar that has only just started has yet to sample what a stored suspicion rests on.
@@ -136,6 +136,12 @@ class IncidentFiler:
         cause = context.incident.cause
         if run in self._collectors or has_sampled or cause is None or cause.is_left_behind(deployment):
             self._close_if_it_serves(assessment)
+
+    def _note_if_it_has_served(self, ended: Deployment) -> None:
+        """A restart may serve and be stopped between two readings, or while no sidecar runs."""
+        had_no_fault = self._tracker.remembered(ended.run).cause is None
+        if ended.is_port_taken or (had_no_fault and any(process.real_steps for process in ended.core)):
+            self._tracker.set_down(ended.run, False)
 
     def _close_if_it_serves(self, assessment: Assessment) -> None:
         run = assessment.context.now.run

@@ -133,7 +133,8 @@ class Loop:
             self._remove(deployment)
 
     def without_incident(self) -> list[Deployment]:
-        return [each for each in self.view.reading.snapshot.deployments if not self._tracker.open_incident(each.run)]
+        """The deployments that had no fault in their present start."""
+        return [d for d in self.view.reading.snapshot.deployments if not self._tracker.remembered(d.run).cause]
 
     def _remove(self, deployment: Deployment) -> None:
         """A run's journals go together, since a part of them could make a stop look like a crash."""
