@@ -98,7 +98,10 @@ def test_a_child_without_a_journal_is_named_by_its_pid(a_start):
     assert "its child process 4711" in text
 
 
-@pytest.mark.parametrize(("place", "culprits"), [(StartPlace.ELSEWHERE, ["frontend0"]), (CHILD, None)])
+@pytest.mark.parametrize(
+    ("place", "culprits"),
+    [(StartPlace.ELSEWHERE, ["frontend0"]), (StartPlace.EVENT_LOOP, ["engine0", "frontend0"]), (CHILD, None)],
+)
 def test_after_its_engines_an_api_server_can_stall_and_the_rust_front_ends_parent_does_not(a_start, place, culprits):
     job = a_start()
     job.frontend.journal.add_fact("identity", port=8000)
@@ -107,5 +110,5 @@ def test_after_its_engines_an_api_server_can_stall_and_the_rust_front_ends_paren
     is_at(job.engines[0], None)
     is_at(job.frontend, place)
 
-    assert rules.assess(job.scene(after=45)).state.is_ready is not bool(culprits)
+    assert rules.assess(job.scene(after=45)).state.is_ready is place.is_wait
     assert (summary(job)[0] if culprits else job.diagnose(after=2400)[1]) == (culprits or [])

@@ -48,10 +48,11 @@ def sample_start(tmp_path, program, places, gpu=None, *, is_hidden=False):
         (SPIN, LOADS, GpuUse.IDLE, True),
         (SPIN, LOADS, GpuUse.SPINNING, False),
         (TRICKLE, MEETS, GpuUse.IDLE, False),
+        (TRICKLE, ("asyncio/runners.py run", "vllm/entrypoints/cli/serve.py cmd"), None, True),
         (BUSY_CHILD, AWAITS_WORKERS, None, True),
         (f"subprocess.run([sys.executable, '-c', {TRICKLE!r}])", AWAITS_WORKERS, None, True),
     ],
-    ids=["slow-disk", "stuck", "one-call", "waits-for-gpu", "polls-a-peer", "child-computes", "child-downloads"],
+    ids=["slow-disk", "stuck", "one-call", "waits-for-gpu", "polls", "thread", "child-computes", "child-downloads"],
 )
 @pytest.mark.slow
 def test_signs_of_work_in_a_start(tmp_path, program, places, gpu, is_work):
@@ -81,7 +82,9 @@ def test_a_hidden_process_whose_child_may_work_is_never_called_stuck(tmp_path, p
         (("ray/_private/worker.py get", "vllm/v1/executor/ray_executor_v2.py _init_executor"), "other_process"),
         (("zmq/sugar/poll.py poll", "vllm/v1/engine/utils.py wait_for_engine_startup"), "child"),
         (("vllm/distributed/device_communicators/shm_broadcast.py wait_until_ready", *WORKER), "other_process"),
-        (("asyncio/runners.py run", "vllm/entrypoints/cli/serve.py cmd"), "other_process"),
+        (("asyncio/runners.py run", "vllm/entrypoints/cli/serve.py cmd"), "event_loop"),
+        (("threading.py wait", "queue.py get", "vllm/v1/engine/core.py _process_input_queue"), None),
+        (("vllm/v1/engine/core.py reset_mm_cache", "vllm/v1/engine/core.py _process_input_queue"), "elsewhere"),
         (AWAITS_WORKERS, "child"),
         (("threading.py wait", "plugin.py hook", *AWAITS_WORKERS[1:]), "elsewhere"),
         (("threading.py wait", "huggingface_hub/_snapshot_download.py snapshot_download", *LOADS), "download"),

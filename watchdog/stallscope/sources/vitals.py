@@ -181,7 +181,7 @@ class VitalsSampler:
         place = occupations.start_place(sample.stack, is_script=is_script, has_wait=process.wait is not None)
         is_probe_held_up = now - process.heartbeat > _FRESH_SECONDS  # by a call into C that keeps the GIL
         works = sample.has_busy_child or growth.children_io > LEAST_BYTES_IN_A_START
-        if place is None or not place.is_wait:
+        if place in (None, StartPlace.EVENT_LOOP) or not place.is_wait:  # other waits poll, which is no work
             works |= growth.io > LEAST_BYTES_IN_A_START or growth.memory > _LEAST_MEMORY_BYTES_IN_A_START
             works |= sample.has_new_stack or _computes_beside_a_gpu(sample) or (is_probe_held_up and sample.uses_cpu)
             if not occupations.may_spin(sample.stack):

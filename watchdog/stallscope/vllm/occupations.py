@@ -45,10 +45,11 @@ _START_WAITS = (
         ),
     ),
     (StartPlace.CHILD, re.compile(r"/subprocess\.py|/multiprocessing/connection\.py|:wait_for_engine_startup$")),
+    (StartPlace.EVENT_LOOP, re.compile(r"/asyncio/|/uvloop/")),
     (
         StartPlace.OTHER_PROCESS,
         re.compile(
-            r"/(?:asyncio|uvloop|zmq|ray|torch/distributed)/|/multiprocessing/queues\.py"
+            r"/(?:zmq|ray|torch/distributed)/|/multiprocessing/queues\.py"
             r"|/shm_broadcast\.py:(?:wait\w*|_wait\w*|acquire_\w+|dequeue|recv)$"
             r"|/vllm/v1/engine/core\.py:__init__$"  # a DP engine waits there until the coordinator has heard from all
         ),
@@ -110,7 +111,7 @@ def may_have_children(stack: Stack) -> bool:
 
 
 def start_place(stack: Stack, *, is_script: bool, has_wait: bool) -> StartPlace | None:
-    """Where a process is in vLLM's start. None once an engine runs its loop, and while a script runs its own code.
+    """Where a process is in vLLM's start. None for an engine that is idle, and while a script runs its own code.
 
     `has_wait` says that the probe has seen it begin to wait for another process.
     """
@@ -119,11 +120,11 @@ def start_place(stack: Stack, *, is_script: bool, has_wait: bool) -> StartPlace 
         return StartPlace.OTHER_PROCESS if has_wait else None if is_script else StartPlace.ELSEWHERE
     if not (_has(_BUILDS_AN_ENGINE, stack) if is_script else any(map(frames.is_vllm, stack))):
         return None
-    if frames.is_in_engine_loop(stack):
-        return None
     if is_in_compiler(stack):
         return StartPlace.COMPILER
     caller = next((frame for frame in stack if not _is_waiting_library(frame)), stack[-1])
+    if frames.bare(caller) == "_process_input_queue":
+        return None
     inner = stack[: stack.index(caller) + 1]
     waits = (place for place, pattern in _START_WAITS if _has(pattern, inner))
     if wait := next(waits, StartPlace.OTHER_PROCESS if has_wait and frames.is_vllm(caller) else None):

@@ -16,11 +16,14 @@ _DOING = {
     StartPlace.RAY_PLACEMENT: "waits for Ray to place its workers, which needs enough free GPUs in the cluster",
     StartPlace.CHILD: "waits for a process that it has started",
     StartPlace.OTHER_PROCESS: "waits for another of vLLM's processes",
+    StartPlace.EVENT_LOOP: "awaits an answer from an engine or from a thread of its own, so read all of their stacks",
     StartPlace.DOWNLOAD: "is downloading, and no data arrives",
     StartPlace.WEIGHTS: "is loading the model's weights, and reads nothing",
     StartPlace.COMPILER: "is in a compiler that shows no work, as when it waits for a dead one's lock",
     StartPlace.ELSEWHERE: "stands still",
 }
+# Without these hooks, the probe would not tell where a process is, or that its start is over.
+_NEEDED = frozenset({"steps", "requests", "notes"})
 _MEETINGS = (StartPlace.NCCL_START, StartPlace.RENDEZVOUS)
 
 
@@ -28,8 +31,7 @@ def find(context: RuleContext, stall: Stall | None) -> Cause | None:
     """Loading may take 40 minutes, and others wait for it. So a start has stalled only if no process at all works."""
     deployment = context.now
     alive = [process for process in deployment.processes if process.alive]
-    # A probe that does not record steps would not notice the end of the start.
-    if not alive or not deployment.has_yet_to_serve or any("steps" in process.blind for process in alive):
+    if not alive or not deployment.has_yet_to_serve or any(process.blind & _NEEDED for process in alive):
         return None
     since = max(_last_work(deployment, process) for process in alive)
     if context.age(since) < context.limits.hang_seconds:
@@ -86,7 +88,10 @@ def _at_fault(context: RuleContext, starting: Sequence[Process], stall: Stall | 
         return own_fault
     engines = [process for process in starting if process.is_engine]
     workers = [p for p in starting if p.is_worker and p.phase != "serving" and not context.graph.is_idle(p)]
-    return workers or (stall.holders if stall and context.now.is_starting else engines)
+    if in_a_wait := (stall and stall.holders) or workers or engines:
+        return in_a_wait
+    servers = [p for p in starting if p.identity.port and _place(p) is StartPlace.EVENT_LOOP]
+    return servers and [*servers, *(process for process in context.now.core if process.is_engine)]
 
 
 def _lacks_workers(deployment: Deployment) -> bool:
