@@ -223,6 +223,8 @@ class StartPlace(str, enum.Enum):
     """It waits for a process that it has started."""
     OTHER_PROCESS = "other_process"
     """It waits for any other of vLLM's processes."""
+    EVENT_LOOP = "event_loop"
+    """An API server awaits an engine's answer, or one of its own threads."""
     DOWNLOAD = "download"
     WEIGHTS = "weights"
     COMPILER = "compiler"

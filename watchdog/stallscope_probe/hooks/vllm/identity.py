@@ -92,8 +92,11 @@ def deployment_name(config: Any) -> str:
 
 def http_port() -> int | None:
     """Of a program that will serve HTTP, as far as its command line says."""
+    # A config file may ask for gRPC too, and vLLM then imports that server.
     port = _port()
-    return int(port) if _serves() and port.isdecimal() and {"--headless", "--grpc"}.isdisjoint(sys.argv) else None
+    is_grpc = any(name.startswith("vllm.") and name.endswith(".grpc_server") for name in list(sys.modules))
+    is_http = _serves() and not is_grpc and {"--headless", "--grpc"}.isdisjoint(sys.argv)
+    return int(port) if is_http and port.isdecimal() else None
 
 
 def _serves() -> bool:
