@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -10,7 +11,7 @@ from stallscope.history import sources
 from tests.support import miniature
 from tests.support.browser import ServedSidecar
 from tests.support.incidents import DAY, FORMATS, stored_incident, write_bundle
-from tests.support.processes import Sidecar, free_port, has_evidence, stallscope
+from tests.support.processes import Sidecar, free_port, stallscope
 from tests.support.sidecars import SteppedSidecar, watch, with_wrong_dtype
 from tests.support.stories import hung
 
@@ -165,18 +166,35 @@ def test_a_source_that_cannot_be_read_is_an_error_that_does_not_hide_the_others(
     assert "collective_mismatch" in done.stdout
 
 
+# Runs a rank of the demo, with the first argument as the rank at fault.
+WITH_CULPRIT = """
+import dataclasses, sys
+from stallscope.demo import rank, scenarios
+culprit, name, number, store, steps = sys.argv[1], *sys.argv[-4:]
+scenarios.SCENARIOS[name] = dataclasses.replace(scenarios.SCENARIOS[name], culprit=culprit)
+rank.main(name, int(number), store, int(steps))
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_real_hangs_of_two_causes_in_several_starts_give_two_groups(tmp_path):
+def test_real_hangs_of_two_causes_on_different_ranks_in_four_starts_of_one_deployment_give_two_groups(tmp_path):
+    starts = [("skipped-all-reduce", "rank0"), ("eagle", "rank1"), ("skipped-all-reduce", "rank1"), ("eagle", "rank0")]
+    seen = {}
     with Sidecar(tmp_path) as sidecar:
-        for start, scenario in enumerate(["skipped-all-reduce", "medusa"] * 2):
+        for start, (scenario, culprit) in enumerate(starts):
+
+            def is_hung_anew(diagnosis):
+                return diagnosis["status"] == "hung" and diagnosis["deployments"][0]["run"] not in seen
+
             with contextlib.ExitStack() as stack:
-                name = f"start-{start}"
-                miniature.start(stack, sidecar, name, scenario, healthy_steps=3 * start)
-                sidecar.until(lambda name=name: has_evidence(sidecar.get(f"/diagnose?deployment={name}").json()), 120)
+                options = {"store": tmp_path / f"{start}.store", "under": [sys.executable, "-c", WITH_CULPRIT, culprit]}
+                for rank in (0, 1):
+                    miniature.start_rank(stack, sidecar, rank, scenario, start, STALLSCOPE_DEPLOYMENT="one", **options)
+                diagnosis = sidecar.diagnosis_when(is_hung_anew, 120)
+            seen[diagnosis["deployments"][0]["run"]] = diagnosis["findings"][0]
         found = json.loads(stallscope("history", "--json", sidecar.url).stdout)["groups"]
 
-    assert sorted((group["count"], group["in_common"][-1]) for group in found) == [
-        (2, "all 2 blame rank0"),
-        (2, "all 2 blame rank1"),
-    ]
+    assert [cause["culprits"] for cause in seen.values()] == [[culprit] for _, culprit in starts]
+    assert [group["count"] for group in found] == [2, 2]
+    assert {group["fingerprint"] for group in found} == {cause["fingerprint"] for cause in seen.values()}
