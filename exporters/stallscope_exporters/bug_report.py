@@ -32,8 +32,9 @@ class _Redactor:
             for host in filter(None, (process.host, process.node, process.peer and process.peer.rsplit(":", 1)[0])):
                 private |= dict.fromkeys((host, re.sub(r"\.[a-zA-Z].*", "", host)), "HOST")
         # A host that is called `vllm`, or a request that a script numbered 0, gives nothing away.
-        self._private = {name.lower(): word for name, word in private.items() if not re.fullmatch(r"\d*|vllm", name)}
-        names = "|".join(map(re.escape, sorted(self._private, key=len, reverse=True))) or "(?!)"
+        telling = [name for name in private if not re.fullmatch(r"\d{0,3}|vllm", name)]
+        self._private = {name.lower(): private[name] for name in telling}
+        names = "|".join(map(re.escape, sorted(telling, key=len, reverse=True))) or "(?!)"
         self._pattern = re.compile(rf"(?<![a-z\d])(?:{names})(?![a-z\d])", re.IGNORECASE)
 
     def __call__(self, text: str) -> str:

@@ -5,6 +5,8 @@ import json
 import tarfile
 from pathlib import Path
 
+from pydantic_core import to_json
+
 FORMATS = Path(__file__).parents[1] / "formats"
 DAY = 24 * 3600
 
@@ -28,7 +30,7 @@ def stored_incident(number=0, *, site="forward", rank=1, host="node-1", version=
 
 def write_bundle(folder, incident):
     folder.mkdir(parents=True, exist_ok=True)
-    content, path = json.dumps(incident, indent=1).encode(), folder / f"stallscope-{incident['id']}.tar.gz"
+    content, path = to_json(incident, indent=1), folder / f"stallscope-{incident['id']}.tar.gz"
     with tarfile.open(path, "w:gz", compresslevel=6) as bundle:
         entry = tarfile.TarInfo(f"{incident['id']}/incident.json")
         entry.size = len(content)

@@ -29,6 +29,7 @@ def test_two_causes_with_one_verdict_on_different_ranks_in_four_starts_give_two_
             (tmp_path / f"report-{start}.md").write_text(public)
             assert server.metric("incident_info", fingerprint=cause["fingerprint"]) == [1]
 
+        assert cause["culprits"] == [f"rank{rank}"]
         assert f"called from Llama{layer}.forward" in cause["summary"]
         assert "SECRET-ID" in own
         assert [word for word in ("SECRET", "node-12", str(tmp_path), "127.0.0.1") if word in public] == []

@@ -39,7 +39,8 @@ function range(values, format = String) {
 // The same for texts that differ only in their numbers.
 function textRange(texts) {
   const pieces = texts.map((text) => text.split(/(\d+)/));
-  return pieces[0].map((piece, index) => index % 2 ? range(pieces.map((own) => Number(own[index]))) : piece).join("");
+  const differs = (piece, index) => pieces.some((own) => own[index] !== piece);
+  return pieces[0].map((piece, index) => differs(piece, index) ? range(pieces.map((own) => Number(own[index]))) : piece).join("");
 }
 
 // The same for counters by name, as in "real 3–186, dummy 2".

@@ -11,7 +11,10 @@ function finding(diagnosis, cause, isCurrent) {
   const readiness = isCurrent && deployment?.ready === false && fact("Traffic", "/ready answers 503, so load balancers send it no new requests.");
   if (!cause) {
     if (!isCurrent) return make("h1", {}, "The state of vLLM is not known.");
-    if (!deployment) return [make("h1", {}, "No such deployment is in sight."), diagnosis.blind_spots.map((text) => make("p", {}, text))];
+    if (!deployment) {
+      const isMisnamed = diagnosis.blind_spot_details.some((spot) => spot.code === "no_such_deployment");
+      return [make("h1", {}, isMisnamed ? "No such deployment is in sight." : "No vLLM is in sight."), diagnosis.blind_spots.map((text) => make("p", {}, text))];
+    }
     const hasStopped = diagnosis.status === "healthy" && deployment.phase.startsWith("stop");
     const isPassing = diagnosis.status === "healthy" && !hasStopped && deployment.phase !== "serving";
     const headline = hasStopped ? "vLLM was stopped." : CALM[diagnosis.status] ?? `vLLM is ${diagnosis.status}.`;
