@@ -108,6 +108,15 @@ def test_a_burst_of_clients_that_leave_early_is_no_outage(job, server):
     assert state(job, 30, server.gets(*(n / 10 for n in range(20)), timeout=1)) == HEALTHY
 
 
+def test_clients_that_leave_during_a_short_prefill_are_no_outage(job, server):
+    server.gets(*range(10), timeout=0.5, stage=Stage.IN_ENGINE)
+    assert state(job, 10, server) == unanswered("degraded", False)
+
+    ledger.set_served(job.engines[0].recorder, server.at(9.2), 0)
+
+    assert state(job, 10, server) == HEALTHY
+
+
 def test_two_clients_that_left_long_ago_do_not_make_a_fresh_request_overdue(job, server):
     assert state(job, 31, server.gets(0, 1, timeout=1).gets(30)) == HEALTHY
 

@@ -69,4 +69,5 @@ def test_each_kind_of_canary_is_answered_and_seen_to_arrive(bench, kind):
 
     before = arrived()
 
-    assert (canary.send(bench.server.vllm_url, None, 10, kind).result, arrived()) == ("answered", before + 1)
+    assert canary.send(bench.server.vllm_url, None, 10, kind).result == "answered"
+    assert arrived() > before

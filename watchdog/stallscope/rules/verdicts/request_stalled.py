@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stallscope.model.finding import Verdict
 from stallscope.model.outcomes import Stage
-from stallscope.model.snapshot import Process, StalledRequest
+from stallscope.model.snapshot import StalledRequest
 from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.verdicts import request_waits
@@ -15,7 +15,8 @@ _MAX_LISTED = 32
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
-    waits = {engine.name: _set_aside(context, engine) for engine in context.now.core}
+    counting = (engine for engine in context.now.core if engine.outcomes and engine.outcomes.unanswered)
+    waits = {engine.name: request_waits.of(context, [engine], Stage.SET_ASIDE) for engine in counting}
     stuck = [waited for own in waits.values() for waited in request_waits.stuck(context, own)]
     if not stuck:
         return
@@ -34,10 +35,6 @@ def find(context: RuleContext) -> Iterator[Cause]:
         blamed=engines,
     )
     yield cause._replace(finding=replace(cause.finding, requests=requests))
-
-
-def _set_aside(context: RuleContext, engine: Process) -> list[Waited]:
-    return [waited for waited in request_waits.of(context, [engine]) if waited.request.stage is Stage.SET_ASIDE]
 
 
 def _listed(waited: Waited) -> StalledRequest:

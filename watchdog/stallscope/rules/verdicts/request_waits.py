@@ -1,5 +1,6 @@
 """Which requests get no answer, and what that means for serving. Both verdicts about requests rest on this."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -46,15 +47,16 @@ class Waited(NamedTuple):
         return self.until - self.since
 
 
-def of(context: RuleContext, processes: Iterable[Process]) -> list[Waited]:
-    """The waits that these processes report, in the order of arrival."""
-    found = []
+def of(context: RuleContext, processes: Iterable[Process], stage: Stage | None = None) -> list[Waited]:
+    """The waits that these processes report, in one stage or in all, in the order of arrival."""
+    found, excused_until = [], functools.cache(functools.partial(_engines_worked_at, context))
     for process in processes:
-        for request in process.outcomes.unanswered if process.alive and process.outcomes else ():
+        requests = process.outcomes.unanswered if process.alive and process.outcomes else ()
+        for request in (request for request in requests if stage in (None, request.stage)):
             until = request.given_up or min(context.now.taken, process.heartbeat)
             since = request.since
             if request.stage is Stage.IN_ENGINE:
-                since = max(since, _engines_worked_at(context, is_brief=until - since < _BRIEF_SECONDS))
+                since = max(since, excused_until(is_brief=until - since < _BRIEF_SECONDS))
             if until - since >= _LEAST_WAIT_SECONDS:
                 found.append(Waited(process, request, since, until))
     return sorted(found, key=lambda waited: waited.request.arrived)
@@ -134,20 +136,20 @@ def _patience(context: RuleContext, request: UnansweredRequest) -> float:
 
 def _engines_worked_at(context: RuleContext, *, is_brief: bool) -> float:
     """The last moment at which the engines had a good reason to give a request no token."""
-    core, moments = context.now.core, [0.0]
-    for process in core:
+    moments, last_work = [0.0], _last_work(context)
+    for process in context.now.core:
         own = context.activities[process.name]
         if own.is_at_work or own.doing is Doing.IN_SCRIPT or activity.is_resting(process):
             return context.now.taken
-        if is_brief:
-            moments += (process.left_real_step, *(step.opened for step in process.steps[-1:] if step.kind == "real"))
         if outcomes := process.outcomes:
             is_held_now = context.age(outcomes.held_at) < _BRIEF_SECONDS
-            moments += (outcomes.queue_moved_at, _last_work(context) if is_held_now else outcomes.held_at)
+            moments += (outcomes.queue_moved_at, last_work if is_held_now else outcomes.held_at)
+            if is_brief:  # an engine counts a request as answered when it takes it up
+                moments.append(outcomes.answered_arrival)
     return max(moments)
 
 
 def _last_work(context: RuleContext) -> float:
     core = context.now.core
     sampled = (process.vitals.last_work for process in core if process.vitals)
-    return max((*sampled, *(context.activities[process.name].last_work for process in core)))
+    return max((*sampled, *(context.activities[process.name].last_work for process in core)), default=0.0)
