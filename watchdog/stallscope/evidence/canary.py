@@ -51,7 +51,7 @@ def send(
 
 
 async def _complete(client: "httpx.AsyncClient", route: str, replica: int | None, *, streams: bool) -> "httpx.Response":
-    models = await client.get("/v1/models")
+    models = await client.get(f"/v1/models?{CANARY_QUERY}")
     if not models.is_success:
         return models
     listed = _json(models).get("data")
