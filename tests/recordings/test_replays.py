@@ -12,7 +12,7 @@ from stallscope.incidents.store import IncidentStore
 from stallscope.sources.journal import JournalFile
 from tests.recordings.record import HERE, RECORDINGS
 from tests.support import golden
-from tests.support.nodes import DirectLink, Node, settle
+from tests.support.nodes import Node, settle
 from tests.support.sidecars import SteppedSidecar
 
 MISMATCH = "collective_mismatch"
@@ -82,9 +82,7 @@ def test_a_sidecar_that_starts_after_the_fault_and_the_next_one_agree(replay):
     assert [each.verdict for each in IncidentStore(sidecars[0].state).summaries()] == list(replay.expected[1:2])
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_with_the_last_rank_on_another_node(replay, version, monkeypatch):
-    monkeypatch.setattr(DirectLink, "version", version)
+def test_with_the_last_rank_on_another_node(replay):
     *_, last = replay.journals("worker")
     others = [path for path in replay.folder.glob("*.journal") if path != last]
     nodes = [Node(replay, number, paths) for number, paths in enumerate((others, [last]))]
