@@ -20,6 +20,7 @@ VERSION: Final = 2
 MAX_OPERATIONS: Final = 2048
 # The receiver fills these in, has its own, or they describe a process without the probe, which no peer reports.
 _NOT_SENT: Final = frozenset({"setup", "origin", "seen", "remote_pid", "observed", "is_counted"})
+_CONTAINERS: Final = (tuple, list, dict)
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
@@ -83,14 +84,19 @@ def _schema(hint: Any) -> Any:
 
 
 def _by_name(value: Any) -> Any:
-    """Turns each NamedTuple in a value into a dict, since pydantic would write it as a list."""
-    if isinstance(value, dict):
-        return {key: _by_name(item) for key, item in value.items()}
-    if not isinstance(value, tuple | list):
-        return value
-    if fields := sent_fields(type(value)):
-        return {name: (_in_columns if name == "steps" else _by_name)(getattr(value, name)) for name in fields}
-    return [_by_name(item) for item in value]
+    """Turns each NamedTuple in a container into a dict, since pydantic would write it as a list."""
+    kind: type = type(value)
+    if kind is dict:
+        return {key: _by_name(item) if isinstance(item, _CONTAINERS) else item for key, item in value.items()}
+    if names := sent_fields(kind):
+        fields = {name: getattr(value, name) for name in names}
+        for name, field in fields.items():
+            if name == "steps" and kind is Process:
+                fields[name] = _in_columns(field)
+            elif field and isinstance(field, _CONTAINERS):
+                fields[name] = _by_name(field)
+        return fields
+    return [_by_name(item) if isinstance(item, _CONTAINERS) else item for item in value]
 
 
 def _in_columns(steps: Sequence[Step]) -> dict[str, Any]:

@@ -27,25 +27,32 @@ def as_remote(process: Process, origin: str, offset: float, slack: float, seen: 
 
     Times may be up to `slack` late. A stop signal is put at its earliest, so that no stop looks like a crash.
     """
-    marks = tuple(replace(mark, at=mark.at - slack) if mark.cause == "signal" else mark for mark in process.marks)
-    remote: Process = shifted(process._replace(marks=marks), offset)
-    return remote._replace(origin=origin, seen=seen, pid=None, remote_pid=process.pid)
+    times = _shifted_fields(process, offset)
+    if marks := times.get("marks"):
+        times["marks"] = tuple(replace(mark, at=mark.at - slack * (mark.cause == "signal")) for mark in marks)
+    return process._replace(**times, origin=origin, seen=seen, pid=None, remote_pid=process.pid)
 
 
 def shifted(value: Any, offset: float) -> Any:
     """Adds `offset` to every `Moment` in a part of the model. A moment of 0 means never, and stays 0."""
-    if isinstance(value, float):
-        return value and value + offset
-    if isinstance(value, StepColumns):
-        times = {name: [time and time + offset for time in value.columns[name]] for name in _timed_fields(Step)}
-        return StepColumns({**value.columns, **times})
     kind: type = type(value)
-    if names := _timed_fields(kind):
-        changes = {name: shifted(field, offset) for name in names if (field := getattr(value, name))}
-        return value._replace(**changes) if hasattr(value, "_replace") else replace(value, **changes)
-    if isinstance(value, dict):
+    if kind is float:
+        return value and value + offset
+    if kind is tuple:
+        return tuple([shifted(item, offset) for item in value])
+    if kind is dict:
         return {key: shifted(item, offset) for key, item in value.items()}
-    return tuple(shifted(item, offset) for item in value) if kind is tuple else value
+    if kind is StepColumns:
+        times = {name: [time and time + offset for time in value.columns[name]] for name in _timed_fields(Step)}
+        return StepColumns(value.columns | times)
+    if not (changes := _shifted_fields(value, offset)):
+        return value
+    return value._replace(**changes) if hasattr(kind, "_fields") else replace(value, **changes)
+
+
+def _shifted_fields(record: Any, offset: float) -> dict[str, Any]:
+    kind: type = type(record)
+    return {name: shifted(field, offset) for name in _timed_fields(kind) if (field := getattr(record, name))}
 
 
 @cache
