@@ -212,6 +212,17 @@ def test_a_blocked_pool_shows_when_its_clients_have_left_and_not_after_its_relea
     assert bench.look(0.1).blocked_pool is None
 
 
+@pytest.mark.parametrize(("threads", "is_blocked"), [(3, True), (4, False)])
+def test_a_pool_without_a_queue_is_blocked_only_if_it_has_no_thread_left(bench, threads, is_blocked):
+    bench.engine.pool = concurrent.futures.ThreadPoolExecutor(threads)
+    for _ in range(3):
+        bench.ask(tokenize=True)
+
+    until(lambda: bench.look() and len(bench.count.pools._jobs) == 3)
+
+    assert (bench.look(1.1).blocked_pool is not None) == is_blocked
+
+
 def test_requests_may_wait_through_a_pause_that_only_the_api_server_knows_of(bench):
     bench.engine.state = SimpleNamespace(engine_client=SimpleNamespace(_paused=True))
     bench.ask(waits=True)

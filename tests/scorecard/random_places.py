@@ -209,7 +209,7 @@ class Bench:
 
 
 def _part(place):
-    """With one rank, the worker runs in the engine's process."""
+    """Some executors run the worker in the engine's process."""
     if place.process == "MainProcess":
         return "API server's coroutines" if place.awaits else "API server"
     is_worker = place.process != "EngineCore" or place.file.startswith(("v1/worker/", "v1/sample/", "model_executor/"))

@@ -70,6 +70,7 @@ def test_short_timeouts_drain_it_and_it_becomes_ready_without_traffic(bench):
 def test_it_stays_drained_without_traffic_while_the_tokenizer_is_stuck(bench):
     block(bench, "TokenizerPool.__call__")
     ask_until_drained(bench, "completion", 1)
+    assert not is_answered(bench, "completion", 1)  # so that each of the tokenizer's four threads has a job
     time.sleep(12)
     assert not is_ready(bench)
     assert "does not finish its job" in bench.server.diagnose()["findings"][0]["summary"]

@@ -30,7 +30,7 @@ class UnansweredRequest:
 
 @dataclass(frozen=True)
 class BlockedPool:
-    """A thread pool with jobs in its queue, whose threads all stay at the jobs that they have."""
+    """A thread pool with no thread for another job, whose threads all stay at the jobs that they have."""
 
     thread: str
     since: Moment

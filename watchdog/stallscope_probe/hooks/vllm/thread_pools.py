@@ -5,10 +5,14 @@ It outlasts the requests that wait for it. So it tells that a drained server is 
 
 import sys
 import traceback
+import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
 from stallscope_probe.recording.ledger import SECOND
+
+# A smaller pool may be meant to run one job for ever. If it is stuck, the requests that follow show in its queue.
+_LEAST_FULL_POOL = 3
 
 
 class _Job(NamedTuple):
@@ -22,7 +26,7 @@ class PoolWatch:
         self.busy_thread: int | None = None
         """The one that has been at the same job the longest."""
         self.blocked: dict[str, object] | None = None
-        """Set while jobs are queued for a pool whose threads all stay at the jobs that they have."""
+        """Set while a pool has no thread for another job, and all its threads stay at the jobs that they have."""
 
     def look(self, now: int, *, is_wanted: bool) -> None:
         earlier, self._jobs, self.busy_thread, self.blocked = self._jobs, {}, None, None
@@ -44,6 +48,13 @@ class PoolWatch:
         self.busy_thread = lasting[0].ident if lasting else None
         for thread in lasting:
             pool = [other for other, queue in queues.items() if queue is queues[thread]]
-            if queues[thread].qsize() and all(other in lasting for other in pool):
+            is_exhausted = queues[thread].qsize() > 0 or len(pool) >= max(_LEAST_FULL_POOL, _max_threads(thread))
+            if is_exhausted and all(other in lasting for other in pool):
                 self.blocked = {"thread": thread.name[:80], "since": max(self._jobs[t].since for t in pool) / SECOND}
                 return
+
+
+def _max_threads(thread: Any) -> int:
+    """A pool's thread has a weak reference to its executor as its first argument."""
+    owner = next(iter(getattr(thread, "_args", ())), None)
+    return getattr(owner() if isinstance(owner, weakref.ref) else None, "_max_workers", sys.maxsize)
