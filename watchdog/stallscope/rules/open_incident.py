@@ -50,8 +50,9 @@ def join(incident: OpenIncident, deployment: Deployment, findings: Sequence[Find
 
     if head and head.subject != cause.subject and not deployment.was_terminated:
         has_cleared = head.outlived or cause.verdict is Verdict.STRAGGLER or incident.cause.is_left_behind(deployment)
-        has_spread = head.verdict is cause.verdict and not set(head.culprits).isdisjoint(cause.culprits)
-        if has_cleared and not has_spread:
+        alike = (other for other, _ in found if other.verdict is cause.verdict is not Verdict.STRAGGLER)
+        goes_on = any(not set(other.culprits).isdisjoint(cause.culprits) for other in alike)
+        if has_cleared and not goes_on:
             return Joined(tuple(found), ends_incident=True)
     # A divergence or a deadlock explains the stall that was suspected. A death, a timeout or our kill only ends it.
     is_failure = head is not None and head.holds_as_proof and head.verdict is Verdict.RANK_FAILED
