@@ -174,9 +174,11 @@ def test_patches_lists_each_with_its_releases_and_config(env):
     ("scenario", "verdict", "culprit", "bug"),
     [
         ("skipped-all-reduce", "collective_mismatch", "rank1", None),
-        ("medusa", "collective_mismatch", "rank0", "medusa-tp"),
+        pytest.param("medusa", "collective_mismatch", "rank0", "medusa-tp", marks=pytest.mark.thorough),
         ("eagle", "step_skew", "rank1", "eagle-dp-dummy-run"),
-        ("empty-step", "collective_mismatch", "rank1", "external-launcher-empty-step"),
+        pytest.param(
+            "empty-step", "collective_mismatch", "rank1", "external-launcher-empty-step", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_the_demo_catches_its_hang_and_cleans_up(tmp_path, scenario, verdict, culprit, bug):

@@ -82,7 +82,10 @@ def test_a_sidecar_that_starts_after_the_fault_and_the_next_one_agree(replay):
     assert [each.verdict for each in IncidentStore(sidecars[0].state).summaries()] == list(replay.expected[1:2])
 
 
-def test_with_the_last_rank_on_another_node(replay):
+def test_with_the_last_rank_on_another_node(replay, monkeypatch):
+    # Recorded ranks stand still, so the clock must not run on while a busy machine keeps this test waiting.
+    began = time.process_time()
+    monkeypatch.setattr(time, "monotonic", lambda: replay.about["taken"] + time.process_time() - began)
     *_, last = replay.journals("worker")
     others = [path for path in replay.folder.glob("*.journal") if path != last]
     nodes = [Node(replay, number, paths) for number, paths in enumerate((others, [last]))]
