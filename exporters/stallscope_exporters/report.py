@@ -27,14 +27,14 @@ def text(diagnosis: Diagnosis) -> str:
     for section in _sections(diagnosis):
         prose = (
             textwrap.fill(
-                plain(each),
+                plain(paragraph),
                 _WIDTH,
                 initial_indent="  ",
                 subsequent_indent="  ",
                 break_on_hyphens=False,
                 break_long_words=False,
             )
-            for each in section.prose
+            for paragraph in section.prose
         )
         blocks.append("\n".join((plain(section.title), *prose, *(f"  {plain(line)}" for line in section.listing))))
     return "\n\n".join(blocks) + "\n"
@@ -47,9 +47,9 @@ def plain(line: str) -> str:
 
 def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
     about = [
-        f"{each.name}: {each.status}, {each.phase}"
-        + "".join(f", vLLM {v}" for k, v in each.versions.items() if k == "vllm")
-        for each in diagnosis.deployments
+        f"{deployment.name}: {deployment.status}, {deployment.phase}"
+        + "".join(f", vLLM {v}" for k, v in deployment.versions.items() if k == "vllm")
+        for deployment in diagnosis.deployments
     ]
     yield _Section(f"Status: {diagnosis.status}", about)
     causes: set[str] = set()
@@ -58,7 +58,9 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         causes.add(finding.deployment)
     yield from _events(diagnosis.events)
     if diagnosis.quotes:
-        yield _Section("It rests on", listing=[f"{each.source}:{each.line}: {each.text}" for each in diagnosis.quotes])
+        yield _Section(
+            "It rests on", listing=[f"{quote.source}:{quote.line}: {quote.text}" for quote in diagnosis.quotes]
+        )
     for deployment in dict.fromkeys(process.deployment for process in diagnosis.processes):
         suffix = f" of {deployment}" if len(diagnosis.deployments) > 1 else ""
         processes = [process for process in diagnosis.processes if process.deployment == deployment]
@@ -74,12 +76,14 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         yield from _scheduler_outputs(processes, suffix)
         if gpus := [f"{process.name}: {_gpu(process.gpu)}" for process in processes if process.gpu]:
             yield _Section(f"GPUs{suffix}", listing=gpus)
-    for each in diagnosis.deployments:
-        if canary := each.canary:
+    for described in diagnosis.deployments:
+        if canary := described.canary:
             words = f"{canary.route} was {canary.result} after {canary.seconds:.1f} s"
             yield _Section("Canary", [f"{words}{f': {canary.detail}' * bool(canary.detail)}."])
-        if each.nccl_ras:
-            yield _Section("NCCL RAS, which does not count graph replays", listing=each.nccl_ras.strip().splitlines())
+        if described.nccl_ras:
+            yield _Section(
+                "NCCL RAS, which does not count graph replays", listing=described.nccl_ras.strip().splitlines()
+            )
     yield from _caveats(diagnosis)
 
 
@@ -88,10 +92,12 @@ def _caveats(diagnosis: Diagnosis) -> Iterator[_Section]:
         f"{patch.id}: {patch.state} ({patch.reason})" for patch in diagnosis.patches if patch.state != "not_needed"
     ]:
         yield _Section("Patches", patches)
-    for each in diagnosis.deployments:
-        found = [f"{bug.id} ({bug.exposure}): {bug.signs}" for bug in each.known_bugs if bug.exposure != "patched"]
-        if found and each.status not in (Status.HEALTHY, Status.STARTING):
-            yield _Section(f"Known bugs that {each.name} may have, with their signs", found)
+    for deployment in diagnosis.deployments:
+        found = [
+            f"{bug.id} ({bug.exposure}): {bug.signs}" for bug in deployment.known_bugs if bug.exposure != "patched"
+        ]
+        if found and deployment.status not in (Status.HEALTHY, Status.STARTING):
+            yield _Section(f"Known bugs that {deployment.name} may have, with their signs", found)
     if diagnosis.blind_spots:
         yield _Section("Blind spots", diagnosis.blind_spots)
     if diagnosis.next_steps:
@@ -102,7 +108,7 @@ def _events(events: Sequence[Event]) -> Iterator[_Section]:
     def when(event: Event) -> str:
         return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(event.time))
 
-    lines = ((when(each), each.event, each.status, each.process, each.detail) for each in events)
+    lines = ((when(event), event.event, event.status, event.process, event.detail) for event in events)
     if events:
         yield _Section("Events", listing=["  ".join(map(str, filter(None, line))) for line in lines])
     for event in events:
@@ -125,7 +131,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
         "Fingerprint": finding.fingerprint,
         "Incident": finding.incident,
     }
-    listing = [f"{each.id}: {each.state} for {each.still_seconds:.0f} s" for each in finding.requests]
+    listing = [f"{request.id}: {request.state} for {request.still_seconds:.0f} s" for request in finding.requests]
     for side in finding.divergence.sides if finding.divergence else ():
         listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)

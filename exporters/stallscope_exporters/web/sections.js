@@ -62,6 +62,8 @@ function events(list, diagnosis, cause) {
     status_changed: ["It turned ", badge(event.status), " ", event.detail],
     terminating: [make("b", {}, "stallscope ended the deployment"), event.detail && `, since ${event.detail}`],
     process_ended: event.ended && [names(event.ended, cause), " ended"],
+    termination_refused: [make("b", {}, "stallscope did not end the deployment"), `: ${event.detail}`],
+    termination_failed: [make("b", {}, "stallscope could not end the deployment"), `: ${event.detail}`],
     restarted: "The deployment was started again",
     incident_closed: `It closed: ${event.detail}`,
   })[event.event] ?? [event.event, event.detail && `: ${event.detail}`];
