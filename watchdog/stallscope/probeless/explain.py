@@ -29,7 +29,7 @@ def of_files(
     stored = next((part for part in parts if isinstance(part, Diagnosis)), None)
     if stored is None:
         return Explainer(merged(part for part in parts if isinstance(part, Observations)), Limits()).explain().diagnosis
-    text = "Only the first incident was read; give the other files by themselves."
+    text = "Only the first incident was read; give the other files by themselves, or run `stallscope history`."
     left_out = (Unseen.INPUT_LEFT_OUT.says(text),) * (len(parts) > 1)
     texts = (*stored.blind_spots, *(spot.text for spot in left_out))
     stored = fingerprint.added_to_stored(stored)
