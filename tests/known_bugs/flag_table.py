@@ -73,6 +73,8 @@ def flags_of(source):
         if ast.unparse(call.func).endswith(".add_argument") and (long := [name for name in names if name[:2] == "--"]):
             kind = kind_of_call(call, lambda variable: fields(class_of[variable]))
             found[long[0]] = (tuple(name for name in names if name != long[0]), kind)
+    for loop in (loop for loop in nodes(parsers, ast.For) if ".add_argument(arg," in ast.unparse(loop)):
+        found |= {row.elts[0].value: ((), "value") for row in loop.iter.elts}
     for flag, name in CONFIGS.items():
         if flag.partition(".")[0] in found:
             found |= {f"{flag}.{key}": ((), "key") for key in fields(name) if not key.startswith("_")}

@@ -275,6 +275,16 @@ def test_a_tag_that_is_not_a_release_of_vllm_is_not_taken_for_one(image):
     assert json.loads(done.stdout)["vllm"] is None
 
 
+@pytest.mark.parametrize(("release", "is_understood"), [("0.33.0", True), ("0.32.0", False)])
+def test_disable_negates_enable_on_recent_releases(release, is_understood):
+    answer = json.loads(run(f"{SERVE} --enable-sleep-mode --disable-sleep-mode", release=release).stdout)
+
+    assert (answer["doubts"] == []) == is_understood
+    assert [bug["exposure"] for bug in answer["bugs"] if bug["id"] == "dp-duplicate-resume"] == [
+        "possible" if is_understood else "exposed"
+    ]
+
+
 @pytest.mark.parametrize("wrapper", ["uv run", "conda run -n other", "conda activate other &&", "ssh gpu1"])
 def test_the_vllm_on_the_path_says_nothing_of_another_environment(wrapper):
     Path("env/lib/python3.12/site-packages/vllm-0.34.0.dist-info").mkdir(parents=True)
@@ -327,9 +337,9 @@ def test_the_table_of_flags_agrees_with_vllms_own_parser(release):
     command = [environments.folder(release) / "bin/python", "-c", PRINT_FLAGS]
     done = subprocess.run(command, env=environments.variables(release), capture_output=True, text=True, check=True)
     table, counts = arguments.table(flag_table.FILE.read_text()), json.loads(done.stdout.splitlines()[-1])
-    accepted = {0: ("switch", "optional"), None: ("value", "number", "values"), "?": ("optional",)}
 
-    for name in counts.keys() - {"-h", "--help"}:
-        flag = table.get(name) or table[name.replace("--no-", "--")]
-        assert flag.after < release_of(release) < flag.before, name
-        assert flag.takes in accepted.get(counts[name], ("values",)), name
+    for name in counts.keys() - {"-h", "--help", "--config"}:
+        reader = arguments.Reader(table, release_of(release))
+        value = "true" if name in table and table[name].takes == "optional" else "1"
+        reader.read(["model", name, *[value] * {0: 0, "?": 0, None: 1}.get(counts[name], 2)], None)
+        assert [doubt for doubt in reader.doubts if "=1'" not in doubt] == [], name

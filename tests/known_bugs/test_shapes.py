@@ -28,20 +28,18 @@ PATCHED = {bug.id: bug for bug in BUGS if bug.patch}
 SPECULATIVE_TOKENS = 7
 
 
-class Mocks(dict):
-    def __missing__(self, name):
-        return self.setdefault(name, getattr(builtins, name, None) or MagicMock(name=name))
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+MATCH = "get_num_new_matched_tokens"
 
 
 def load(source, *names):
     """One module with the functions and classes of these modules, and mocks for all else that they name."""
-    namespace = Mocks(__name__=names[-1])
+    namespace = {"__name__": names[-1]}
     for name in filter(source.text, names):
         tree = ast.parse(source.text(name))
         tree.body = [bare(node, namespace) for node in tree.body if isinstance(node, DEFINITIONS)]
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Name):
-                namespace[node.id]
+        used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        namespace |= {name: MagicMock() for name in used - namespace.keys() - vars(builtins).keys()}
         file = source.folder / f"{name.replace('.', '/')}.py"
         definitions = dict(namespace)
         exec(compile(ast.fix_missing_locations(tree), file, "exec"), definitions)
@@ -51,9 +49,6 @@ def load(source, *names):
     constants = (node for node in source.find(names[-1]).body if isinstance(node, ast.Assign))
     vars(module).update({ast.unparse(node.targets[0]): None for node in constants})
     return module
-
-
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def bare(node, known):
@@ -230,7 +225,7 @@ def counting_drafter(kind, is_parallel):
 
 
 @pytest.mark.parametrize("release", affected("drafter-skipped-near-max-len"))
-def test_a_rank_that_skips_its_drafter_makes_as_many_passes_as_its_peers(release):
+def test_a_rank_that_skips_its_drafter_matches_its_peers_wherever_the_patch_goes_on(release):
     source = sources.Source(release)
     for worker in drafting_workers(source, None):
         kind = type(worker.model_runner.drafter)
@@ -242,7 +237,9 @@ def test_a_rank_that_skips_its_drafter_makes_as_many_passes_as_its_peers(release
 
             runner.eplb_step()
 
-            assert drafter.passes == (1 if is_parallel else SPECULATIVE_TOKENS), kind.__name__
+            config = DRAFTING | {"drafts_in_parallel": is_parallel}
+            is_applied = gate.decide(PATCHED["drafter-skipped-near-max-len"], config, release, {}).state == "applied"
+            assert (drafter.passes == (1 if is_parallel else SPECULATIVE_TOKENS)) == is_applied, kind.__name__
 
 
 @pytest.mark.parametrize("release", affected("eagle-dp-dummy-run")[1:])  # 0.8 has no dummy run
@@ -294,9 +291,6 @@ def connectors(source):
         passes_on = (f"self.connector_scheduler.{MATCH}(request, num_computed_tokens)",) * (len(methods) > 1)
         flags = {ast.unparse(answer.elts[1] if isinstance(answer, ast.Tuple) else answer) for answer in answers}
         yield name, flags.difference(passes_on) != {"False"}
-
-
-MATCH = "get_num_new_matched_tokens"
 
 
 @pytest.mark.parametrize("release", affected("kv-load-draft-blocks"))

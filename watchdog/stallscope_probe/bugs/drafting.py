@@ -27,6 +27,8 @@ def _obstacle_to_dummy_drafts(config: Config) -> str | bool:
         return "the drafter has no dummy run before vLLM 0.9.0"
     if above_one(config.get("pp", 1)):
         return "with PP, only the last stage has a drafter"
+    if config.get("drafts_in_parallel") and int(config["minor"]) < 20:
+        return "before vLLM 0.20.0, the drafter's dummy run makes too many passes for parallel drafting"
     is_a_tree = set(str(config.get("draft_tree", ""))) & set("123456789")  # a chain takes branch 0 at every level
     return int(config["minor"]) >= 12 and bool(is_a_tree) and "the drafter's dummy run does not follow a token tree"
 

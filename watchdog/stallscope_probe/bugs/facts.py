@@ -70,6 +70,7 @@ OPTIONS = {
     ),
     "draft_max_model_len": Option("speculative_config.draft_model_config.max_model_len"),
     "draft_eager": Option("speculative_config.enforce_eager"),
+    "drafts_in_parallel": Option("speculative_config.parallel_drafting"),
     "draft_tree": Option("speculative_config.speculative_token_tree"),
     "dynamic_drafts": Option("speculative_config.num_speculative_tokens_per_batch_size", unset=False),
     "device": Option("device_config.device_type", logged=r"device_config=(\w{1,20})"),

@@ -118,8 +118,7 @@ class Reader:
         if " " in name:
             self._doubt(f"{word[:80]!r} has a flag and its value in one word, which vLLM refuses. Split it.")
             return None
-        negated = self._flags.get(name.replace("--no-", "--", 1))
-        flag = self._flags.get(name) or (negated if negated and negated.takes in ("switch", "optional") else None)
+        flag = self._negated_by(name) or self._flags.get(name)
         if flag:
             self._check_release(flag, spelling)
         elif len(self.doubts) < _MAX_DOUBTS:
@@ -130,6 +129,16 @@ class Reader:
                 return longer[0]
             self._doubt(f"{spelling[:80]!r} is not a flag of `vllm serve`.{self._suggestion(name)}")
         return flag
+
+    def _negated_by(self, name: str) -> Flag | None:
+        """The switch that this spelling turns off. From 0.33.0, --enable-x and --disable-x negate each other."""
+        if name in self._flags and self._is_in_release(self._flags[name]):
+            return None
+        prefix, _, rest = name[2:].partition("-")
+        opposites = {"enable": "disable-", "disable": "enable-"} if (self._release or NO_FIX) >= (0, 33, 0) else {}
+        opposite = {"no": "", **opposites}.get(prefix)
+        flag = None if opposite is None else self._flags.get(f"--{opposite}{rest}")
+        return flag if flag and flag.takes in ("switch", "optional") else None
 
     def _suggestion(self, name: str) -> str:
         return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name[:80], self._flags, 1, 0.8))
@@ -146,7 +155,7 @@ class Reader:
             self._doubt(f"{spelling} has no value.")
             return None
         if not texts:
-            return not spelling.replace("_", "-").startswith("--no-") or flag.name.startswith("--no-")
+            return not self._negated_by(spelling.replace("_", "-"))
         unclear = [text for text in texts if not self._is_clear(text)]
         is_no_number = flag.takes == "number" and (is_nested or not _NUMBER.fullmatch(texts[0]))
         if not unclear and (flag.takes == "switch" or is_no_number):
