@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 from typer.testing import CliRunner
@@ -11,6 +12,13 @@ CASES = sorted(each for each in (SAMPLES / "cases").iterdir() if each.is_dir())
 
 def files_of(case):
     return sorted(each for each in case.iterdir() if each.suffix in (".log", ".txt"))
+
+
+def unwrapped(file):
+    text = file.read_text()
+    if text.startswith('{"log"'):
+        return "".join(json.loads(line)["log"] for line in text.splitlines())
+    return re.sub(r"(?m)^\S+ stdout (F (.*\n)|P (.*)\n)", lambda found: found[2] or found[3], text)
 
 
 def run(*arguments, **options):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from stallscope.probeless.text import files
-from tests.probeless.explaining import CASES, explain, files_of, gist
+from tests.probeless.explaining import CASES, explain, files_of, gist, unwrapped
 
 EACH_CASE = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 STAMP = "2026-01-02T03:04:05.123456789Z"
@@ -31,8 +31,8 @@ def test_it_gives_the_expected_answer_and_quotes_its_lines(case):
     assert finding["verdict"] in (expected["verdict"], *expected["also_ok"])
     assert finding.get("known_bug") in (expected["known_bug"], *expected.get("known_bug_also_ok", ()))
     assert set(finding.get("culprits", ())).isdisjoint(expected.get("not_culprits", ()))
-    assert diagnosis["status"] == expected.get("status", diagnosis["status"])
-    assert not expected["culprits"] or finding["culprits"] == expected["culprits"]
+    assert diagnosis["status"] == expected["status"]
+    assert finding.get("culprits", []) == expected["culprits"]
     assert status != 3 or re.search("`py-spy dump|`kubectl logs", diagnosis["next_steps"][0])
     assert diagnosis["quotes"]
     for quote in diagnosis["quotes"]:
@@ -86,13 +86,6 @@ WRAPPINGS = {
 }
 
 
-def unwrapped(file):
-    text = file.read_text()
-    if text.startswith('{"log"'):
-        return "".join(json.loads(line)["log"] for line in text.splitlines())
-    return re.sub(r"(?m)^\S+ stdout (F (.*\n)|P (.*)\n)", lambda found: found[2] or found[3], text)
-
-
 @EACH_CASE
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_a_wrapper_changes_nothing(tmp_path, case, wrapping):
@@ -112,7 +105,7 @@ def test_neither_the_pieces_nor_the_order_of_the_files_matter(case):
 
 @EACH_CASE
 def test_a_later_start_does_not_hide_a_finding(tmp_path, case):
-    restart = EARLIER_START.partition("INFO:     Shutting")[0]
+    restart = EARLIER_START.partition("INFO:     Shutting")[0].replace("01-01", "12-31")
     (tmp_path / "all").write_text("".join(map(unwrapped, files_of(case))) + restart)
 
     expected = gist(*files_of(case))

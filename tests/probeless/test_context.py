@@ -7,13 +7,13 @@ import pytest
 from stallscope import rules
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Frame
 from stallscope.probeless.assess import Explainer
-from stallscope.probeless.text import inputs
+from stallscope.probeless.text import inputs, log
 from stallscope.vllm import frames
 from tests.probeless.explaining import IN_ALL_REDUCE, ON_LOCK, dump, timeout
 
 
 def explainer(text, sampled_seconds=None):
-    [observations] = inputs.read(io.BytesIO(text.encode()), "input", id)
+    [observations] = log.read(inputs.read(io.BytesIO(text.encode()), "input", id))
     observations.sampled_seconds = sampled_seconds
     return Explainer(observations, rules.Limits())
 

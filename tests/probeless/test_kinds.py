@@ -141,7 +141,9 @@ KINDS = {
     ),
     **{
         f"two minutes from {day} to March": (
-            START + NOTICE.replace("03-04 10:12", f"{day} 23:59") + NOTICE.replace("03-04 10:12", "03-01 00:00"),
+            START.replace("03-04", "02-27")
+            + NOTICE.replace("03-04 10:12", f"{day} 23:59")
+            + NOTICE.replace("03-04 10:12", "03-01 00:00"),
             3,
         )
         for day in ("02-28", "02-29")

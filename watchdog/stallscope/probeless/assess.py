@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from stallscope import reports
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis, ProcessEvidence, Quote
 from stallscope.model.evidence import Evidence
-from stallscope.model.finding import Confidence, Finding, Status, Verdict, in_order
+from stallscope.model.finding import ADVICE, Confidence, Finding, Status, Verdict, in_order, worst
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Deployment, Identity, Process
 from stallscope.probeless import inferences, messages, stalled_start
 from stallscope.probeless.context import UNNAMED_GROUP, DeploymentBuilder
@@ -20,17 +20,19 @@ from stallscope.probeless.topology import topology_of
 from stallscope.rules import Assessment, Limits, RuleContext, State, causes, verdicts
 from stallscope.rules import messages as words
 from stallscope.rules.activity import Activity
-from stallscope.rules.context import Effect
 from stallscope.rules.status import phase_of
 from stallscope.rules.verdicts import collective_mismatch
-from stallscope.vllm import known_bugs
+from stallscope.vllm import frames, known_bugs
 
 # vLLM logs a wait on a queue after this long, and no healthy step takes as long.
 _LONG_WAIT_SECONDS = 60
 # vLLM's own limit for a step, which no compile while serving comes near.
 _HUNG_SECONDS = 300
 # NCCL sets up a communicator in seconds.
-_LONG_START_SECONDS = 180
+_CONNECTING_SECONDS = 180
+# For how long a start may stand still at each step. Another node may still be pulling its image, and a warm-up may
+# build kernels. Loading has no limit, since a download logs nothing.
+_START_UP_LIMITS = {"nccl": _CONNECTING_SECONDS, "placement": 300, "rendezvous": 600, "warm_up": 3600}
 
 
 class _ObservedContext(RuleContext):
@@ -62,12 +64,14 @@ class Explanation(NamedTuple):
 class Explainer:
     def __init__(self, observations: Observations, limits: Limits) -> None:
         self._observations = observations
+        inferences.add_scrapes(observations)
         self.topology = topology = topology_of(observations)
         inferences.add_silent_ranks(topology, observations)
         self._failures = inferences.own_failures(topology, observations)
         self._by_name = {process.name: process for process in topology.processes}
         self._endings = {process.ending for process in topology.processes} - {None}
         self._waited_seconds = inferences.waited_seconds(topology, observations)
+        self._is_in_start_up = inferences.is_in_start_up(topology, observations)
         self.deployment = DeploymentBuilder(topology, observations, self._failures).deployment()
         # The waits count as seen twice. Whether the stacks are enough for that is for `_is_supported` to say.
         self._context = _ObservedContext(self.deployment, self.deployment, limits)
@@ -78,17 +82,19 @@ class Explainer:
         """`--attach` samples round after round. It gives how long the stacks have been the same, if it knows."""
         topology, observations, cause = self.topology, self._observations, self._cause()
         doubt = self._doubt() if cause is None else Unseen.UNCONFIRMED if needs_second_round else None
-        cause = None if doubt else cause and known_bugs.name(self.deployment, [cause])[0]
+        cause = None if doubt else cause
         state = State(Status.UNKNOWN, is_ready=True) if doubt else self._state(cause, unchanged_seconds)
 
         notes, steps = [*observations.notes, *topology.notes], tuple[str, ...]()
-        if cause and not cause.is_proof and not cause.known_bug:
+        if cause and observations.incident:
+            steps = (messages.OPEN_INCIDENT,)
+        elif cause and not cause.is_proof and not cause.known_bug:
             steps = (messages.USE_PROBE,) if cause.culprits else (messages.TAKE_STACKS, messages.USE_PROBE)
         elif doubt in messages.DOUBTS:
             why, steps = messages.DOUBTS[doubt]
             notes.append(doubt.says(f"{why} {messages.what_was_seen(topology, observations)}".strip()))
         is_suspect = cause or doubt in (*messages.DOUBTS, Unseen.UNCONFIRMED)
-        if is_suspect and not (cause and (cause.known_bug or self._failures)):
+        if is_suspect and not (cause and (cause.known_bug or self._failures or observations.incident)):
             notes += messages.bugs_to_rule_out(topology, observations)
         if observations.sampled_seconds and doubt is not Unseen.EVIDENCE_FAILED:
             notes.append(messages.NO_WORKER if doubt is Unseen.NO_WORKER else messages.STACKS_ONLY)
@@ -98,7 +104,7 @@ class Explainer:
             RuleContext(shown, evidence=self._evidence()),
             (cause,) if cause else (),
             state,
-            phase_of(self._context) if topology.processes else shown.processes[0].phase,
+            phase_of(self._context) if topology.processes and not self._is_in_start_up else shown.processes[0].phase,
             blind_spots=tuple(notes),
             activities={p.name: f"is {messages.activity(p).partition(', at ')[0]}" for p in topology.processes},
         )
@@ -110,16 +116,24 @@ class Explainer:
         if cause is None:
             is_starting = bool(sampled_seconds) and any(process.place.is_starting for process in self._by_name.values())
             return State(Status.STARTING if is_starting else Status.HEALTHY, is_ready=not is_starting)
-        has_exited = self._observations.has_exited and cause.verdict is Verdict.RANK_FAILED
+        has_exited = self._observations.has_exited and cause.verdict in (Verdict.RANK_FAILED, Verdict.STARTUP_STALLED)
         if has_exited or self._endings & {"died", "sizes_differ"}:
             return State(Status.CRASHED, is_ready=False, is_down=True)
+        if self._observations.incident:
+            status = worst([self._observations.incident.status, Status.DEGRADED])
+            return State(status, is_ready=False, is_down=status is not Status.DEGRADED)
         # Files do not say for how long, but people collect them of a server that they have given up on.
         seconds = max(sampled_seconds, limits.stall_seconds) if sampled_seconds else math.inf
         is_hung = (seconds if unchanged_seconds is None else unchanged_seconds) >= limits.hang_seconds
         return State(Status.HUNG if is_hung else Status.DEGRADED, is_ready=False, is_down=True)
 
     def _cause(self) -> Finding | None:
-        context = self._context
+        context, incident = self._context, self._observations.incident
+        if incident and incident.verdict:  # the probe saw more than any log shows
+            finding = self._finding(incident.verdict, incident.summary, ADVICE[incident.verdict])
+            return replace(
+                finding, confidence=incident.confidence, culprits=incident.culprits, known_bug=incident.known_bug
+            )
         found = verdicts.with_consequences(context, [*collective_mismatch.find(context)], stalled_start.suspicions)
         cause = next((cause.finding for cause in found if self._is_supported(cause.finding)), None)
         # gloo aborts when two ranks send different sizes, though it does not say which two.
@@ -128,7 +142,8 @@ class Explainer:
             names = words.names(name for name in aborted if not name.startswith("process")) or "a process"
             summary = f"gloo ended {names} because a peer's operation had another size. Either may be at fault."
             cause = causes.proof(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
-        return self._as_observed(cause) if cause else self._without_culprit()
+        cause = self._as_observed(cause) if cause else self._stalled_start() or self._without_culprit()
+        return known_bugs.name(self.deployment, [cause])[0] if cause and self.deployment.processes else cause
 
     def _is_supported(self, finding: Finding) -> bool:
         """One dump of a healthy server also shows ranks that wait. Operations that cannot meet are another matter."""
@@ -145,7 +160,7 @@ class Explainer:
             return True
         has_two_dumps = any(len(process.record.samples) > 1 for process in involved)
         if verdict is Verdict.STARTUP_STALLED:
-            is_long = max(inferences.starting_seconds(observations), self._waited_seconds) >= _LONG_START_SECONDS
+            is_long = max(inferences.connecting_seconds(observations), self._waited_seconds) >= _CONNECTING_SECONDS
             has_timed_out = any(p.record.ending and p.record.ending.error == "rendezvous" for p in involved)
             return (is_long and "rendezvous" in doings) or has_two_dumps or has_timed_out
         has_numbers = any(process.record.operations for process in involved)
@@ -159,7 +174,8 @@ class Explainer:
             return True
         # A healthy GPU server spends most of its time waiting for its GPUs and its queues.
         is_unusual = any(process.place.doing in ("busy", "collective") for process in involved)
-        return self._waited_seconds >= _LONG_WAIT_SECONDS or (has_two_dumps and is_unusual)
+        has_waited = self._waited_seconds >= _LONG_WAIT_SECONDS or "timed_out" in self._endings
+        return has_waited or (has_two_dumps and is_unusual)
 
     def _as_observed(self, finding: Finding) -> Finding:
         """Only the differing operations themselves are proof. The numbers and times that are not known are left out."""
@@ -167,11 +183,10 @@ class Explainer:
         verdict, divergence, names = finding.verdict, finding.divergence, words.names(finding.culprits)
         if verdict is Verdict.RANK_FAILED:
             has_raised = any(self._by_name[name].ending == "raised" for name in finding.culprits)
-            died = f"{names} died before any other error: killed, or a native crash."
+            died = f"{names} died before any other error. It was killed, or crashed in native code."
             return replace(finding, summary=finding.summary if has_raised else died, waiting=())
         if verdict is Verdict.ENGINE_STALLED:
-            in_vain = f"{names} never rests, so it has requests, yet no worker runs the model."
-            return replace(finding, summary=in_vain) if self._observations.sampled_seconds else finding
+            return self._without_tokens(finding)
         numbered = {group for process in self.topology.processes for group in process.record.operations}
         if verdict is Verdict.COLLECTIVE_MISMATCH and (divergence is None or divergence.group in numbered):
             return replace(finding, confidence=Confidence.PROVED)
@@ -190,60 +205,107 @@ class Explainer:
         summary = messages.activities(self._by_name[name] for name in (*finding.culprits, *finding.waiting))
         return replace(finding, summary=summary, divergence=divergence)
 
+    def _without_tokens(self, finding: Finding) -> Finding:
+        names = words.names(finding.culprits)
+        if self._observations.sampled_seconds:
+            return replace(finding, summary=f"{names} never rests, so it has requests, yet no worker runs the model.")
+        throughput = max(self._observations.throughput.values(), key=lambda throughput: throughput.starved_seconds)
+        if not throughput.last.running:
+            return finding
+        # The statistics stand still too while the engine waits for a worker or a GPU.
+        summary = f"{names} has made no token for {messages.duration(throughput.starved_seconds)}, with "
+        summary += (
+            f"{words.count(throughput.last.running, 'request')} running. It is stuck, or waits for a worker or a GPU."
+        )
+        if self.topology.replica_size > 1:
+            return replace(
+                finding, summary=summary, culprits=(), waiting=finding.culprits, advice=messages.FIND_THE_RANK
+            )
+        return replace(finding, summary=summary)
+
+    def _stalled_start(self) -> Finding | None:
+        observations, wait = self._observations, self._observations.start_up_wait
+        if observations.has_served or observations.sampled_seconds:
+            return None
+        dumped = [process for process in self.topology.processes if process.record.samples]
+        connecting = [p for p in dumped if frames.is_connecting(p.record.stack) and p.place.doing != "moving"]
+        seconds = inferences.connecting_seconds(observations)
+        if connecting and (seconds >= _CONNECTING_SECONDS or any(len(p.record.samples) > 1 for p in connecting)):
+            names = [process.name for process in connecting]
+            summary = f"{words.names(names)} {words.agree(names, 'is', 'are')} still setting up process groups"
+            summary += (
+                f" after {messages.duration(seconds)}." if seconds >= _CONNECTING_SECONDS else " in a second dump."
+            )
+            return self._finding(Verdict.STARTUP_STALLED, summary, messages.START_UP_STALLS["nccl"][1], names)
+        is_moving = any(process.place.doing == "moving" for process in dumped)
+        # Notices alone do not show whether it was starting or serving.
+        is_known = wait and (observations.has_start or observations.progress_at is not None or wait.step != "warm_up")
+        if wait and is_known and wait.seconds >= _START_UP_LIMITS.get(wait.step, math.inf) and not is_moving:
+            summary, advice = messages.START_UP_STALLS[wait.step]
+            return self._finding(Verdict.STARTUP_STALLED, summary.format(messages.duration(wait.seconds)), advice)
+        return None
+
     def _without_culprit(self) -> Finding | None:
         """Processes that waited in vain show a hang, though not whose it is."""
         observations, everyone = self._observations, self.topology.processes
         ranks = [process.name for process in everyone if process.is_worker and process.ending == "timed_out"]
-        engines = [process.name for process in everyone if process.place.doing == "awaits_reply"]
-        seconds = inferences.unanswered_seconds(self.topology, observations)
+        engines = [process for process in everyone if process.is_engine and process.place.doing == "awaits_reply"]
+        # Only a step has a time limit, so an RPC's timeout shows that the engine has served.
+        gave_up = [engine for engine in engines if engine.record.ending and engine.record.ending.error == "RPC"]
+        seconds = max((engine.record.waited_seconds for engine in engines), default=0.0)
+        limit = (
+            _HUNG_SECONDS
+            if observations.has_served
+            else _START_UP_LIMITS["warm_up"]
+            if not observations.has_start
+            else math.inf
+        )
         if ranks:
             summary = (
                 f"{words.names(ranks)} timed out waiting for a peer. Suspect the ranks that did not, and the network."
             )
-        elif engines and seconds >= _HUNG_SECONDS:
-            summary = (
-                f"While serving, {words.names(engines)} waited {seconds / 60:.0f} min for a reply. A worker or a GPU "
-            )
-            summary += "hangs, and no line says which."
-        else:
+            verdict = Verdict.STARTUP_STALLED if self._is_in_start_up else Verdict.RANK_STALLED
+            return self._finding(verdict, summary, messages.FIND_THE_RANK, ranks)
+        if not gave_up and seconds < limit:
             return None
-        is_starting = observations.has_start and not observations.has_served
-        verdict = Verdict.STARTUP_STALLED if is_starting else Verdict.RANK_STALLED
-        cause = causes.suspicion(
-            self._context,
-            verdict,
-            Effect(drains=True),
-            at=UNTIMED,
-            summary=summary,
-            blamed=(),
-            waiting=ranks or engines,
+        names = [engine.name for engine in gave_up or engines]
+        waited = (
+            "waited for a worker's reply until vLLM's time limit ran out"
+            if gave_up
+            else (f"waited {messages.duration(seconds)} for a worker's reply")
         )
-        advice = "Restart the deployment. To find the rank next time, take stacks while it hangs."
-        return replace(cause.finding, advice=advice)
+        summary = f"{words.names(names)} {waited}. A worker or a GPU hangs, and no line says which."
+        return self._finding(Verdict.RANK_STALLED, summary, messages.FIND_THE_RANK, names)
+
+    def _finding(self, verdict: Verdict, summary: str, advice: str, waiting: Iterable[str] = ()) -> Finding:
+        """A suspicion without a culprit."""
+        return Finding(
+            self.deployment.name, verdict, Confidence.SUSPECTED, summary, (), in_order(waiting), advice=advice
+        )
 
     def _doubt(self) -> Unseen | None:
-        """Why a deployment without a finding still cannot be called healthy."""
+        """Why a deployment without a finding still cannot be called healthy. That needs a good sign, and no bad one."""
         observations, everyone = self._observations, self.topology.processes
         if observations.sampled_seconds:
             has_worker = any(process.is_worker for process in everyone)
             return Unseen.EVIDENCE_FAILED if observations.has_gaps else None if has_worker else Unseen.NO_WORKER
-        is_running = not observations.stopped
-        has_backlog = any(
-            not last.tokens and last.running + last.waiting for _, last in observations.throughput.values()
-        )
-        if observations.other_engine and not (observations.has_start or observations.throughput):
-            return Unseen.OTHER_ENGINE
-        if self._endings:
-            return Unseen.ONLY_VICTIMS
-        if self._waited_seconds or (has_backlog and is_running and not observations.is_asleep):
-            return Unseen.SLOW_OR_HUNG
-        if observations.has_exited or (is_running and any(last.status >= 500 for last in observations.requests[-1:])):
-            return Unseen.FAILS_REQUESTS
-        if any(process.record.samples for process in everyone):
-            return None if inferences.rests_or_works(self.topology) else Unseen.USUAL_STACKS
-        if observations.has_served or observations.has_start:
-            return None if observations.has_served else Unseen.ENDS_IN_START_UP
-        return Unseen.COLLECTIVES_AGREE if any(process.record.operations for process in everyone) else Unseen.NO_SIGN
+        is_starved = any(throughput.is_starved for throughput in observations.throughput.values())
+        has_dumps = any(record.samples for record in observations.records.values())
+        has_good_sign = inferences.rests_or_works(self.topology) if has_dumps else bool(observations.good_sign)
+        doubts = {
+            Unseen.OTHER_ENGINE: observations.other_engine and not (observations.has_start or observations.throughput),
+            Unseen.ONLY_VICTIMS: any(record.ending for record in observations.records.values()),
+            Unseen.SLOW_OR_HUNG: self._waited_seconds or (is_starved and not observations.is_asleep),
+            Unseen.FAILS_REQUESTS: observations.has_exited
+            or observations.incident
+            or (observations.error and observations.has_served),
+            Unseen.USUAL_STACKS: has_dumps and not has_good_sign,
+            Unseen.NO_TOKENS_SINCE: observations.unconfirmed,
+            Unseen.ENDS_IN_START_UP: observations.has_start and not observations.has_served,
+            Unseen.COLLECTIVES_AGREE: not has_good_sign and any(process.record.operations for process in everyone),
+            Unseen.NO_SIGN: not has_good_sign or observations.error or observations.is_partly_read,
+        }
+        return next((doubt for doubt, holds in doubts.items() if holds), None)
 
     def _without_counters(self, run: str) -> Deployment:
         """Where no engine or worker was seen, a front end carries the release and the config."""
@@ -251,9 +313,18 @@ class Explainer:
         identity = Identity(
             "", ("frontend",), config=self.topology.config, versions={"vllm": version} if version else {}
         )
-        front_end = Process("frontend0", identity, phase="serving" if self._observations.ready else "loading")
+        front_end = Process("frontend0", identity, phase="serving" if self._observations.has_served else "loading")
         seen = [whole.by_name[name] for name in in_order(whole.by_name)] or [front_end]
-        processes = (Process(p.name, replace(p.identity, key=run + p.name), p.alive, p.pid, p.phase) for p in seen)
+        processes = (
+            Process(
+                p.name,
+                replace(p.identity, key=run + p.name),
+                p.alive,
+                p.pid,
+                "loading" if self._is_in_start_up else p.phase,
+            )
+            for p in seen
+        )
         return Deployment(whole.name, tuple(processes), time.monotonic())
 
     def _evidence(self) -> Evidence:

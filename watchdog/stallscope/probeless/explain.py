@@ -10,9 +10,10 @@ from stallscope.evidence import fingerprint
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
+from stallscope.model.finding import Status
 from stallscope.probeless.assess import Explainer
 from stallscope.probeless.observations import Observations, merged
-from stallscope.probeless.text import inputs
+from stallscope.probeless.text import inputs, log, timeline
 from stallscope.probeless.text.files import Progress, UnreadableInput
 from stallscope.rules import Limits
 
@@ -25,18 +26,37 @@ def of_files(
 ) -> Diagnosis:
     """`-` is standard input. `shown` gives the name under which a file is quoted."""
     parts = [part for name in names for part in _read(name, "standard input" if name == "-" else shown(name), on_open)]
+    diagnoses = [part for part in parts if isinstance(part, Diagnosis)]
     # An incident rests on the journals, which say more than any log.
-    stored = next((part for part in parts if isinstance(part, Diagnosis)), None)
-    if stored is None:
-        return Explainer(merged(part for part in parts if isinstance(part, Observations)), Limits()).explain().diagnosis
-    text = "Only the first incident was read; give the other files by themselves, or run `stallscope history`."
-    left_out = (Unseen.INPUT_LEFT_OUT.says(text),) * (len(parts) > 1)
-    texts = (*stored.blind_spots, *(spot.text for spot in left_out))
-    stored = fingerprint.added_to_stored(stored)
-    return replace(stored, blind_spots=texts, blind_spot_details=(*stored.blind_spot_details, *left_out))
+    if diagnoses and (len(diagnoses) == len(parts) or any(diagnosis.findings for diagnosis in diagnoses)):
+        return _stored(diagnoses, has_other_files=len(diagnoses) < len(parts))
+    logs = timeline.rotated_sets(part for part in parts if isinstance(part, timeline.LogFile))
+    found = [observations for files in logs for observations in log.read(files)]
+    observations = merged([*found, *(part for part in parts if isinstance(part, Observations))])
+    if diagnoses:  # it may be of another time
+        observations.notes.append(Unseen.INPUT_LEFT_OUT.says("A saved diagnosis without a finding was left out."))
+    return Explainer(observations, Limits()).explain().diagnosis
 
 
-def _read(name: str, shown: str, on_open: OnOpen) -> list[Observations | Diagnosis]:
+def _stored(diagnoses: Sequence[Diagnosis], *, has_other_files: bool) -> Diagnosis:
+    chosen = next((diagnosis for diagnosis in diagnoses if diagnosis.findings), None)
+    chosen = chosen or min(diagnoses, key=lambda diagnosis: list(Status).index(diagnosis.status))
+    chosen = fingerprint.added_to_stored(chosen)
+    incident = next(
+        (f"incident {finding.incident}" for finding in chosen.findings if finding.incident), "one diagnosis"
+    )
+    texts = []
+    if len(diagnoses) > 1:
+        texts.append(
+            f"This shows only {incident} of the {len(diagnoses)} given. `stallscope history FILE...` compares them."
+        )
+    if has_other_files:
+        texts.append("Logs and dumps are not read beside an incident. Give them by themselves.")
+    details = (*chosen.blind_spot_details, *map(Unseen.INPUT_LEFT_OUT.says, texts))
+    return replace(chosen, blind_spots=(*chosen.blind_spots, *texts), blind_spot_details=details)
+
+
+def _read(name: str, shown: str, on_open: OnOpen) -> list[inputs.Content]:
     path = os.path.join(name, "incident.json") if os.path.isfile(os.path.join(name, "incident.json")) else name
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(path, "rb") as file:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.probeless.observations import MAX_PROCESSES, EndingKind, Observations, ProcessId, ProcessRecord
-from stallscope.vllm import frames, launch_config, log_lines
+from stallscope.vllm import frames, launch_config
 from stallscope.vllm import processes as titles
 from stallscope.vllm.frames import Place
 
@@ -48,19 +48,16 @@ class Topology:
 
 def _roles(process_id: ProcessId, record: ProcessRecord, is_v0: bool) -> set[str]:
     seen = frames.roles(record.stack)
+    is_unnamed = not titles.is_vllms(process_id.title)  # it has no prefix, or only that of the Ray actor around it
     if titles.is_engine(process_id.title):
         return {"engine"} | seen
     if titles.is_front_end(process_id.title):
         return set()
-    if titles.is_worker(process_id.title) or process_id.rank is not None:
+    if (titles.is_worker(process_id.title) and titles.is_vllms(process_id.title)) or process_id.rank is not None:
         return {"worker"} | seen
-    if (
-        process_id == ProcessId()
-        and not record.samples
-        and (record.notices or record.ending or record.scheduler_output)
-    ):
+    if is_unnamed and not record.samples and (record.notices or record.ending or record.scheduler_output):
         return seen or ({"engine", "worker"} if is_v0 else {"engine"})  # these print with no prefix
-    return seen
+    return seen or ({"worker"} if frames.is_connecting(record.stack) else set())
 
 
 def _by_process(observations: Observations) -> list[tuple[ProcessId, ProcessRecord]]:
@@ -83,15 +80,16 @@ def _config(observations: Observations, seen: list[tuple[ProcessId, ProcessRecor
     for axis in titles.AXES:
         if indexes := [index for process_id, _ in seen if (index := titles.index(process_id.title, axis)) is not None]:
             config[axis.lower()] = max(int(config.get(axis.lower(), 1)), min(max(indexes) + 1, MAX_PROCESSES))
-    stacks = [
-        each
-        for _, s in seen
-        for each in (*(t for sample in s.samples[-1:] for t in sample), s.ending.stack if s.ending else ())
-    ]
+    stacks = [stack for _, record in seen for sample in record.samples[-1:] for stack in sample]
+    stacks += (record.ending.stack for _, record in seen if record.ending)
     if runner := frames.runner(stacks) or (
         "v0" if any(titles.is_v0_worker(process_id.title) for process_id, _ in seen) else None
     ):
         config.setdefault("runner", runner)
+    # V1 had left the gather of the logits for an all-gather before it could run Medusa.
+    kinds = {op.kind for _, record in seen for group in record.operations.values() for op in group.values()}
+    if config.get("spec_method") == "medusa" and "gather" in kinds and not observations.version:
+        config.setdefault("runner", "v0")
     return config
 
 
@@ -164,7 +162,7 @@ def _guess_ranks(
     world = min(topology.replica_size * topology.size("dp"), MAX_PROCESSES) if "tp" in topology.config else 0
     free = [rank for rank in range(world or len(taken) + len(unranked) + 1) if rank not in taken]
     is_whole = (not world or len(free) == len(unranked)) and (by_pid or len(unranked) == 1)
-    for position, process in enumerate(sorted(unranked, key=lambda each: each.pid or 0)):
+    for position, process in enumerate(sorted(unranked, key=lambda process: process.pid or 0)):
         if is_whole:
             process.rank, process.name = free[position], f"rank{free[position]}"
             process.replica = process.rank // topology.replica_size if topology.size("dp") > 1 else 0
@@ -200,12 +198,7 @@ def _place(process: ObservedProcess, observations: Observations) -> Place:
         if place.doing != "busy":
             return place
     if process.is_engine and not process.is_worker and (record.notices or (ending and ending.error == "RPC")):
-        return Place("awaits_reply", is_starting=observations.has_start and observations.ready is None)
-    if record.notices and not process.is_engine and observations.ready and _is_v0_notice(record):
+        return Place("awaits_reply", is_starting=observations.has_start and not observations.is_initialised)
+    if record.notices and not process.is_engine and observations.is_initialised and record.notices[0].is_v0:
         return Place("collective", "tp", "broadcast_object")
     return Place("unknown")
-
-
-def _is_v0_notice(record: ProcessRecord) -> bool:
-    """V1's workers print theirs when they are merely idle."""
-    return not (found := log_lines.QUEUE_NOTICE.search(record.notices[0][1].text)) or not found[1]

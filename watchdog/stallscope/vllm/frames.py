@@ -1,5 +1,6 @@
 """What a stack says that its process is doing. Only names are read, never line numbers."""
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -38,6 +39,8 @@ _RENDEZVOUS = frozenset(
     {"init_process_group", "_create_c10d_store", "_tcp_rendezvous_handler", "_new_process_group_helper"}
     | {"ncclCommInitRank", "ncclCommInitRankConfig"}
 )
+_CONNECTING = _RENDEZVOUS | {"init_distributed_environment", "initialize_model_parallel", "init_model_parallel_group"}
+_RAY_WAIT = re.compile(r"(?:^|/)ray/(?:experimental/|dag/|_private/worker\.py)|python/ray/")
 _WORKER_LOOPS = frozenset({"worker_busy_loop", "worker_main", "_run_worker_process", "start_worker_execution_loop"})
 _WORKER_FILE = re.compile(r"(?:^|/)worker/|spec_decode/|(?:^|/)model_executor/")
 _AT_WORK = ("/model_executor/", "/sample/", "cuda_graph", "cudagraph", "/attention/")
@@ -140,12 +143,41 @@ def main_thread(threads: Sequence[Stack]) -> Stack:
 
 def of(threads: Sequence[Stack]) -> Place:
     stack = own_frames(main_thread(threads))
-    place = _of_stack(stack)._replace(is_starting=bool(_START_UP.intersection(map(bare, stack))))
+    place = _of_stack(stack)._replace(is_starting=is_in_start_up(stack))
     # Under async scheduling another thread waits for the GPU, while the main one is back at its queue.
     copying = (each for each in threads[1:] if "get_output" in map(bare, each) and _of_stack(each).doing == "device")
     if place.doing in ("awaits_rpc", "awaits_reply", "busy") and "execute_model" not in map(bare, stack):
         return next((_of_stack(each) for each in copying), place)
     return place
+
+
+def awaits_workers(stack: Stack) -> bool:
+    """Whether an engine's traceback ends in its wait for the workers: on a queue, or inside Ray."""
+    inner = itertools.takewhile(lambda frame: not is_vllm(frame), stack)
+    is_in_ray = any(_RAY_WAIT.search(frame.file) for frame in inner)
+    return "worker" not in roles(stack) and (is_in_ray or _of_stack(stack[:16]).doing == "awaits_reply")
+
+
+def is_wait(stack: Stack) -> bool:
+    """Whether a traceback ends in a wait for another process."""
+    is_in_ray = any(_RAY_WAIT.search(frame.file) for frame in stack[:1])
+    return is_in_ray or _of_stack(stack[:16]).doing in ("awaits_reply", "collective", "transfer", "rendezvous")
+
+
+def is_connecting(stack: Stack) -> bool:
+    """Whether a rank is setting up its process groups and their communicators."""
+    stack = own_frames(stack)
+    return any(bare(f) in _CONNECTING or (bare(f) == "__init__" and f.file.endswith("pynccl.py")) for f in stack)
+
+
+def is_in_start_up(stack: Stack) -> bool:
+    return not _START_UP.isdisjoint(map(bare, own_frames(stack)))
+
+
+def is_in_a_step(stack: Stack) -> bool:
+    """Start-up runs the model too."""
+    names = {bare(frame) for frame in own_frames(stack)}
+    return bool(names & {"execute_model", "sample_tokens", "run_busy_loop"}) and not is_in_start_up(stack)
 
 
 def _of_stack(stack: Stack) -> Place:
@@ -205,7 +237,7 @@ def _is_plumbing(frame: Frame) -> bool:
 
 
 def anchor(threads: Sequence[Stack]) -> Stack:
-    """The stack without its innermost frames outside vLLM's own logic, which change even while a wait spins."""
+    """The stack from vLLM's own logic outwards. The frames inside that change even while a wait spins."""
     stack = own_frames(main_thread(threads))
-    is_outside = [(is_vllm(frame) and "vllm/distributed/" not in frame.file) for frame in stack]
-    return stack[is_outside.index(True) :] if any(is_outside) else ()
+    is_logic = [(is_vllm(frame) and "vllm/distributed/" not in frame.file) for frame in stack]
+    return stack[is_logic.index(True) :] if any(is_logic) else ()

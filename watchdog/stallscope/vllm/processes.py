@@ -36,7 +36,12 @@ def is_v0_worker(title: str) -> bool:
 
 
 def is_front_end(title: str) -> bool:
-    return bool(re.match("api|DPCoord", title, re.IGNORECASE))
+    return bool(re.match("api|DPCoord|RustFrontend", title, re.IGNORECASE))
+
+
+def is_vllms(title: str) -> bool:
+    """Other titles are those of the Ray actors that run a vLLM."""
+    return is_front_end(title) or is_engine(title) or (is_worker(title) and "MapWorker" not in title)
 
 
 def index(title: str, axis: str) -> int | None:

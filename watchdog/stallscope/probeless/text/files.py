@@ -43,6 +43,8 @@ def unpacked(source: IO[bytes], on_read: Progress = lambda _: None) -> Iterator[
             total += len(chunk)
             yield chunk
     except EOFError:  # xopen drops the chunk in which a file breaks off, so that one is read again byte by byte
+        if not source.seekable():
+            raise UnreadableInput("is compressed and breaks off. Save it to a file, and give that") from None
         rest = bytearray()
         with contextlib.suppress(EOFError, OSError):
             source.seek(0)

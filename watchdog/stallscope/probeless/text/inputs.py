@@ -15,17 +15,23 @@ from stallscope.evidence.py_spy_dump import THREADS, DumpedFrame, stack_of
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident, Quote
 from stallscope.probeless.observations import MAX_PROCESSES, Observations, ProcessId
-from stallscope.probeless.text import endings, files
+from stallscope.probeless.text import endings, files, wrappers
 from stallscope.probeless.text.files import MAX_JSON, Progress, UnreadableInput
-from stallscope.probeless.text.log import LogReader
+from stallscope.probeless.text.timeline import LogFile, pick_lines
 from stallscope.vllm.frames import is_vllm
 
 MAX_MEMBERS = 256
 MAX_ARCHIVE_BYTES = 1 << 30
 _MAX_DIMENSIONS = 64
-_OPENS_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"')
-_JSON_LINES = re.compile(r"\A\s*\{.*\}\s*\n\s*\S|\n\{")
+_OPENS_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*(?:\[\s*)+"')
+_JSON_LINES = re.compile(r"\A\s*\{.*\}\s*\n\s*\S|\n\}\s*\{")
 _CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+
+Content = LogFile | Observations | Diagnosis
+
+
+class _NotText(UnreadableInput):
+    """Such a file in an archive hides no line of a log."""
 
 
 class _Entry(BaseModel):
@@ -44,7 +50,7 @@ class _Trace(BaseModel):
     entries: list[_Entry] = []
 
 
-def read(source: IO[bytes], name: str, on_read: Progress) -> list[Observations | Diagnosis]:
+def read(source: IO[bytes], name: str, on_read: Progress) -> list[Content]:
     rest = files.unpacked(source, on_read)
     head = next(rest, b"")
     if re.match(rb"\x80[\x02-\x05]", head):
@@ -58,7 +64,7 @@ def read(source: IO[bytes], name: str, on_read: Progress) -> list[Observations |
         raise UnreadableInput("is a damaged archive. Fetch it again") from None
 
 
-def _read_archive(chunks: Iterator[bytes], name: str) -> Iterator[Observations | Diagnosis]:
+def _read_archive(chunks: Iterator[bytes], name: str) -> Iterator[Content]:
     """Nothing is written to disk."""
     total = 0
     stream: Any = SimpleNamespace(read=lambda _: next(chunks, b""))
@@ -77,26 +83,25 @@ def _read_archive(chunks: Iterator[bytes], name: str) -> Iterator[Observations |
                     if member.name.endswith("incident.json"):
                         raise
                     note = Unseen.INPUT_LEFT_OUT.says(f"{member.name} in {name} was left out: it {error}.")
-                    yield Observations(notes=[note])
+                    yield Observations(notes=[note], is_partly_read=not isinstance(error, _NotText))
 
 
-def _read_text(chunks: Iterator[bytes], name: str) -> Observations | Diagnosis:
+def _read_text(chunks: Iterator[bytes], name: str) -> Content:
     pieces = files.pieces(chunks)
     head = ["".join(itertools.islice(itertools.dropwhile(str.isspace, pieces), 2))]
     if not head[0]:
-        raise UnreadableInput("is empty. vLLM logs to both streams, so save it with `2>&1`")
+        raise _NotText("is empty. vLLM logs to both streams, so save it with `2>&1`")
     if len(_CONTROL_CHARACTER.findall(start := head[0][:16384])) > len(start) / 20 + 2:
-        raise UnreadableInput("is binary. Give a log, a stack dump or an incident bundle")
+        raise _NotText("is binary. Give a log, a stack dump or an incident bundle")
     if _OPENS_JSON.match(start) and not _JSON_LINES.search(head[0]):
         head += itertools.islice(pieces, MAX_JSON // files.PIECE_SIZE)
         if next(pieces, None):
             raise UnreadableInput(f"is JSON of more than {MAX_JSON >> 20} MB. Dump or export fewer entries")
-        if found := _read_json("".join(head), name):
-            return found
-    return LogReader(name).read(itertools.chain(head, pieces))
+        return _read_json("".join(head), name)
+    return pick_lines(name, itertools.chain(head, pieces))
 
 
-def _read_json(text: str, name: str) -> Observations | Diagnosis | None:
+def _read_json(text: str, name: str) -> Content:
     """The document's keys tell its kind, in whatever order they stand."""
     try:
         match document := json.loads(text):
@@ -108,13 +113,15 @@ def _read_json(text: str, name: str) -> Observations | Diagnosis | None:
                 return DIAGNOSIS.validate_python(document)
             case {"entries": _} | {"pg_config": _}:
                 return _flight_recorder_dump(document, name)
-        return None
+        return pick_lines(name, ["".join(f"{record}\n" for record in wrappers.records_in(document))])
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         if {fault["type"] for fault in error.errors(include_input=False)} & {"too_long", "less_than"}:
             raise UnreadableInput("has a shape that no tensor has. Dump it again") from None
         fault = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()[:200]
     except (ValueError, RecursionError) as error:
+        if text.startswith("{") and "\n{" in text:  # JSON lines, of which the first is damaged
+            return pick_lines(name, [text])
         fault = str(error)
     raise UnreadableInput(
         f"is JSON that is cut short, edited, or from a newer stallscope ({fault}). Save it again, or upgrade"
@@ -124,15 +131,15 @@ def _read_json(text: str, name: str) -> Observations | Diagnosis | None:
 def _py_spy_dump(document: Any, name: str) -> Observations:
     observations, threads = Observations(), THREADS.validate_python(document)
     threads.reverse()
-    in_order = sorted(threads, key=lambda each: (each.pid or 0, not each.is_main))
+    in_order = sorted(threads, key=lambda thread: (thread.pid or 0, not thread.is_main))
     if len({thread.pid for thread in threads}) > MAX_PROCESSES:
         raise UnreadableInput(f"has more than {MAX_PROCESSES} processes. Give the dumps of one deployment")
-    for pid, group in itertools.groupby(in_order, lambda each: each.pid):
+    for pid, group in itertools.groupby(in_order, lambda thread: thread.pid):
         own = list(group)
         record = observations.record(ProcessId(pid=pid))
         record.samples.append([stack_of(thread.frames) for thread in own])
         inner = filter(is_vllm, stack_of(own[0].frames))
-        record.quotes = [Quote(name, 1, f"{each.function} ({each.file}:{each.line})") for each in inner][:1]
+        record.quotes = [Quote(name, 1, f"{frame.function} ({frame.file}:{frame.line})") for frame in inner][:1]
     return observations
 
 

@@ -9,11 +9,10 @@ from stallscope.probeless.text.wrappers import Line
 from stallscope.vllm import config_fields, log_lines, processes
 from stallscope.vllm.frames import is_vllm
 
-FRAME_TRIGGER = re.compile(r"\.py:\d+(?![\d\]])")
-
 PYTHON_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}),? in (\S{1,200})')
 _SPY_FRAME = re.compile(r"(?<!\S)(\S{1,200}) +\(?([^\s()]{1,500}\.py|<[\w .]{1,60}>):(\d{1,9})\)? *(?:$|<[-=]|←|#)")
 _PROCESS = log_lines.LogPattern(r"Process (\d{1,9}): (.*)")
+_MAIN_THREAD = log_lines.LogPattern("MainThread")
 _FAULTHANDLER = log_lines.LogPattern("most recent call first")
 _THREAD = re.compile(r"\bThread (?:0x[0-9A-Fa-f]+|\d+) \(|Current thread 0x|--- (?:\(Main\))?thread \d+")
 _LABEL = re.compile(r"\b(?:rank|tp|worker)[ _=]?(\d{1,5})\b", re.IGNORECASE)
@@ -27,14 +26,17 @@ def identify(pid: int | None, command: str) -> ProcessId:
     return ProcessId(title[1] if title else "", pid)
 
 
+def _named_by(file_name: str) -> ProcessId:
+    if named := log_lines.STACK_DUMP_FILE.search(file_name):
+        return ProcessId(named[1], int(named[2]))
+    label = _LABEL.search(file_name.rpartition("/")[2])
+    return ProcessId(rank=label and int(label[1]))
+
+
 class StackReader:
-    def __init__(self, file_name: str) -> None:
-        named = log_lines.STACK_DUMP_FILE.search(file_name) or _LABEL.search(file_name.rpartition("/")[2])
-        self._of_file = (
-            ProcessId(named[1], int(named[2]))
-            if named and named.lastindex == 2
-            else ProcessId(rank=named and int(named[1]))
-        )
+    def __init__(self, run: Observations) -> None:
+        self._run = run
+        self._source, self._of_file = "", ProcessId()
         self._record: ProcessRecord | None = None
         self._threads: list[tuple[bool, list[Frame]]] = []
         self._quotes: list[Quote] = []
@@ -43,19 +45,19 @@ class StackReader:
         self._unnamed = self._patience = 0
         self._lacks_header = False
 
-    @property
-    def is_open(self) -> bool:
-        return self._record is not None
-
-    def read(self, line: Line, quote: Quote, observations: Observations) -> bool:
+    def read(self, line: Line) -> bool:
         """Whether the line was part of a dump."""
+        if line.source != self._source:
+            self.close()
+            self._source, self._of_file = line.source, _named_by(line.source)
+        observations = self._run
         text = line.text[:2000]
         if frame := self._frame(text):
             if self._record is None:  # its header was left out
                 self._unnamed += self._label is None
-                self._open(observations, self._label or self._of_file._replace(host=f"{quote.source}#{self._unnamed}"))
+                self._open(observations, self._label or self._of_file._replace(host=f"{line.source}#{self._unnamed}"))
                 self._lacks_header = True  # so an empty line ends it
-            self._add(frame, quote)
+            self._add(frame, line.quote)
         elif found := _PROCESS.search(text):
             self._open(observations, identify(int(found[1]), found[2]))
             observations.config = {**config_fields.fields(found[2]), **observations.config}
@@ -64,9 +66,7 @@ class StackReader:
             if found[1]:  # it was taken at an ordinary shutdown
                 self.close()
                 return True
-            self._open(
-                observations, self._of_file._replace(host="" if self._of_file.pid else quote.source), "outermost"
-            )
+            self._open(observations, self._of_file._replace(host="" if self._of_file.pid else line.source), "outermost")
         elif _THREAD.search(text):
             self._begin_thread(text, line.process, observations)
         else:
@@ -114,7 +114,7 @@ class StackReader:
         if _FAULTHANDLER.search(text):
             if self._order != "fatal" or self._record is not observations.record(process_id):
                 self._open(observations, process_id, "fatal")
-        elif "MainThread" in text and any(is_main for is_main, _ in self._threads):
+        elif _MAIN_THREAD.search(text) and any(is_main for is_main, _ in self._threads):
             self.close()
         if len(self._threads) < _MAX_THREADS:
             self._threads.append(
