@@ -6,6 +6,7 @@ a log does give count back from the end of the observations, which is 0.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from stallscope.model.observed import Observed
 from stallscope.model.snapshot import (
@@ -151,9 +152,10 @@ class DeploymentBuilder:
         versions = {"vllm": self._observations.version} if self._observations.version else {}
         state, has_worked, *_ = process.record.vitals or ("unknown", 0)
         has_run_tokens = (process.record.scheduler_output or {}).get("total_num_scheduled_tokens")
+        identity = Identity(name, process.roles, process.rank, config=config, versions=versions, has_loop=True)
         return Process(
             name=name,
-            identity=Identity(name, process.roles, process.rank, config=config, versions=versions, has_loop=True),
+            identity=replace(identity, has_listened=not place.is_starting),  # no step is counted that would show it
             alive=not (failure and failure.kind == "died"),
             pid=process.pid,
             phase="loading" if place.is_starting else "serving",

@@ -180,6 +180,9 @@ def _place(process: ObservedProcess, observations: Observations) -> Place:
     samples = [sample for sample in record.samples if frames.anchor(sample)] or record.samples
     if samples:
         last = frames.of(samples[-1])
+        # A trimmed dump may lack the outer frames of a start. While it serves, a rank may connect to a trainer.
+        if not (observations.has_served or observations.sampled_seconds) and frames.is_connecting(record.stack):
+            last = last._replace(doing="busy" if last.doing == "busy" else "rendezvous", is_starting=True)
         has_moved = len({frames.anchor(sample) for sample in samples}) > 1
         is_idle = last.doing == "idle" and all(frames.of(sample).doing == "idle" for sample in samples)
         # Dumps from a file may begin before the hang did.

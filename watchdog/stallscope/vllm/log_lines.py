@@ -126,6 +126,7 @@ FAILED_STEP = LogPattern(
     "Exception in worker",
     "Error executing method",
 )
+OF_THE_MP_EXECUTOR = "WorkerProc"
 FATAL_MODULE = re.compile(r"multiproc_executor|multiproc_worker_utils|worker_base|ray_executor_v2|core")
 """The modules that log the traceback which ends a worker's or an engine's work."""
 FRONT_END_MODULE = re.compile(

@@ -189,7 +189,7 @@ class EndingReader:
                 self.note_error(line, at)
             return
         self._exit = self._exit or Ending("follows", at, line.quote)
-        title = found.groupdict().get("title") or "EngineCore" * (self._run.config.get("dp", 1) == 1)
+        title = found.groupdict().get("title") or processes.engine_title(0) * (self._run.config.get("dp", 1) == 1)
         if processes.is_engine(title):
             self._end(ProcessId(title), Ending("died", at, line.quote))
 
@@ -211,7 +211,7 @@ class EndingReader:
         fails_to_start = bool(log_lines.FAILED_START.search(text))
         if fails_to_start or log_lines.FAILED_STEP.search(text) or self._is_inside_fatal_traceback(line, at):
             run.has_failed_to_start |= fails_to_start
-            if "WorkerProc" in text:
+            if log_lines.OF_THE_MP_EXECUTOR in text:
                 run.quoted_config.setdefault("executor", "mp")
             # Until its error is read, it may be a victim.
             if ending := self._end(process, Ending("follows", at, line.quote)):
