@@ -187,6 +187,10 @@ class Explainer:
             return replace(finding, summary=finding.summary if has_raised else died, waiting=())
         if verdict is Verdict.ENGINE_STALLED:
             return self._without_tokens(finding)
+        if verdict is Verdict.STARTUP_STALLED:  # a rank that was not dumped may be waiting too
+            finding = replace(finding, culprits=tuple(n for n in finding.culprits if self._by_name[n].record.samples))
+            if not finding.culprits and (stalled := self._stalled_start()):
+                return stalled
         numbered = {group for process in self.topology.processes for group in process.record.operations}
         if verdict is Verdict.COLLECTIVE_MISMATCH and (divergence is None or divergence.group in numbered):
             return replace(finding, confidence=Confidence.PROVED)
