@@ -47,6 +47,7 @@ class Unseen(Code):
     USUAL_STACKS = "usual_stacks"
     ENDS_IN_START_UP = "ends_in_start_up"
     COLLECTIVES_AGREE = "collectives_agree"
+    NO_TOKENS_SINCE = "no_tokens_since"
     NO_SIGN = "no_sign"
     OTHER_ENGINE = "other_engine"
     FAILS_REQUESTS = "fails_requests"

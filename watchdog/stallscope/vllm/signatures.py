@@ -22,7 +22,9 @@ def culprits(
     if finding.divergence and (blamed := at_divergence(bug, finding.divergence, config)):
         return in_order(blamed)
     of_release = bug.exposure(deployment.identity.versions.get("vllm"), config.get("runner"))
-    if of_release is not Exposure.AFFECTED or not bug.fits(config):
+    # Where the release is not known, the V0 engine is enough for a bug of V0 that no release fixed.
+    is_of_v0 = config.get("runner") == "v0" and not bug.fixed_in and all(span.runner == "v0" for span in bug.spans)
+    if not (of_release is Exposure.AFFECTED or (of_release is Exposure.UNKNOWN and is_of_v0)) or not bug.fits(config):
         return None
     for signature in bug.signatures:
         if not isinstance(signature, InFinding) or finding.verdict not in signature.verdicts:
