@@ -15,11 +15,12 @@
 
 {{/* The name of the claim in bundleUrl, if it has one. Where Helm sees the cluster, it refuses a claim that pods could wait for. */}}
 {{- define "stallscope.claim" -}}
-{{- if not (regexMatch "^$|^pvc://[a-z0-9.-]+$|^(s3|gs)://." .Values.bundleUrl) }}
+{{- $url := .Values.bundleUrl | default "" }}
+{{- if not (regexMatch "^$|^pvc://[a-z0-9.-]+$|^(s3|gs)://." $url) }}
 {{- fail "Set bundleUrl to pvc://CLAIM, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX." }}
 {{- end }}
-{{- if hasPrefix "pvc://" .Values.bundleUrl }}
-{{- $name := trimPrefix "pvc://" .Values.bundleUrl }}
+{{- if hasPrefix "pvc://" $url }}
+{{- $name := trimPrefix "pvc://" $url }}
 {{- range $namespace := append .Values.namespaces .Release.Namespace }}
 {{- $modes := dig "spec" "accessModes" list (lookup "v1" "PersistentVolumeClaim" $namespace $name) }}
 {{- if and (lookup "v1" "Namespace" "" $namespace) (not (has "ReadWriteMany" $modes)) }}
