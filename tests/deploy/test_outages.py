@@ -93,6 +93,7 @@ def test_an_outage_is_one_alert_until_the_deployment_serves_again(check, story, 
     check({"a": story}, {"Hang 1": "  !!!!!!!!!!!!!!  "}, in_pods=in_pods)
 
 
+@pytest.mark.thorough
 def test_a_server_that_stays_dead_all_night_keeps_its_alert(check):
     check({"a": "S1" + "-" * 500 + ".S"}, {"Hang 1": " " + "!" * 502}, in_pods=False)
 
@@ -120,6 +121,7 @@ def test_a_replacement_that_waits_hours_for_a_gpu_is_the_same_outage(check):
     check({"a": "S1", "b": " " * 200 + ".SS"}, {"Hang 1": " " + "!" * 200})
 
 
+@pytest.mark.thorough
 def test_the_outage_of_a_pod_that_nothing_replaces_ends_in_time(check):
     check({"a": "S1", "b": "S" * 40}, {"Hang 1": " " + "!" * 31})
     check({"a": "S1" + " " * 370}, {"Hang 1": " " + "!" * 361})
@@ -160,7 +162,7 @@ def test_three_replicas_that_hang_together_are_no_restart_loop(check):
     check({"a": "S11S", "b": "S22S", "c": "S33S"}, {"Hang 1": " !!", "Hang 2": " !!", "Hang 3": " !!"})
 
 
-@pytest.mark.parametrize("story", ["." * 360, "...-" * 90])
+@pytest.mark.parametrize("story", ["." * 360, pytest.param("...-" * 90, marks=pytest.mark.thorough)])
 def test_six_hours_without_being_ready_warn(check, story):
     check({"a": story + "S"}, {"NotReady": " " * 60 + "!" * 300})
 

@@ -47,6 +47,7 @@ def test_in_the_compose_layout_a_hang_pages_once_and_a_restart_resolves_it(tmp_p
             assert alert["annotations"]["incident_url"] == f"{sidecar.url}/?incident={incident['id']}"
             assert HTTP.get(alert["annotations"]["incident_url"]).status_code == 200
             assert {each["stack_source"] for each in ranks(sidecar.diagnosis_when(has_evidence))} == {"py-spy"}
+            sidecar.until(lambda: monitoring.query("stallscope_outage_timestamp_seconds{fingerprint!=''}"))
             for title, expr in dashboard_queries(f"tiny-{port}"):
                 # A week's subqueries take a step every two minutes, so they may not show this hang yet.
                 assert monitoring.query(expr) or title.startswith("GPU") or "[7d:" in expr, title
