@@ -33,7 +33,7 @@ NEEDED = {
 }
 OF_MODEL_RUNNERS = ("_dummy_run", "capture_model")
 # These are hooked where a release has them.
-OF_SOME_RELEASES = {"cpu_all_reduce_", "eplb_step"}
+OF_SOME_RELEASES = {"cpu_all_reduce_", "eplb_step", "RustFrontendProcessManager"}
 NOT_OF_VLLM = {"__init__", "startup"}
 
 pytestmark = pytest.mark.thorough
