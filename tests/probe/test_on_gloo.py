@@ -90,7 +90,13 @@ def test_each_gpu_path_is_recorded_once_with_its_backend(run):
 
 @pytest.mark.parametrize(
     "program",
-    ["background_thread", "two_groups_of_one_name", "nothing_is_kept_alive", "compiles", "groups_come_and_go"],
+    [
+        "background_thread",
+        "two_groups_of_one_name",
+        "nothing_is_kept_alive",
+        pytest.param("compiles", marks=pytest.mark.thorough),
+        "groups_come_and_go",
+    ],
 )
 def test_healthy_programs(run, program):
     diagnosis = run(program).diagnose()

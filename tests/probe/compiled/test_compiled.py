@@ -97,7 +97,8 @@ def test_that_comparison_sees_operations_sites_graphs_and_steps(players):
 @pytest.mark.parametrize(
     "name",
     [
-        *("references", "collected", "forks", "many_threads", "exceptions", "dynamo", "pickles"),
+        pytest.param("references", marks=pytest.mark.thorough),
+        *("collected", "forks", "many_threads", "exceptions", "dynamo", "pickles"),
         pytest.param("bad_fields", marks=pytest.mark.swallows("no longer recording operations")),
     ],
 )
