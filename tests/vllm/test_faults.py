@@ -41,6 +41,10 @@ def inject(server, fault, rank, after):
     return request
 
 
+def logged_events(server, event):
+    return server.log.count(f'"event": "{event}"')
+
+
 def functions(frames):
     return [frame["function"].rpartition(".")[2] for frame in frames]
 
@@ -132,7 +136,7 @@ class TestTensorParallel:
         with tarfile.open(fileobj=io.BytesIO(server.get(f"/incidents/{incident['id']}/bundle").content)) as bundle:
             assert has_evidence(json.load(bundle.extractfile(f"{incident['id']}/incident.json"))["diagnosis"])
         server.diagnosis_when(lambda diagnosis: all(each["native_stack"] for each in ranks(diagnosis)))
-        assert server.log.count("incident_opened") == 1
+        assert logged_events(server, "incident_opened") == 1
         assert_nothing_of_the_prompt_is_told(server, incident["id"])
         # Stacks alone cannot say whether one rank skipped an operation or the other added one.
         assert server.from_stacks()[1:3] == (("deadlock", ["rank1"]) if rank else (verdict, ["rank0", "rank1"]))
@@ -286,7 +290,7 @@ def test_a_stopped_worker_is_suspected_until_it_continues(tmp_path):
             server.status_becomes("healthy")
             incidents = server.incidents()
             assert (len(incidents), incidents[0]["closed"] is not None) == (count, True)
-        assert server.log.count("incident_opened") == server.log.count("incident_closed") == 5
+        assert logged_events(server, "incident_opened") == logged_events(server, "incident_closed") == 5
 
         # Stopping one worker alone is no ordinary stop.
         os.kill(pids["rank1"], signal.SIGTERM)

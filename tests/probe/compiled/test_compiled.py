@@ -72,6 +72,7 @@ def journals_of(players, script):
     return [json.loads(player.stdout.readline()) for player in players]
 
 
+@pytest.mark.swallows("no longer recording operations", "no longer recording device")  # some scripts cause these
 @settings(max_examples=250, suppress_health_check=list(HealthCheck))
 @given(script=SCRIPTS, repeats=st.integers(1, 3))
 def test_both_paths_write_the_same_journal(players, script, repeats):
