@@ -86,7 +86,16 @@ WRAPPINGS = {
 }
 
 
-@EACH_CASE
+IN_CI = ("captured-skipped-all-reduce", "written-zero-tokens-then-silence", "written-metrics-stand-still")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=[] if case.name in IN_CI else [pytest.mark.thorough, pytest.mark.slow])
+        for case in CASES
+    ],
+)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_a_wrapper_changes_nothing(tmp_path, case, wrapping):
     for file in files_of(case):

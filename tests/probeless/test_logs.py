@@ -219,6 +219,8 @@ KINDS = {
     "two short waits with answers between": (start() + UP + notice(5) + answer() + notice(30), CANNOT_TELL),
     "a worker's wait": (IDLE + notice(9, "Worker_TP0"), CANNOT_TELL),
     # Requests
+    "standard error alone": (UP + "INFO:     Shutting down\n", CANNOT_TELL),
+    "requests in a file of their own": ({"a.log": statistics(5), "b.log": answer() * 5}, CANNOT_TELL),
     "health checks alone": (HEALTH * 9, CANNOT_TELL),
     "streams that were accepted": (answer() * 9, CANNOT_TELL),
     "streams that no token follows": (IDLE + answer() * 3, CANNOT_TELL),

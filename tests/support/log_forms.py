@@ -79,6 +79,11 @@ FAITHFUL = {
     "Loki's API": _document(
         lambda rows: {"data": {"result": [{"stream": {"pod": "v"}, "values": [[_nanoseconds(t), s] for t, s in rows]}]}}
     ),
+    "OpenTelemetry": lambda lines: {
+        "v.json": json.dumps(
+            {"resourceLogs": [{"scopeLogs": [{"logRecords": [{"body": {"stringValue": s}} for s in lines]}]}]}
+        )
+    },
     "gcloud": _document(lambda rows: [{"insertId": "x", "textPayload": s, "timestamp": _iso(t)} for t, s in rows]),
     "CloudWatch": _document(
         lambda rows: {"events": [{"timestamp": int(_nanoseconds(t)[:-6]), "message": s} for t, s in rows[::-1]]}
@@ -107,6 +112,9 @@ LOSSY = {
     "cut at column 100": lambda lines: {"v.log": _text(line[:100] for line in lines)},
     "cut at column 160": lambda lines: {"v.log": _text(line[:160] for line in lines)},
     "wrapped at column 50": lambda lines: {"v.log": _text(s[i : i + 50] for s in lines for i in range(0, len(s), 50))},
+    "JSON with a message of its own": lambda lines: {
+        "v.log": _text(json.dumps({"message": "a b", "data": s}) for s in lines)
+    },
     "on one line": lambda lines: {"v.log": " ".join(lines)},
     "as a Python string": lambda lines: {"v.log": repr(_text(lines))},
     "in one JSON string": lambda lines: {"v.json": json.dumps({"logs": _text(lines)})},

@@ -295,7 +295,8 @@ class Explainer:
             return Unseen.EVIDENCE_FAILED if observations.has_gaps else None if has_worker else Unseen.NO_WORKER
         is_starved = any(throughput.is_starved for throughput in observations.throughput.values())
         has_dumps = any(record.samples for record in observations.records.values())
-        has_good_sign = inferences.rests_or_works(self.topology) if has_dumps else bool(observations.good_sign)
+        logged_sign = observations.good_sign or (observations.came_up and observations.has_own_lines)
+        has_good_sign = inferences.rests_or_works(self.topology) if has_dumps else bool(logged_sign)
         doubts = {
             Unseen.OTHER_ENGINE: observations.other_engine and not (observations.has_start or observations.throughput),
             Unseen.ONLY_VICTIMS: any(record.ending for record in observations.records.values()),

@@ -144,7 +144,9 @@ def quotes(processes: Iterable[ObservedProcess], observations: Observations) -> 
     statistics = [line.quote for throughput in starved_first[:2] for line in (throughput.first, throughput.last)]
     incident, wait = observations.incident, observations.start_up_wait
     progress: list[Quote | None] = (
-        [*statistics] if statistics else [observations.good_sign or observations.latest, wait.quote if wait else None]
+        [*statistics]
+        if statistics
+        else [observations.good_sign or observations.came_up or observations.latest, wait.quote if wait else None]
     )
     unexplained = None if found else observations.error
     everything = [

@@ -101,6 +101,8 @@ class ProcessRecord:
         notices = sorted([*self.notices, *other.notices], key=lambda notice: notice.at)
         self.notices = notices[:1] + notices[1:][-1:]
         endings = [ending for ending in (self.ending, other.ending) if ending]
+        if any(ending.kind == "sizes_differ" for ending in endings):  # gloo's line has no prefix, and is the cause
+            endings = [ending for ending in endings if ending.kind != "follows"]
         # Its own last words say more than the line in which its parent notes its death.
         self.ending = min(endings, key=lambda ending: (ending.kind == "died", ending.at), default=None)
         if self.ending and not self.ending.stack:
@@ -238,7 +240,11 @@ class Observations:
     """By engine."""
     scrapes: list[Scrape] = field(default_factory=list)
     good_sign: Quote | None = None
-    """The last line that shows tokens, an idle engine, a finished batch, or a server that has come up."""
+    """The last line that shows tokens, an idle engine, or a finished batch."""
+    came_up: Quote | None = None
+    """The line that shows a server's start-up to have ended."""
+    has_own_lines: bool = False
+    """Some lines are vLLM's. Standard error alone has only uvicorn's, which look the same in a hang."""
     unconfirmed: Quote | None = None
     """A line after which more tokens or statistics were due, and did not come."""
     error: Quote | None = None

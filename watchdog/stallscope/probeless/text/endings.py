@@ -63,7 +63,7 @@ class _Traceback:
 
 class EndingReader:
     def __init__(self, run: Observations, log: Timeline) -> None:
-        self._run, self._is_ordered, self._is_shuffled = run, log.is_ordered, log.is_shuffled
+        self._run, self._is_ordered, self._scattered = run, log.is_ordered, log.scattered
         self.is_a_server = self.is_in_a_batch = False
         self._stop: Literal["signal", "engine", "weak"] | None = None
         self._open: dict[ProcessId, _Traceback] = {}
@@ -109,9 +109,10 @@ class EndingReader:
                 and not frames.is_wait(ending.stack)
             ):
                 ending.kind = "raised"
-        for process in self._ended if self._is_shuffled else ():  # nothing shows which of them failed first
-            if (first := run.record(process).ending) and first.kind in ("raised", "died"):
-                first.kind = "follows"
+        for process in self._ended:
+            own = run.record(process).ending
+            if own and own.kind in ("raised", "died") and own.at.seconds in self._scattered:
+                own.kind = "follows"  # nothing shows that it failed first
         run.has_exited, run.error = self._exit is not None, run.error or self._lone_death
         if self._exit and not self._ended:
             run.error = self._exit.quote
@@ -180,6 +181,8 @@ class EndingReader:
             )
         elif log_lines.ENGINE_IS_DEAD.search(text) or log_lines.EXIT.search(text):
             self._exit, self._error_at = self._exit or Ending("follows", at, line.quote), at.seconds
+        elif log_lines.SIZES_DIFFER.search(text) and processes.is_front_end(process.title):  # glued to another's line
+            self._end(ProcessId(), Ending("sizes_differ", at, line.quote))
         elif not self._is_of_a_request(line):
             self._read_own_failure(line, at)
 

@@ -134,7 +134,7 @@ class _RunReader:
             if log_lines.OTHER_TROUBLE.search(text) and not log_lines.QUEUE_NOTICE.search(text):
                 self._endings.read(line, at)
             self._surroundings.read_other_engine(line)
-            if len(text) > _LONGEST_GOOD_SIGN and run.good_sign == line.quote:
+            if len(text) > _LONGEST_GOOD_SIGN and line.quote in (run.good_sign, run.came_up):
                 run.unconfirmed = line.quote
         if not (self._is_up or run.throughput):
             self._start_up.read(line, at, is_stopped=self._endings.is_stopped)
@@ -142,6 +142,7 @@ class _RunReader:
             self._stop_time = at.seconds
         if line.process.pid and processes.is_worker(line.process.title):
             run.record(line.process)
+        run.has_own_lines |= bool(line.module) or run.has_start
         run.has_gaps |= bool(log_lines.MERGED_BY_RAY.search(text))
 
     def finish(self) -> Observations:
@@ -171,7 +172,9 @@ class _RunReader:
                 run.unconfirmed = last.quote
         count = max(collections.Counter(kind for kind, *_ in self._requests).values(), default=0)
         is_busy = any(throughput.last.has_tokens for throughput in run.throughput.values())
-        are_many = not is_busy and count >= (_MANY_REQUESTS if run.throughput else _MANY_WITHOUT_STATISTICS)
+        are_many = not is_busy and count >= (
+            _MANY_WITHOUT_STATISTICS if self._is_up and not run.throughput else _MANY_REQUESTS
+        )
         if are_many or (self._requests_since and self._last_time - self._requests_since > _OVERDUE_SECONDS):
             run.unconfirmed = run.unconfirmed or self._requests[-1][2]
 
@@ -223,7 +226,7 @@ class _RunReader:
             self._forget_waits(at, None)
             self._endings.forget_error(at.seconds + 1)
         self._is_initialised = self._is_up = self._endings.is_a_server = run.has_served = True
-        run.good_sign, run.start_up_wait = run.good_sign or line.quote, None
+        run.came_up, run.start_up_wait = run.came_up or line.quote, None
 
     def _serving(self, line: Line, at: Moment) -> bool:
         run, text = self._run, line.text

@@ -41,8 +41,8 @@ class Timeline(NamedTuple):
     """Each with its time in seconds, and whether that time is its own or that of the line before it."""
     is_ordered: bool
     """The times show which way the file runs, so the place of a line without a time can be trusted too."""
-    is_shuffled: bool
-    """The lines were in no order at all, so nothing shows which of two in one second came first."""
+    scattered: frozenset[float]
+    """If the lines were in no order at all: the seconds in which nothing shows which of two lines came first."""
 
 
 def pick_lines(name: str, pieces: Iterable[str]) -> LogFile:
@@ -131,6 +131,8 @@ def in_order(files: Sequence[LogFile]) -> Timeline:
     timed = list(zip(_filled(times), (time is not None for time in times), lines, strict=True))
     steps = [after - before for before, after in itertools.pairwise(_filled(times)) if after != before]
     is_shuffled = not is_stamped and sum(step < -_JITTER_SECONDS for step in steps) >= max(3, len(steps) / 10)
+    runs = collections.Counter(time for time, _ in itertools.groupby(_filled(times)))
+    scattered = frozenset(time for time, count in runs.items() if is_shuffled and count > 1)
     is_ordered &= not is_shuffled
     if not is_stamped:
         # Processes that share a stream are a little out of step, and their lines stay as they were written.
@@ -139,7 +141,7 @@ def in_order(files: Sequence[LogFile]) -> Timeline:
         for i in range(1, len(keys)):
             keys[i] = keys[i - 1] if 0 < keys[i - 1] - keys[i] <= jitter else keys[i]
         timed = [entry for _, entry in sorted(zip(keys, timed, strict=True), key=lambda pair: pair[0])]
-    return Timeline(timed, is_ordered or is_stamped, is_shuffled)
+    return Timeline(timed, is_ordered or is_stamped, scattered)
 
 
 def _is_stamped(lines: Sequence[Line]) -> bool:

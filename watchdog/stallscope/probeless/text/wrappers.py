@@ -53,7 +53,7 @@ _MONTH_DAYS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _TEXT_KEYS = ("log", "message", "msg", "line", "textpayload", "body", "_raw", "text", "content")
 _TIME_KEYS = ("timestamp", "time", "ts", "date", "asctime", "_time", "__realtime_timestamp")
 _ORIGIN_KEYS = ("pod", "pod_name", "logstreamname", "container_name", "_hostname")
-_MAX_DEPTH = 8
+_MAX_DEPTH = 16
 
 
 class Line(NamedTuple):
@@ -206,7 +206,8 @@ def _from_json(raw: str) -> tuple[str, float | None, str, str]:
     texts = {key: value for key, value in fields.items() if isinstance(value, str)}
     if not texts or ("incident" in fields and "verdict" in fields):
         return raw, None, "", ""
-    known = (texts[key] for key in _TEXT_KEYS if key in texts)
+    of_vllm = (value for value in texts.values() if _is_of_vllm(value[:_PREFIX_REACH]))
+    known = itertools.chain(of_vllm, (texts[key] for key in _TEXT_KEYS if key in texts))
     # Under any other key, the text is the value with the most words. JSON without one is part of a command or a config.
     wordiest = max(texts.values(), key=lambda value: value.count(" "))
     if (text := next(known, wordiest if " " in wordiest and not prefix.strip() else None)) is None:
@@ -224,6 +225,10 @@ def _from_json(raw: str) -> tuple[str, float | None, str, str]:
         inner_origin or next(origins, ""),
         level or texts.get("levelname", ""),
     )
+
+
+def _is_of_vllm(text: str) -> bool:
+    return bool(_HEADER.search(text) or log_lines.OTHER_TROUBLE.search(text) or log_lines.SIZES_DIFFER.search(text))
 
 
 def _flattened(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
