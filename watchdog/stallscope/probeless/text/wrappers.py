@@ -37,6 +37,7 @@ _RECORD_START = re.compile(
     r"\s*(?:$|[(\[{]\w|INFO|WARNING|ERROR|DEBUG|Process |Thread |File \"|\S+ \(\S+:\d+\)$)|    "
     r"|[$#] |vllm:[a-z]|(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? \w"
 )
+_RECORD_OF_A_STACK = re.compile(r'\.py:\d+\)$|^Thread \S+ \(|^Process \d+: |File ".*", line \d')
 _LONG_GAP = re.compile(r"\s{33,}")
 _ESCAPED_QUOTE = re.compile(r'\\"|""')
 
@@ -228,7 +229,9 @@ def _from_json(raw: str) -> tuple[str, float | None, str, str]:
 
 
 def _is_of_vllm(text: str) -> bool:
-    return bool(_HEADER.search(text) or log_lines.OTHER_TROUBLE.search(text) or log_lines.SIZES_DIFFER.search(text))
+    return any(
+        sign.search(text) for sign in (_HEADER, _RECORD_OF_A_STACK, log_lines.OTHER_TROUBLE, log_lines.SIZES_DIFFER)
+    )
 
 
 def _flattened(record: dict[str, Any], depth: int = 0) -> dict[str, Any]:
