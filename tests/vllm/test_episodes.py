@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from tests.scorecard.random_places import REQUESTS, Bench
+from tests.support.processes import by_name
 from tests.vllm.environments import CURRENT
 
 pytestmark = [pytest.mark.release(CURRENT), pytest.mark.thorough]
@@ -79,6 +80,19 @@ def test_it_stays_drained_without_traffic_while_the_tokenizer_is_stuck(bench):
 
     bench.server.until(lambda: is_ready(bench), 3)
     assert is_answered(bench, "completion", 10)
+
+
+def test_an_output_handler_that_awaits_for_ever_is_among_the_tasks(bench):
+    place = bench.place_named("AsyncMPClient.get_output_async")
+    bench.places.block(place)
+    time.sleep(1)
+    assert not is_answered(bench, "chat", 5)
+
+    tasks = bench.server.until(lambda: by_name(bench.server.diagnose())["frontend0"]["tasks"])
+
+    assert any(place.is_frame(frame) for task in tasks for frame in task["stack"])
+    bench.places.release()
+    assert is_answered(bench, "chat", 10)
 
 
 def test_a_stuck_grammar_is_one_incident_and_never_drains(bench):

@@ -76,7 +76,7 @@ class _HelperThread:
         count = outcomes.of(self._recorder)
         if count is None or is_held or count.has_suspects:
             all_stacks.note_threads(self._recorder.journal, now)
-        if count and count.has_suspects:
+        if count and (is_held or count.has_suspects):
             all_stacks.note_tasks(self._recorder.journal, now, count.loop)
 
     def _scan_requests(self, now: int, *, is_held: bool) -> None:
