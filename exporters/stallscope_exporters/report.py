@@ -66,12 +66,12 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         processes = [process for process in diagnosis.processes if process.deployment == deployment]
         yield _Section(f"Processes{suffix}", listing=_table(processes))
         sources = {process.name: process.stack_source for process in processes}
-        frontends = {process.name for process in processes if process.roles == ("frontend",)}
+        culprits = {name for found in diagnosis.findings if found.deployment == deployment for name in found.culprits}
+        frontends = {process.name for process in processes if process.roles == ("frontend",)} - culprits
         for group in diagnosis.stack_groups:
             if group.deployment == deployment and not frontends.issuperset(group.processes):
                 title = f"Stack of {', '.join(group.processes)}{suffix} (from {sources.get(group.processes[0])})"
                 yield _Section(title, listing=list(_stack(group)))
-        culprits = {name for found in diagnosis.findings if found.deployment == deployment for name in found.culprits}
         yield from _threads_and_tasks([process for process in processes if process.name in culprits], suffix)
         yield from _scheduler_outputs(processes, suffix)
         if gpus := [f"{process.name}: {_gpu(process.gpu)}" for process in processes if process.gpu]:

@@ -189,17 +189,18 @@ def _is_held_off_the_main_thread(process: Process) -> bool:
 
 
 def _noted(process: Process, notes: Notes) -> ProcessEvidence:
-    """Threads count only if they were noted a moment ago; tasks, if an unanswered request was among them."""
+    """Threads count only if they were noted a moment ago; tasks, if requests or outputs were held up then."""
 
     def noted_since(of: Literal["threads", "tasks"], earliest: float) -> tuple[NamedStack, ...] | None:
         found = notes.stacks(of)
         return stacks.all_without_probe(found[1]) if found and found[0] >= earliest else None
 
     unanswered = process.outcomes.unanswered if process.outcomes else ()
+    trouble = unanswered[0].arrived if unanswered else process.held_since("deliver")
     return replace(
         _noted_stack(process, notes),
         threads=noted_since("threads", max(process.progress, process.heartbeat - _FRESH_SECONDS)),
-        tasks=noted_since("tasks", unanswered[0].arrived) if unanswered else None,
+        tasks=noted_since("tasks", trouble) if trouble else None,
     )
 
 
