@@ -68,7 +68,8 @@ def test_the_journal_stays_once_there_is_a_config(tmp_path):
 def test_the_rust_front_end_has_listened_once_its_socket_does(a_job, monkeypatch):
     class RustFrontendProcessManager:
         def __init__(self, binary_path, sock):
-            pass
+            self.socket_of_child = sock.dup()
+            sock.close()
 
     def has_listened():
         return job.scene().now.by_name["frontend0"].identity.has_listened
@@ -76,9 +77,9 @@ def test_the_rust_front_end_has_listened_once_its_socket_does(a_job, monkeypatch
     job = a_job()
     monkeypatch.setattr(STOPS, "recorder", job.frontend.recorder)
     rust_front_end.watch(types.SimpleNamespace(RustFrontendProcessManager=RustFrontendProcessManager))
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        RustFrontendProcessManager("vllm-rs", sock=listener)
+    made = socket.socket()
+    made.bind(("127.0.0.1", 0))
+    with RustFrontendProcessManager("vllm-rs", sock=made).socket_of_child as listener:
         assert not has_listened()
 
         listener.listen()

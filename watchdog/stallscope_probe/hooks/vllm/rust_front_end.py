@@ -1,6 +1,8 @@
-"""Notes when vLLM's Rust front end begins to listen. It loads no probe, but its Python parent holds the same socket."""
+"""Notes when vLLM's Rust front end begins to listen. It loads no probe, but its Python parent makes its socket."""
 
 import contextlib
+import itertools
+import os
 import socket
 import threading
 import time
@@ -11,7 +13,9 @@ from stallscope_probe.recording.state import STOPS
 from stallscope_probe.wrapping import argument, before, wrap
 
 MODULE = "vllm.v1.utils"
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 0.5
+_TABLES = {socket.AF_INET: "/proc/self/net/tcp", socket.AF_INET6: "/proc/self/net/tcp6"}
+_STATE, _INODE, _LISTEN = 3, 9, "0A"
 
 
 def watch(module: Any) -> None:
@@ -19,12 +23,21 @@ def watch(module: Any) -> None:
 
 
 def _start_looking(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
-    if isinstance(listener := argument(args, kwargs, 2, "sock"), socket.socket):
-        threading.Thread(target=_look, args=(recorder, listener), name="stallscope-listening", daemon=True).start()
+    """The parent is about to close the socket, and a copy of ours would keep the port open. So its inode is kept."""
+    if isinstance(listener := argument(args, kwargs, 2, "sock"), socket.socket) and listener.family in _TABLES:
+        sought = (recorder, _TABLES[listener.family], str(os.fstat(listener.fileno()).st_ino))
+        threading.Thread(target=_look, args=sought, name="stallscope-listening", daemon=True).start()
 
 
-def _look(recorder: Recorder, listener: socket.socket) -> None:
-    with STOPS.guard(), contextlib.suppress(OSError):  # a start that fails closes the socket
-        while not listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+def _look(recorder: Recorder, table: str, inode: str) -> None:
+    with STOPS.guard(), contextlib.suppress(OSError):  # without /proc, the sidecar waits for 30 s instead
+        while not _listens(table, inode):
             time.sleep(_LOOK_SECONDS)
         recorder.journal.add_fact("identity", has_listened=True)
+
+
+def _listens(table: str, inode: str) -> bool:
+    """The kernel lists listening sockets first, so this stays cheap with many connections."""
+    with open(table) as lines:
+        rows = (line.split() for line in itertools.islice(lines, 1, None))
+        return any(row[_INODE] == inode for row in itertools.takewhile(lambda row: row[_STATE] == _LISTEN, rows))
