@@ -20,7 +20,6 @@ class Trial(NamedTuple):
     """The finding of the hung deployment that names the blocked process. None if there was none."""
     has_frame: bool = False
     """The blocked function is in the stack of that finding's culprit."""
-    seconds: float = 0.0
 
 
 class BlockedStart:
@@ -52,7 +51,7 @@ class BlockedStart:
                 self.false_findings.append(diagnosis["findings"][0]["summary"])
             waited = time.time() - changed
             for number, strike in strikes.items():
-                trial = self._judge(self._places[number], strike, diagnosis, waited)
+                trial = self._judge(self._places[number], strike, diagnosis)
                 if waited > HANG_SECONDS and (trial.has_frame or waited > (10 if trial.finding else _PATIENCE_SECONDS)):
                     (self._folder / f"released-{number}").touch()
                     changed = time.time()
@@ -72,14 +71,12 @@ class BlockedStart:
         }
 
     @staticmethod
-    def _judge(place, strike, diagnosis, waited):
+    def _judge(place, strike, diagnosis):
         """A process that has no journal yet is named by its PID, as the child of the culprit."""
         for finding in diagnosis["findings"] if diagnosis["status"] == "hung" else ():
             is_child = re.search(rf"child process(es)? [\d, and]*\b{strike['pid']}\b", finding["summary"])
             for process in diagnosis["processes"]:
                 if process["name"] in finding["culprits"] and (is_child or process["pid"] == strike["pid"]):
                     threads = (frame for thread in process.get("threads") or () for frame in thread["stack"])
-                    return Trial(
-                        place, finding, any(map(place.is_frame, [*(process["stack"] or ()), *threads])), waited
-                    )
+                    return Trial(place, finding, any(map(place.is_frame, [*(process["stack"] or ()), *threads])))
         return Trial(place, None)

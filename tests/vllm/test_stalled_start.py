@@ -11,7 +11,8 @@ from tests.vllm.servers import EAGER, ON_CPU_RUNNER, SPAWN, TP_ASYNC, Server
 
 # In the order of the start, each with its culprit and with words of its summary.
 BLOCKS = {
-    Place("MainProcess", "config/model.py", "ModelConfig.__post_init__", 0): ("frontend0", "stands still"),
+    Place("MainProcess", "entrypoints/cli/serve.py", "ServeSubcommand.cmd", 0): ("frontend0", "serve.py"),
+    Place("MainProcess", "config/model.py", "ModelConfig.__post_init__", 0): ("frontend0", "model.py"),
     Place("VllmWorker-1", "v1/worker/cpu_worker.py", "CPUWorker.init_device", 0): (
         "rank1",
         "rank0 waits at the rendezvous",
@@ -28,6 +29,7 @@ def test_each_block_is_found_with_its_process_and_frame_and_the_start_goes_on(tm
     start = BlockedStart(tmp_path, TP_ASYNC, list(BLOCKS))
     with start.server as server:
         trials = list(start.trials())
+        assert server.log.count("is on: it records") == 1
         assert server.complete()
         server.status_becomes("healthy")
         assert server.get("/ready").status_code == 200
@@ -45,7 +47,7 @@ def test_each_block_is_found_with_its_process_and_frame_and_the_start_goes_on(tm
 def test_a_start_with_spawned_processes_and_a_cold_compile_gives_no_finding(tmp_path):
     variables = {**SPAWN, "VLLM_CACHE_ROOT": tmp_path / "cache", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
     with Server(tmp_path, ON_CPU_RUNNER, release=COMPILING, variables=variables, hang_seconds=5) as server:
-        assert "torch.compile took" in server.log
+        assert "saved AOT compiled function" in server.log
         assert server.incidents() == []
 
 

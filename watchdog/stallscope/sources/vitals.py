@@ -63,6 +63,8 @@ class _History:
     """Its count of context switches, if a tracer held it."""
     stacks: set[int] = field(default_factory=set)
     places: deque[StartPlace | None] = field(default_factory=lambda: deque(maxlen=5))
+    place: StartPlace | None = None
+    """The most common of those."""
 
 
 class _Sample(NamedTuple):
@@ -188,11 +190,13 @@ class VitalsSampler:
                 history.last_work = max(history.last_work, process.computed_at)
         # Without a PID, only the probe sees work, and it sees none of a child's.
         is_hidden = sample.state == "unknown" and (is_probe_held_up or occupations.may_have_children(sample.stack))
-        if works or is_hidden:
-            history.last_work = now
-        history.last_work = max(history.last_work, history.compiled)
         history.places.append(place)
         place = statistics.mode(reversed(history.places))  # a wait that polls is now and then caught elsewhere
+        has_moved = len(history.places) > 1 and place is not history.place
+        history.place = place
+        if works or is_hidden or has_moved:
+            history.last_work = now
+        history.last_work = max(history.last_work, history.compiled)
         awaited = _awaited(process, sample) if place is StartPlace.CHILD else ()
         return Vitals(self._occupation(history, sample), history.last_work, start_place=place, awaited_children=awaited)
 

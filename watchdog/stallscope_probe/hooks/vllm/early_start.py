@@ -50,7 +50,7 @@ def _opening(original: Function) -> Function:
 
 def _open(arguments: Any) -> None:
     """The name is the one that the config will give, unless the model is named in a file."""
-    if process.current() is None and (recorder := process.join("frontend")):
+    if process.current() is None and (recorder := process.join("frontend", can_log=False)):
         name = identity.deployment_name(SimpleNamespace(model_config=arguments))
         recorder.journal.add_fact("identity", deployment=name, port=identity.http_port())
         stops.watch_process(recorder)
