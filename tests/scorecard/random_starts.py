@@ -2,7 +2,6 @@
 
 import collections
 import random
-import statistics
 
 from tests.vllm.blocked_starts import HANG_SECONDS, SERVES, BlockedStart
 from tests.vllm.places import Places
@@ -45,8 +44,6 @@ def run(folder, first_seed, count):
     found = [trial for trial in trials if trial.finding]
     print(f"\n{len(found)} of {len(trials)} were found with their process, from {seed - first_seed} seeds.")
     print(f"The blocked function was in the culprit's stacks in {sum(trial.has_frame for trial in found)}.")
-    if seconds := [trial.seconds for trial in found]:
-        print(f"That took {statistics.median(seconds):.1f} s, and at worst {max(seconds):.1f} s.")
     print(f"STALLSCOPE_HANG_SECONDS was {HANG_SECONDS}. False findings: {sorted(set(false_findings))}.")
     print(dict(collections.Counter(trial.finding["verdict"] for trial in found)))
     return len(found) == len(trials) and not false_findings

@@ -33,6 +33,8 @@ class IncidentFiler:
         self._collectors: dict[str, EvidenceCollector] = {}
         self._recorded: dict[str, object] = {}
         self._watched_since: dict[str, float] = {}
+        self._moved_on: set[str] = set()
+        """The runs in which a finding has cleared. The incident of a stalled start stays open past that."""
         self._filed: dict[str, str | None] = {}
         """The replaced runs that have been judged, each with its incident if it has one."""
         self._errors = ErrorLog()
@@ -60,12 +62,13 @@ class IncidentFiler:
         incident = self._tracker.open_incident(run)
         if not assessment.findings:
             self._close_suspicion(assessment)
-            self._collectors.pop(run, None)
+            if self._collectors.pop(run, None):
+                self._moved_on.add(run)
             return assessment
 
         if collector is None or collected is None or incident is None or before is None or incident.id != before.id:
-            # What was gathered for another incident, or for an earlier start, says nothing of this one.
-            resumed = incident if incident and not incident.restarts else None
+            # What was gathered for another incident, an earlier start or an earlier stall says nothing of this one.
+            resumed = incident if incident and not incident.restarts and run not in self._moved_on else None
             collector = self._collectors[run] = EvidenceCollector(self._on_evidence, resumed)
             collected, is_gathered = collector.collected, False
             assessment = self._assess(context, collected.evidence)
@@ -112,6 +115,7 @@ class IncidentFiler:
             self._terminator.follow_up()
         self._collectors = {run: collector for run, collector in self._collectors.items() if run in runs}
         self._recorded = {run: gist for run, gist in self._recorded.items() if run in runs}
+        self._moved_on &= runs
         self._watched_since = {run: since for run, since in self._watched_since.items() if run in runs}
 
     def _assess(self, context: RuleContext, evidence: Evidence, causes: Sequence[Cause] | None = None) -> Assessment:

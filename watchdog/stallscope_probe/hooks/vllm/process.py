@@ -62,8 +62,11 @@ def current() -> Recorder | None:
     return _Process.recorder
 
 
-def join(role: str) -> Recorder | None:
-    """Helper processes that vLLM forks or spawns never get a role, and so cost no journal."""
+def join(role: str, *, can_log: bool = True) -> Recorder | None:
+    """Helper processes that vLLM forks or spawns never get a role, and so cost no journal.
+
+    `can_log` is false while vLLM may have yet to set up its logging.
+    """
     if not _Process.tried:
         _Process.tried = True
         if role == "frontend" and not is_launcher() and _is_a_program_of_its_own():
@@ -75,6 +78,8 @@ def join(role: str) -> Recorder | None:
     if recorder is not None and role not in recorder.roles:
         recorder.roles.append(role)
         recorder.journal.add_fact("identity", roles=recorder.roles)
+    if recorder is not None and can_log:
+        _announce(recorder)
     threads.current.foreground = True
     return recorder
 
@@ -134,18 +139,21 @@ def _open() -> Recorder | None:
     recorder = compiled.new_recorder(journal)
     recorder.touch()
     helper_thread.start(recorder)
-    if os.environ.get(_ANNOUNCED) != launch:
+    return recorder
+
+
+def _announce(recorder: Recorder) -> None:
+    if os.environ.get(_ANNOUNCED) != (launch := os.environ[_LAUNCH]):
         os.environ[_ANNOUNCED] = launch
         log.info(
             "stallscope %s is on: it records collectives and steps in %s, with STALLSCOPE_PATCHES=%s. "
             "STALLSCOPE_PROBE=off turns all of it off.",
             __version__,
-            directory,
+            recorder.journal.folder,
             setting("PATCHES"),
         )
         for mistake in mistakes():
             log.error("stallscope: %s", mistake)
-    return recorder
 
 
 def _boot_id() -> str:
