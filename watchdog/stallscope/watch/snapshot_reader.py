@@ -156,20 +156,24 @@ def is_troubled(deployment: Deployment) -> bool:
 
 
 def _stands_still(deployment: Deployment, seconds: float = _QUIET_SECONDS) -> bool:
-    activities = RuleContext(deployment).activities
+    context = RuleContext(deployment)
 
-    def oldest(process: Process) -> float:
+    def has_stood_still(process: Process) -> bool:
+        limit = (process.seen or deployment.taken) - seconds
         since = (
             process.heartbeat + (_QUIET_SECONDS - seconds),
             process.backlog.starved_since,
             process.backlog.thrashing_since,
             *process.hand_overs.values(),
-            None if activities[process.name].since is None else process.progress,
         )
-        return min((each for each in since if each), default=deployment.taken)
+        if any(moment and moment < limit for moment in since):
+            return True
+        # The activities are worked out only if they are needed, which is costly with hundreds of ranks.
+        return (
+            bool(process.progress) and process.progress < limit and context.activities[process.name].since is not None
+        )
 
-    watched = (process for process in deployment.processes if process.alive and _serves(process))
-    return any((process.seen or deployment.taken) - oldest(process) > seconds for process in watched)
+    return any(has_stood_still(process) for process in deployment.processes if process.alive and _serves(process))
 
 
 def _serves(process: Process) -> bool:
