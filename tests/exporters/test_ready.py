@@ -153,6 +153,8 @@ def test_a_start_is_not_ready_until_its_api_server_listens(a_job):
     assert ready(sidecar) == (503, "starting")
     job.ranks[0].recorder.enter_phase(Phase.SERVING)
     assert ready(sidecar)[0] == 503
+    watches(job.frontend, HandOver.ACCEPT)  # uvicorn runs the app's start-up
+    assert ready(sidecar, 45)[0] == 503
 
     job.frontend.journal.add_fact("identity", has_listened=True)
 

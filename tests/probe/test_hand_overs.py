@@ -7,6 +7,7 @@ import queue
 import signal
 import subprocess
 import threading
+from unittest import mock
 
 import pytest
 
@@ -83,7 +84,7 @@ def test_requests_may_wait_through_an_rpc(recorder):
 
 @pytest.mark.parametrize("is_asynchronous", [True, False])
 def test_a_blocked_loop_counts_only_while_it_serves_an_asynchronous_engine(recorder, is_asynchronous):
-    server, client = Thing(should_exit=False), Thing(outputs_queue=asyncio.Queue())
+    server, client = Thing(started=True, should_exit=False), Thing(outputs_queue=asyncio.Queue())
     hand_overs._clients.clear()
     hand_overs._clients.update([client] * is_asynchronous)
 
@@ -97,8 +98,24 @@ def test_a_blocked_loop_counts_only_while_it_serves_an_asynchronous_engine(recor
     assert state(recorder, HandOver.ACCEPT) == "unwatched"
 
 
+def test_a_server_has_listened_only_once_its_app_has_started(recorder):
+    server = Thing(started=False, should_exit=False)
+    hand_overs._clients.clear()
+
+    async def starts():
+        with mock.patch.object(recorder.journal, "add_fact") as add_fact:
+            hand_overs._serve(recorder, server)
+            await asyncio.sleep(0.1)
+            assert not add_fact.called
+            server.started = True
+            await asyncio.sleep(0.1)
+            add_fact.assert_called_once_with("identity", has_listened=True)
+
+    asyncio.run(starts())
+
+
 def test_outputs_that_nobody_takes_any_more_are_held(recorder):
-    server, client = Thing(should_exit=False), Thing(outputs_queue=asyncio.Queue())
+    server, client = Thing(started=True, should_exit=False), Thing(outputs_queue=asyncio.Queue())
     hand_overs._clients.clear()
     hand_overs._clients.add(client)
 

@@ -91,4 +91,5 @@ def _has_yet_to_listen(context: RuleContext) -> bool:
     last_moved = max((process.progress for process in deployment.core), default=deployment.taken)
     places = (process.vitals.start_place for process in deployment.processes if process.vitals)
     is_still_at_it = any(place and not place.is_wait for place in places)
-    return not has_listened and (is_still_at_it or context.age(last_moved) < _LISTENING_SECONDS)
+    has_uvicorn = any("accept" in process.hand_overs for process in deployment.processes)
+    return not has_listened and (has_uvicorn or is_still_at_it or context.age(last_moved) < _LISTENING_SECONDS)

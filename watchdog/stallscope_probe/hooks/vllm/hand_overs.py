@@ -49,7 +49,7 @@ def watch_engine(kind: type) -> None:
 
 def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
     """A server around a synchronous `LLM` blocks its loop as a matter of course, and a script may block its own."""
-    recorder.journal.add_fact("identity", has_listened=True)
+    _note_when_it_listens(recorder, server)
     if (client := next(iter(_clients), None)) is None:
         return
     loop, thread = _EventLoop(sys.modules["asyncio"].get_running_loop(), server), threading.get_ident()
@@ -63,6 +63,15 @@ def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
 
     recorder.hand_overs[HandOver.ACCEPT] = Watched(loop.look, thread)
     recorder.hand_overs[HandOver.DELIVER] = Watched(look_at_outputs, thread)
+
+
+def _note_when_it_listens(recorder: Recorder, server: Any) -> None:
+    """uvicorn runs the app's own start-up first, which can take long, or hang."""
+    with REQUESTS.guard():
+        if server.started:
+            recorder.journal.add_fact("identity", has_listened=True)
+        elif not server.should_exit:
+            sys.modules["asyncio"].get_running_loop().call_later(0.05, _note_when_it_listens, recorder, server)
 
 
 class _EventLoop:
