@@ -271,8 +271,11 @@ def test_a_bundle_an_incident_folder_and_a_saved_diagnosis(a_job, tmp_path):
     incident = diagnosis["findings"][0]["incident"]
     (tmp_path / "bundle.tar.gz").write_bytes(sidecar.http.get(f"/incidents/{incident}/bundle").content)
     (tmp_path / "saved.json").write_text(json.dumps(diagnosis, indent=2), "utf-16")
+    stored = json.loads((sidecar.state / incident / "incident.json").read_text())
+    for name, content in (("sorted-incident.json", stored), ("sorted-diagnosis.json", diagnosis)):
+        (tmp_path / name).write_text(json.dumps(content, indent=2, sort_keys=True))
 
-    for file in (tmp_path / "bundle.tar.gz", sidecar.state / incident, tmp_path / "saved.json"):
+    for file in (tmp_path / "bundle.tar.gz", sidecar.state / incident, *tmp_path.glob("*.json")):
         status, explained = explain(file)
         assert (status, explained["findings"]) == (1, diagnosis["findings"])
 
