@@ -28,6 +28,7 @@ def place(tmp_path):
         process.kill()
 
 
+@pytest.mark.thorough
 def test_one_sidecar_starts_apart_from_the_ranks_comes_back_and_ends_after_them(place):
     probe = place.folder / "probe"
     assert stallscope("install-probe", "--with-sidecar", probe).returncode == 0

@@ -99,6 +99,7 @@ def test_a_gpu_that_waits_for_a_sleeping_peer_is_not_blamed(watched, device):
     assert gist(sidecar.first_finding()) == ("rank_stalled", "suspected", ["rank1"])
 
 
+@pytest.mark.swallows("CUDA refused the journal")
 def test_without_marks_all_else_works(watched, device):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as on_disk:
         sidecar = watched(device, [*USUAL, (SKIPPED, GRAPH)], folder=on_disk)

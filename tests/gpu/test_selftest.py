@@ -38,6 +38,7 @@ def test_without_a_gpu_it_runs_on_gloo_and_says_what_it_could_not_try():
     assert [name for name in found if found[name] == "skip"] == ["device marks", *ON_A_GPU[3:5], *ON_A_GPU[-2:]]
 
 
+@pytest.mark.thorough
 @pytest.mark.release(CURRENT)
 def test_on_the_stand_in_it_goes_through_vllms_communicators(libraries):
     root = Path(__file__).parents[2]

@@ -128,6 +128,7 @@ def s3(tmp_path):
         yield bucket, keys
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.needs("weed")
 def test_a_real_s3_server_has_the_hang_of_a_pod_that_is_gone(tmp_path, s3):

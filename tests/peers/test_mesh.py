@@ -171,6 +171,7 @@ def test_a_peer_that_is_not_understood_is_a_blind_spot(a_job, answer, words):
     assert words in diagnosis["blind_spots"][0]
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_no_snapshot_from_a_peer_hides_the_other_deployments(a_job):
     job = a_job(tp=2).warm()
@@ -224,6 +225,7 @@ def halves(job):
     return spread(job, job.ranks[::2], [*job.ranks[1::2], *job.engines[1:]])
 
 
+@pytest.mark.thorough
 @settings(max_examples=15)
 @given(layouts, st.integers(0, 1 << 32), st.booleans())
 @example({"tp": 1, "dp": 3, "pp": 1, "ep": True}, 171899776, True)  # a history is newer than its reading

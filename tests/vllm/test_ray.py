@@ -52,6 +52,7 @@ def assert_a_stuck_rank_is_named(server, from_stacks="rank1"):
     undo(server, request)
 
 
+@pytest.mark.thorough
 @current
 def test_the_executor_in_a_cluster_that_was_started_beforehand(tmp_path, probe):
     with Cluster(tmp_path, probe) as ray, Server(tmp_path, RAY_TP, variables=ray.variables, faults=True) as server:

@@ -33,6 +33,7 @@ def dump(processes, file, *flags):
     return file
 
 
+@pytest.mark.thorough
 def test_idle_busy_and_hung_by_pid_by_attaching_and_from_files(tmp_path):
     variables = {"FAULT_FOLDER": str(tmp_path), "VLLM_PLUGINS": "nogpu0,nogpu1,faults"}
     with (
