@@ -65,6 +65,14 @@ def test_the_journal_stays_once_there_is_a_config(tmp_path):
     assert serve(tmp_path, "serve /models/llama", "valid") == (["llama-8000"], ["llama-8000"])
 
 
+def test_a_release_without_the_rust_front_end_is_left_alone():
+    module = types.SimpleNamespace()
+
+    rust_front_end.watch(module)
+
+    assert vars(module) == {}
+
+
 def test_the_rust_front_end_has_listened_once_its_socket_does(a_job, monkeypatch):
     class RustFrontendProcessManager:
         def __init__(self, binary_path, sock):

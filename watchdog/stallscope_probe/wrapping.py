@@ -16,7 +16,7 @@ class NothingToHook(Exception):
 
 def wrap(owner: Any, name: str, decorator: Decorator, *, purpose: str = "watch", required: bool = False) -> bool:
     """Returns whether there is such a function. One that is already wrapped for this purpose stays as it is."""
-    original = getattr(owner, name, None)
+    original = None if owner is None else getattr(owner, name, None)  # None has an __init__ too
     if original is None:
         if required:
             raise NothingToHook(f"{owner.__name__} has no {name}")
