@@ -106,6 +106,7 @@ def test_every_file_that_reaches_a_peers_memory_is_hooked_or_listed(release):
     ] == []
 
 
+@pytest.mark.thorough
 @on(CURRENT)
 def test_kernels_of_their_own_are_blind_spots_only_where_they_are_used(release, tmp_path):
     probe_folder.write(tmp_path / "probe")

@@ -42,6 +42,7 @@ def outcome(run, journals):
     return difference, proof
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("release", "layout", "seeds", "ray"),
     [

@@ -1,6 +1,7 @@
 """An outage is one incident until the deployment serves again, and a later, different fault is another."""
 
 import shutil
+import time
 
 import pytest
 
@@ -134,11 +135,12 @@ def test_a_stall_after_an_outlived_proof_has_its_own_incident_which_closes_alone
 @pytest.mark.parametrize("is_seen_halfway", [False, True])
 def test_processes_that_die_together_have_no_culprit(a_job, is_seen_halfway):
     sidecar = SteppedSidecar(job := a_job(tp=2).warm())
+    beats(job, 0)
+    killed_at = time.monotonic_ns()
     job.ranks[1].dies()
     if is_seen_halfway:
         sidecar.step_until_stored()
-    beats(job, 0)
-    job.engines[0].marks("teardown")
+    job.engines[0].marks("teardown", at=killed_at)
     killed(job)
 
     [finding] = sidecar.step_until_stored()["findings"]

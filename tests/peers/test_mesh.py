@@ -237,6 +237,7 @@ def test_a_healthy_schedule_on_two_nodes_never_gives_a_proof(layout, seed, is_as
         assert not any(node.incidents.summaries() for node in nodes)
 
 
+@pytest.mark.thorough
 @settings(max_examples=15)
 @given(layouts, st.integers(0, 1 << 32), st.integers(1, ROUNDS))
 def test_one_divergence_on_two_nodes_gives_the_right_first_operation(layout, seed, at_round):

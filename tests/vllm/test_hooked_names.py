@@ -29,6 +29,7 @@ def printed_by(program, folder, release):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.thorough
 @on(CURRENT, "0.12.0")
 def test_what_is_hooked_still_subclasses_pickles_and_shows_its_signature(tmp_path, release):
     found = printed_by("hooked_copies.py", tmp_path, release)

@@ -123,6 +123,7 @@ def _with_a_wrong_digest(file):
             hatch_build.build("cc", file.parent)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("damage", "setting", "told"),
     [
