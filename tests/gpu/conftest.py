@@ -29,7 +29,7 @@ def libraries(tmp_path_factory):
 
 @pytest.fixture(scope="module")  # idle ranks use CPU, which the later tests need
 def pairs(libraries, tmp_path_factory):
-    """Gives ranks on the stand-in. Those of the current release are started once for a file; only one other pair lives."""
+    """Gives ranks on the stand-in. Those of the current release last for a file; only one other pair lives."""
     with contextlib.ExitStack() as stack:
         started = {}
 

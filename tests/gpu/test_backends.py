@@ -6,6 +6,7 @@ import re
 import subprocess
 import typing
 
+import pytest
 import torch
 
 from stallscope.cli import probe_folder

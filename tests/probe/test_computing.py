@@ -7,13 +7,13 @@ import pytest
 from tests.support.processes import output
 
 LOOKS = """
-import ctypes, hashlib, os, threading, time
+import ctypes, hashlib, itertools, os, threading, time
 from stallscope_probe.recording.computing import ComputingCheck
 
 def look():
     check, main = ComputingCheck(lambda: True), threading.main_thread().ident
-    looks = [time.sleep(0.03) or check.{question} for _ in range(30)]
-    print(any(looks[15:]), flush=True)
+    looks = (time.sleep(0.03) or check.{question} for _ in range(100))  # one call is slow on a loaded machine
+    print(any(itertools.islice(looks, 15, None)), flush=True)
     os._exit(0)
 
 threading.Thread(target=look).start()

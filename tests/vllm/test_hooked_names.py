@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from stallscope.cli import probe_folder
 from stallscope_probe.hooks.vllm import releases
 from tests.vllm import environments
