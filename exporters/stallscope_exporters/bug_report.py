@@ -14,8 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from stallscope import __version__
 from stallscope.model.diagnosis import DeploymentReport, Diagnosis, Incident, ProcessReport
 from stallscope.model.finding import Finding
-from stallscope.model.snapshot import Frame
-from stallscope_exporters import report
+from stallscope.model.scheduled_request import ScheduledRequest
+from stallscope.model.snapshot import Frame, StalledRequest
+from stallscope_exporters import report, request_lines
 
 _VERSIONS = {"vllm": "vLLM", "torch": "PyTorch", "cuda": "CUDA", "hip": "ROCm", "nccl": "NCCL", "python": "Python"}
 _SCHEDULED = {"total_num_scheduled_tokens": "tokens", "num_requests": "requests"}
@@ -126,8 +127,11 @@ def _causes(diagnosis: Diagnosis, redact: _Redactor) -> Iterator[str]:
 
 
 def _details(cause: Finding, redact: _Redactor) -> Iterator[str]:
-    for state, count in Counter(request.state for request in cause.requests).items():
+    stalled = (request.state for request in cause.requests if isinstance(request, StalledRequest))
+    for state, count in Counter(stalled).items():
         yield f"{count} request(s) in the state {state}"
+    scheduled = [request for request in cause.requests if isinstance(request, ScheduledRequest)]
+    yield from request_lines.listing(scheduled, with_ids=False)
     if cause.divergence is None:
         return
     if departure := cause.divergence.departure:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stallscope.model.diagnosis import Diagnosis, Event, Gpu, ProcessReport, StackGroup
 from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Frame
+from stallscope_exporters import request_lines
 
 _WIDTH = 110
 _INNERMOST_FRAMES = 12
@@ -131,7 +132,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
         "Fingerprint": finding.fingerprint,
         "Incident": finding.incident,
     }
-    listing = [f"{request.id}: {request.state} for {request.still_seconds:.0f} s" for request in finding.requests]
+    listing = request_lines.listing(finding.requests, with_ids=True)
     for side in finding.divergence.sides if finding.divergence else ():
         listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)
@@ -208,6 +209,7 @@ def _scheduler_outputs(processes: Sequence[ProcessReport], suffix: str) -> Itera
     by_listing: dict[tuple[str, ...], list[str]] = {}
     for process in workers or [process for process in processes if process.scheduler_output]:
         fields = ((k, json.dumps(v)) for k, v in (process.scheduler_output or {}).items() if v or type(v) is int)
+        fields = (field for field in fields if field[0] != "requests")  # the finding lists them
         listing = tuple(f"{key}: {value[:_MAX_VALUE]}{'...' * (len(value) > _MAX_VALUE)}" for key, value in fields)
         by_listing.setdefault(listing, []).append(process.name)
     for listing, names in by_listing.items():

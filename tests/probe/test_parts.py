@@ -1,7 +1,6 @@
 import ast
 import importlib.util
 import inspect
-import json
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import pytest
 
 import stallscope_probe
 from stallscope.sources.folder import JournalFolder
-from stallscope_probe.hooks.vllm import identity, scheduler_output
+from stallscope_probe.hooks.vllm import identity
 from stallscope_probe.imports import when_imported
 from stallscope_probe.journal import folder, layout
 from stallscope_probe.recording.state import STEPS
@@ -124,32 +123,6 @@ def test_a_deployments_name(monkeypatch, argv, name):
     assert identity.deployment_name(config) == name
     monkeypatch.setenv("STALLSCOPE_DEPLOYMENT", "prod")
     assert identity.deployment_name(config) == "prod"
-
-
-def test_a_dump_of_the_largest_batches_fits_and_holds_no_token(a_job):
-    recorder = a_job().ranks[0].recorder
-    ids = [f"{'é' * 300}\x1b{number}" for number in range(2000)]
-    output = SimpleNamespace(
-        total_num_scheduled_tokens=2000,
-        num_scheduled_tokens=dict.fromkeys(ids, 1),
-        scheduled_new_reqs=[
-            SimpleNamespace(req_id=i, prompt_token_ids=[424242] * 3, num_computed_tokens=0) for i in ids
-        ],
-        scheduled_cached_reqs=SimpleNamespace(req_ids=ids, num_computed_tokens=[100_000] * 2000),
-        scheduled_spec_decode_tokens=dict.fromkeys(ids, (424242, 424242)),
-        finished_req_ids=set(ids),
-    )
-    recorder.outputs.extend((step, scheduler_output.keep(output)[2]) for step in range(9))
-
-    scheduler_output.dump(recorder)
-
-    offset, _ = layout.NOTES["scheduler"]
-    length, _ = layout.FRAME.unpack_from(recorder.journal.memory, offset)
-    text = recorder.journal.memory[offset + 8 : offset + 8 + length].decode()
-    last = json.loads(text)[-1]
-    assert (last["step"], last["num_requests"], last["truncated"]) == (8, 2000, True)
-    assert last["scheduled_new_reqs"][0]["prompt_token_ids_len"] == 3
-    assert "424242" not in text
 
 
 def test_a_crash_loop_without_a_sidecar_does_not_fill_the_folder(tmp_path, a_job):

@@ -34,6 +34,7 @@ from stallscope.model.finding import (
     Status,
     Verdict,
 )
+from stallscope.model.scheduled_request import ScheduledRequest
 from stallscope.model.snapshot import Frame, Setup, StalledRequest
 from stallscope.probeless import explain as probeless
 from stallscope.probeless import sampling
@@ -60,6 +61,7 @@ __all__ = [
     "PatchReport",
     "ProcessReport",
     "Quote",
+    "ScheduledRequest",
     "Setup",
     "Side",
     "SidecarError",

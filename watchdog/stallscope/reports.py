@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stallscope.evidence import fingerprint, stacks
+from stallscope.evidence import fingerprint, stacks, step_at_fault
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.diagnosis import (
     DeploymentReport,
@@ -67,7 +67,8 @@ def _urgency(assessment: Assessment) -> tuple[bool, int, bool]:
 def _findings(assessment: Assessment) -> Iterator[Finding]:
     """A fingerprint must not change, so one that needs a culprit's stack waits until that has been asked for."""
     context = assessment.context
-    for finding in assessment.findings:
+    for bare in assessment.findings:
+        finding = step_at_fault.with_requests(bare, context.now, context.evidence.processes)
         awaited = (name for name in finding.culprits if name in context.now.by_name)
         is_gathered = assessment.activities is not None or all(name in context.evidence.processes for name in awaited)
         is_ready = is_gathered or not fingerprint.needs_stacks(finding)

@@ -39,8 +39,12 @@ function finding(diagnosis, cause, isCurrent) {
 }
 
 function requests(list) {
-  const rows = list.map((request) => [request.id, request.state, duration(request.age_seconds), duration(request.still_seconds)]);
-  const listing = table(["request", "state", "age", "still for"], rows);
+  const isOfStep = "scheduled_tokens" in list[0];
+  const stalled = (request) => [request.id, request.state, duration(request.age_seconds), duration(request.still_seconds)];
+  const scheduled = (request) => [request.id, request.replica, request.state, request.prompt_tokens ?? "-", request.computed_tokens ?? "-",
+    request.scheduled_tokens, Object.entries(request.sampling_params ?? {}).map(([name, value]) => `${name}=${value}`).join(", ") || "-"];
+  const rows = list.map(isOfStep ? scheduled : stalled);
+  const listing = table(isOfStep ? ["request at fault", "replica", "state", "prompt", "computed", "scheduled", "sampling"] : ["request", "state", "age", "still for"], rows);
   return rows.length > SHOWN_REQUESTS ? fold(`${rows.length} requests`, listing) : listing;
 }
 

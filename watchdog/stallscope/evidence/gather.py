@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 import psutil
 
-from stallscope.evidence import nccl_ras, nvml, py_spy, stacks
+from stallscope.evidence import nccl_ras, nvml, py_spy, stacks, step_at_fault
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import CHILDS_STACK, NamedStack, ProcessEvidence
@@ -21,7 +21,6 @@ _DEADLINE_SECONDS = 2.5
 _NATIVE_DEADLINE_SECONDS = 12.0
 _CPU_SAMPLE_SECONDS = 0.2
 _OUTPUT_WAIT_SECONDS = 1.2  # the probe writes a scheduler output up to 0.65 s after its step has stalled
-_EMPTY_STEP = 0  # in place of a serial, which a step with no tokens does not get
 _FRESH_SECONDS = 3.0
 
 
@@ -34,6 +33,8 @@ class Notes(Protocol):
 
     def scheduler_outputs(self) -> Sequence[Mapping[str, Any]]: ...
 
+    def ask_for_output(self, step: int) -> None: ...
+
 
 Task = tuple[str, Process, Callable[[], Mapping[str, Any]]]
 
@@ -42,8 +43,9 @@ def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes
     """Of this node's processes, by name. `steps` are those at fault; without any, no scheduler output is waited for."""
     processes = [process for process in deployment.local if process.name in notes]
     tasks: list[Task] = []
+    wanted = {} if steps is None else step_at_fault.with_failures(steps, deployment)
     for process in processes:
-        tasks += _tasks(process, notes[process.name], (steps or {}).get(process.name), patient=steps is not None)
+        tasks += _tasks(process, notes[process.name], wanted.get(process.name), patient=steps is not None)
     tasks += _gpu_tasks(processes)
     if steps is not None:
         tasks += _ras_tasks(processes, nccl_ras.DEADLINE_SECONDS)
@@ -54,10 +56,10 @@ def gather(deployment: Deployment, steps: Mapping[str, int | None] | None, notes
 
 def from_journals(deployment: Deployment, steps: Mapping[str, int | None], notes: Mapping[str, Notes]) -> Evidence:
     """What the journals alone hold, at once: for a deployment that has ended."""
-    found = {}
+    found, wanted = {}, step_at_fault.with_failures(steps, deployment)
     for process in (process for process in deployment.local if process.name in notes):
         own = notes[process.name]
-        output = _scheduler_output(process, steps.get(process.name), own, patient=False)
+        output = _scheduler_output(process, wanted.get(process.name), own, patient=False)
         found[process.name] = replace(_noted(process, own), scheduler_output=output)
     return Evidence(found)
 
@@ -97,15 +99,7 @@ def _gpu_tasks(processes: Sequence[Process]) -> list[Task]:
 
 
 def steps_at_fault(finding: Finding | None) -> dict[str, int | None] | None:
-    if finding is None or finding.divergence is None:
-        return None if finding is None else {}
-    sides = finding.divergence.sides
-    steps = {name: side.step or None for side in sides for name in side.processes}
-    if departure := finding.divergence.departure:
-        steps.update(dict.fromkeys(finding.culprits, departure.step or None))
-    for side in (side for side in sides if side.follows_empty_step and side.operation and not side.opens_step):
-        steps.update(dict.fromkeys(side.processes, _EMPTY_STEP))
-    return steps
+    return None if finding is None else step_at_fault.of_divergence(finding)
 
 
 def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -> list[Task]:
@@ -153,7 +147,7 @@ def _process_state(pid: int) -> dict[str, object]:
 
 def _scheduler_output(process: Process, serial: int | None, notes: Notes, *, patient: bool) -> Mapping[str, Any] | None:
     """The scheduler output of a step: in full if the probe has written it, or else only its counts."""
-    if serial == _EMPTY_STEP or (process.empty_steps and not process.steps):
+    if serial == step_at_fault.EMPTY_STEP or (process.empty_steps and not process.steps):
         return {"step": None, "kind": "empty", "total_num_scheduled_tokens": 0, "num_requests": 0}
     step = process.step(serial) if serial else None
     step = step or (process.steps[-1] if process.steps else None)
@@ -162,15 +156,20 @@ def _scheduler_output(process: Process, serial: int | None, notes: Notes, *, pat
     if step is not None and step.kind == "dummy":
         return {"step": step.serial, "kind": "dummy", "total_num_scheduled_tokens": 0, "num_requests": 0}
 
+    wanted, has_asked = step.serial if step else serial, False
     deadline = time.monotonic() + (_OUTPUT_WAIT_SECONDS if patient and process.alive else 0)
     while True:
-        written = [output for output in notes.scheduler_outputs() if step is None or output.get("step") == step.serial]
-        is_late = time.monotonic() >= deadline
-        # An engine's outputs carry no step, so only time tells that they are the latest.
-        if written and (step is not None or is_late):
+        outputs, is_late = notes.scheduler_outputs(), time.monotonic() >= deadline
+        written = [output for output in outputs if output.get("step") == wanted]
+        if is_late and step is None:  # of an engine's outputs, only time tells which is the latest
+            written = written or list(outputs)
+        if written:
             return {**written[-1], "step": step.serial if step else None, "kind": "real"}
         if is_late:
             break
+        if wanted and not has_asked:  # a rank that still makes steps notes none by itself
+            notes.ask_for_output(wanted)
+            has_asked = True
         time.sleep(0.05)
     if step is None:
         return None

@@ -22,6 +22,8 @@ def added_to(stored: Diagnosis, now: Diagnosis) -> Diagnosis:
         cause = replace(now.findings[0], outlived=cause.outlived, deployment=cause.deployment)
     if cause.fingerprint is None and now.findings[0].subject == cause.subject:  # another node's stack has come
         cause = replace(cause, fingerprint=now.findings[0].fingerprint)
+    if now.findings[0].subject == cause.subject:  # the requests of the step at fault come with the evidence
+        cause = replace(cause, requests=stored.findings[0].requests or now.findings[0].requests)
     latest = {process.name: process for process in now.processes}
     processes = (
         *(_completed(process, latest.pop(process.name, process)) for process in stored.processes),

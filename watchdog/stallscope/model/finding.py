@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from stallscope.model.scheduled_request import ScheduledRequest
 from stallscope.model.snapshot import Frame, StalledRequest
 
 
@@ -202,8 +203,8 @@ class Finding:
     known_bug_details: KnownBug | None = None
     outlived: bool = False
     """True for a proof if the ranks have all finished steps since, so that it does not explain a later wait."""
-    requests: tuple[StalledRequest, ...] = ()
-    """The requests that have stood still the longest, for a finding about requests."""
+    requests: tuple[StalledRequest | ScheduledRequest, ...] = ()
+    """The requests of the step at fault. For a finding about requests, those that have stood still the longest."""
     fingerprint: str | None = None
     """The same for the same cause on any rank, node or day. None until the culprit's stack is in, if it needs that."""
 

@@ -173,6 +173,13 @@ class JournalFile:
         except UNREADABLE:
             return []
 
+    def ask_for_output(self, step: int) -> None:
+        """Has the probe note the scheduler output of a step of the last few seconds."""
+        link = self.path.with_suffix(layout.STEP_SUFFIX)
+        with contextlib.suppress(OSError):
+            link.unlink(missing_ok=True)
+            link.symlink_to(str(step))
+
     def _stalled_requests(self, words: "array.array[int]") -> tuple[StalledRequest, ...]:
         if not words[layout.STALLED_REQUESTS]:
             self._stalled = ()

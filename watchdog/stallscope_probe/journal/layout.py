@@ -16,7 +16,8 @@ STOP_SUFFIX: Final = ".stop"
 KILL_SUFFIX: Final = ".kill"
 MESSAGES_SUFFIX: Final = ".messages"
 SETTINGS_SUFFIX: Final = ".settings"
-SUFFIXES: Final = (SUFFIX, STOP_SUFFIX, KILL_SUFFIX, MESSAGES_SUFFIX, SETTINGS_SUFFIX)
+STEP_SUFFIX: Final = ".step"
+SUFFIXES: Final = (SUFFIX, STOP_SUFFIX, KILL_SUFFIX, STEP_SUFFIX, MESSAGES_SUFFIX, SETTINGS_SUFFIX)
 DEFAULT_FOLDER: Final = "/dev/shm/stallscope"
 
 # Also the group's id where torch does not give out its store. A deployment has only one such group.

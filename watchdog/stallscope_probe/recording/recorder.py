@@ -87,7 +87,8 @@ class Recorder:
         self.marks_openings = self.is_closed = False
         self.captured: list[tuple[Group, int, int, int]] | None = None
         self.is_capturing: Callable[[], bool] = bool
-        self.outputs: deque[tuple[int, Any]] = deque(maxlen=4)
+        self.outputs: deque[tuple[int, Any]] = deque(maxlen=1024)
+        """The latest scheduler outputs, by step. The helper thread drops those that are a few seconds old."""
         self.scheduler: Any = None
         self.scheduled_at = self.finished_requests = 0
         self.started_request: tuple[str, int] | None = None

@@ -60,5 +60,6 @@ def _scheduled(output: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     else:
         tokens, _, kept = scheduler_output.keep(output)
         if tokens:
-            recorder.outputs.append((0, kept))
+            outputs = recorder.outputs  # an engine has no steps, so it numbers its outputs itself
+            outputs.append((outputs[-1][0] + 1 if outputs else 1, kept))
     recorder.scheduled(tokens)

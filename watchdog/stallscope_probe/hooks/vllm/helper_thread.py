@@ -5,7 +5,7 @@ import threading
 import time
 
 from stallscope_probe import autostart, from_sidecar
-from stallscope_probe.hooks.vllm import outcomes, scheduler_output, stalled_requests
+from stallscope_probe.hooks.vllm import outcomes, recent_outputs, scheduler_output, stalled_requests
 from stallscope_probe.journal.layout import HandOver, Phase
 from stallscope_probe.recording import all_stacks, call_sites, gauges, ledger
 from stallscope_probe.recording.computing import ComputingCheck
@@ -62,9 +62,10 @@ class _HelperThread:
         moves_data = is_starting and self._computing.has_moved_data()
         if (self._computing.has_computed(recorder.thread) or moves_data) and overstays:
             gauges.set_computed(recorder, now)
+        recent_outputs.of(recorder).look()
         if overstays and self._dumped_at != progress:
             self._dumped_at = progress
-            scheduler_output.dump(recorder)
+            recent_outputs.of(recorder).dump()
         if (overstays or held_thread) and now - self._stack_at > _STACK_EVERY_NS:
             self._stack_at = now
             frames = call_sites.stack(sys._current_frames().get(held_thread or recorder.thread))

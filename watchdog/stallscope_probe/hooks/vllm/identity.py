@@ -13,6 +13,13 @@ from stallscope_probe.hooks.vllm import releases
 Config = dict[str, bool | int | str]
 
 _FULL_ATTENTION = {"FullAttentionSpec", "MLAAttentionSpec", "TQFullAttentionSpec"}
+# A drill aims its traffic at these.
+_LIMITS = {
+    "max_num_seqs": "scheduler_config.max_num_seqs",
+    "max_num_batched_tokens": "scheduler_config.max_num_batched_tokens",
+    "block_size": "cache_config.block_size",
+    "vocab_size": "model_config.hf_text_config.vocab_size",
+}
 
 
 def first_of(owner: Any, paths: Iterable[str]) -> Any:
@@ -65,7 +72,9 @@ def worker_fields(worker: Any) -> Config:
     """The config of a worker that has its model runner."""
     modules = {kind.__module__ for kind in type(runner_of(worker)).__mro__}
     runner = "v0" if not hasattr(worker, releases.READY_V1) else "v2" if modules & releases.V2_RUNNERS else "v1"
-    return {**config_of(worker_config(worker)), "runner": runner}
+    config = worker_config(worker)
+    limits = {name: limit for name, path in _LIMITS.items() if isinstance(limit := first_of(config, [path]), int)}
+    return {**config_of(config), **limits, "runner": runner}
 
 
 def _plain(value: object) -> bool | int | str:

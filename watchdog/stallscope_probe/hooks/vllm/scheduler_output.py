@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stallscope_probe.recording.recorder import Recorder
-
 _MAX_REQUESTS = 128
-_MAX_NEW_REQUESTS = 32
+_MAX_NEW_REQUESTS = 64
 _MAX_ID_LENGTH = 80
+
+NewRequest = tuple[str, int | None, int | None, Any]
+"""A request's id, the length of its prompt, its computed tokens, and vLLM's object of its sampling parameters."""
 
 
 def keep(output: Any) -> tuple[int, int, Any]:
@@ -21,14 +22,14 @@ def keep(output: Any) -> tuple[int, int, Any]:
     if tokens is None:
         return _keep_v0(output)
     started = output.scheduled_new_reqs
-    new = list(map(_keep_request, started[:_MAX_NEW_REQUESTS])) if started else []
+    new = _keep_requests(started[:_MAX_NEW_REQUESTS]) if started else []
     scheduled = output.num_scheduled_tokens
     drafts, finished = output.scheduled_spec_decode_tokens, output.finished_req_ids
     return tokens, len(scheduled), (tokens, scheduled, new, output.scheduled_cached_reqs, drafts, finished)
 
 
-def _keep_request(request: Any) -> tuple[str, int, int]:
-    return request.req_id, len(request.prompt_token_ids or ()), request.num_computed_tokens
+def _keep_requests(started: list[Any]) -> list[NewRequest]:
+    return [(r.req_id, len(r.prompt_token_ids or ()), r.num_computed_tokens, r.sampling_params) for r in started]
 
 
 def _keep_v0(request: Any) -> tuple[int, int, Any]:
@@ -36,31 +37,32 @@ def _keep_v0(request: Any) -> tuple[int, int, Any]:
     groups = request.seq_group_metadata_list
     scheduled = {group.request_id: group.token_chunk_size or 1 for group in groups}
     tokens = sum(scheduled.values())
-    new = [(group.request_id, None, None) for group in groups if group.is_prompt]
+    new = [_keep_v0_prompt(group) for group in groups if group.is_prompt]
     return tokens, len(groups), (tokens, scheduled, new, [], {}, request.finished_requests_ids or ())
 
 
-def dump(recorder: Recorder) -> None:
-    kept = recorder.outputs.copy()
-    if kept:
-        recorder.journal.set_note("scheduler", [{"step": step, **_expand(*parts)} for step, parts in kept])
+def _keep_v0_prompt(group: Any) -> NewRequest:
+    for data in getattr(group, "seq_data", {}).values():
+        return group.request_id, data.get_prompt_len(), data.get_num_computed_tokens(), group.sampling_params
+    return group.request_id, None, None, None
 
 
-def _expand(
+def expand(
     tokens: int,
     scheduled: Mapping[str, int],
-    new: list[tuple[str, int | None, int | None]],
+    new: list[NewRequest],
     cached: Any,
     drafts: Mapping[str, list[int]],
     finished: Iterable[str],
 ) -> dict[str, object]:
+    """Takes what `keep` kept, and gives what the journal may hold of it."""
     return {
         "total_num_scheduled_tokens": int(tokens),
         "num_requests": len(scheduled),
         "num_scheduled_tokens": _by_request(list(scheduled.items())),
         "scheduled_new_reqs": [
             {"req_id": clip(request), "prompt_token_ids_len": length, "num_computed_tokens": done}
-            for request, length, done in new[:_MAX_NEW_REQUESTS]
+            for request, length, done, _ in new[:_MAX_NEW_REQUESTS]
         ],
         "num_computed_tokens": _by_request(_computed(cached)),
         "num_spec_decode_tokens": _by_request([(request, len(ids)) for request, ids in list(drafts.items())]),
@@ -71,7 +73,7 @@ def _expand(
 
 def longest_request(_tokens: int, scheduled: Mapping[str, int], new: Any, cached: Any, *_: Any) -> int:
     """Takes what `keep` kept. The length is that at the end of the step."""
-    computed = [*_computed(cached), *((request, done) for request, _, done in new)]
+    computed = [*_computed(cached), *((request, done) for request, _, done, _ in new)]
     return int(max((done + scheduled.get(request, 0) for request, done in computed), default=0))
 
 

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from stallscope_probe import from_sidecar
-from stallscope_probe.hooks.vllm import scheduler_output
+from stallscope_probe.hooks.vllm import recent_outputs
 from stallscope_probe.journal import folder, layout
 from stallscope_probe.recording import call_sites
 from stallscope_probe.recording.recorder import Recorder
@@ -45,7 +45,7 @@ def mark_raise(error: BaseException) -> None:
             mark(recorder, "raise", error=type(error).__name__[:80], site=call_sites.raise_site(error), in_wait=in_wait)
     if recorder := NOTES.recorder:
         with NOTES.guard():
-            scheduler_output.dump(recorder)
+            recent_outputs.of(recorder).dump()
 
 
 def failures(original: Function) -> Function:
