@@ -71,7 +71,7 @@ def _content(backend: Backend, deployment: str | None, incident_id: str | None, 
     live = backend.diagnosis()
     if incident_id is None:
         name = deployment or next((worst.name for worst in live.deployments), None)
-        shown = live if name is None else live.only(name)
+        shown = live.only(name)
         incident_id = next((finding.incident for finding in shown.findings), None)
         incident, is_live = backend.incidents.get(incident_id) if incident_id else None, True
     else:

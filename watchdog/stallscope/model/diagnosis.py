@@ -1,5 +1,6 @@
 """What is reported: the object behind /diagnose and every --json. Times are seconds since the epoch."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -198,7 +199,10 @@ class Diagnosis:
         """The deployment that now does the work of the one that was called `name`."""
         return next((each.replaced_by for each in self.deployments if each.name == name and each.replaced_by), name)
 
-    def only(self, name: str) -> "Diagnosis":
+    def only(self, name: str | None) -> "Diagnosis":
+        """The part about one deployment, or the whole if none is named."""
+        if name is None:
+            return self
         deployments = tuple(each for each in self.deployments if each.name == name)
         known = ", ".join(each.name for each in self.deployments) or "none"
         missing = Unseen.NO_SUCH_DEPLOYMENT.says(f"No deployment is called {name!r}. In sight: {known}.")
@@ -289,6 +293,10 @@ class IncidentSummary:
     def status(self) -> Status | None:
         return next((event.status for event in reversed(self.events) if event.status), None)
 
+    def events_of_start(self, before: int | None = None) -> list[Event]:
+        """The events since the last restart, newest first. `before` is the position of the first one to leave out."""
+        return list(itertools.takewhile(lambda event: event.event != "restarted", reversed(self.events[:before])))
+
     @property
     def failed_starts(self) -> Mapping[str, float]:
         """By shared run, when each start that it covers turned hung or crashed."""
@@ -335,5 +343,16 @@ class Tally:
     ongoing: tuple[Incident, ...] = ()
     """The outages that last until now, also of deployments that are no longer in sight."""
 
+    def only(self, name: str | None) -> "Tally":
+        return replace(
+            self,
+            incidents={key: count for key, count in self.incidents.items() if name in (None, key[0])},
+            hangs={key: count for key, count in self.hangs.items() if name in (None, key)},
+            terminations={key: count for key, count in self.terminations.items() if name in (None, key[0])},
+            outages=tuple(outage for outage in self.outages if name in (None, outage.deployment)),
+            ongoing=tuple(outage for outage in self.ongoing if name in (None, outage.deployment)),
+        )
+
 
 DIAGNOSIS = TypeAdapter(Diagnosis)
+INCIDENT = TypeAdapter(Incident)
