@@ -2,6 +2,7 @@ import ast
 import inspect
 import sys
 import textwrap
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -69,8 +70,12 @@ def test_a_failure_is_told_by_where_it_was_raised(a_job):
 
     [cause, *_] = job.diagnose()[1]
 
-    site = (Frame("MLP.forward", "llama.py", 7), Frame("run", "b.py", 9))
-    assert fingerprint.signature(cause, {}) == (("rank_failed", "raised KeyError"), (site,))
+    site = (Frame("MLP.forward", "/a/llama.py", 7), Frame("run", "/b.py", 9))
+    signature = fingerprint.signature(replace(cause, summary="Any other words."), {})
+    assert signature == (("rank_failed", "raised KeyError"), (site,))
+    summary_of_0_2_0 = "rank1 raised KeyError in MLP.forward (llama.py:7), called from run (b.py:9)."
+    stored = replace(cause, failure=None, summary=summary_of_0_2_0)
+    assert fingerprint.signature(stored, {}).fingerprint == signature.fingerprint
 
 
 def test_a_stall_is_told_by_its_functions_and_not_by_lines_folders_or_the_source_of_the_stack():

@@ -21,8 +21,8 @@ Evidence = Mapping[str, ProcessEvidence | ProcessReport]
 
 # Where the culprit stands says nothing about these causes: it keeps moving, or the fault is not in its Python code.
 _WITHOUT_PLACE = (Verdict.STRAGGLER, Verdict.DEVICE_STALLED, Verdict.STEP_SKEW, Verdict.COLLECTIVE_MISMATCH)
-# Incidents hold a rank's exception only in their summary, as in "rank1 raised KeyError in step (core.py:7)".
-_FAILURE = re.compile(r"\b(?:died|exited|raised [\w.]+)")
+# Earlier releases stored a failure only in the summary, as in "rank1 raised KeyError in step (core.py:7)".
+_FAILURE = re.compile(r"\b(died|exited|raised)(?:(?<=raised) ([\w.]+))?")
 _FRAME = re.compile(r"([\w.<>]+) \(([^\s():]+):(\d+)\)")
 
 
@@ -54,8 +54,8 @@ def signature(finding: Finding, evidence: Evidence) -> Signature:
     """`evidence` is by process name."""
     verdict = str(finding.verdict)
     if finding.verdict is Verdict.RANK_FAILED:  # a known bug only explains why a failure went on to hang
-        site = tuple(Frame(function, file, int(line)) for function, file, line in _FRAME.findall(finding.summary))
-        return Signature((verdict, *_FAILURE.findall(finding.summary)[:1]), (site,))
+        ending, error, site = vars(finding.failure).values() if finding.failure else _failure_in(finding.summary)
+        return Signature((verdict, f"{ending} {error or ''}".strip()), (site,))
     if finding.known_bug:
         return Signature(("known bug", finding.known_bug))
     if finding.divergence:
@@ -81,6 +81,11 @@ def added_to_stored(diagnosis: Diagnosis) -> Diagnosis:
     return replace(
         diagnosis, findings=tuple(added_to(found, evidence(found.deployment)) for found in diagnosis.findings)
     )
+
+
+def _failure_in(summary: str) -> tuple[str, str, Stack]:
+    ending, error = [*_FAILURE.findall(summary), ("", "")][0]
+    return ending, error, tuple(Frame(function, file, int(line)) for function, file, line in _FRAME.findall(summary))
 
 
 def _of_divergence(verdict: str, divergence: Divergence) -> Signature:

@@ -1,16 +1,19 @@
 """Builds findings, and their effects on serving, out of what the rules conclude."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from stallscope.model.canary import CanaryKind
-from stallscope.model.finding import ADVICE, Confidence, Divergence, Finding, Side, Verdict, in_order
+from stallscope.model.finding import ADVICE, Confidence, Divergence, Failure, Finding, Side, Verdict, in_order
 from stallscope.model.links import linked_to
 from stallscope.model.snapshot import Member, Operation, Process
 from stallscope.rules import culprits, messages
 from stallscope.rules.activity import Doing
 from stallscope.rules.context import Cause, Effect, RuleContext
+from stallscope.rules.divergence import Difference
 from stallscope_probe.bugs import facts
 
 _PROOF_HANG_SECONDS = 1.0
@@ -59,10 +62,15 @@ def effect_of_stall(
     return Effect(drains=True, hangs=hangs, canary=canary)
 
 
-def effect_of_proof(context: RuleContext, finding: Finding, patience: float = _PROOF_HANG_SECONDS) -> Effect:
-    """A proof that holds is a hang once a process that works with its ranks has waited for `patience` seconds."""
+def effect_of_proof(
+    context: RuleContext, finding: Finding, patience: float = _PROOF_HANG_SECONDS, group: str | None = None
+) -> Effect:
+    """A proof that holds is a hang once a process that works with its ranks has waited for `patience` seconds.
+
+    `group` names the group that diverged, for a finding that cannot say at which operation.
+    """
     # The ranks of a TP group each hold a part of every layer, so different exchanges give wrong answers.
-    gives_wrong_answers = finding.is_proof and finding.kind[1] == "tp"
+    gives_wrong_answers = finding.is_proof and (group or finding.kind[1]) == "tp"
     if finding.outlived:
         return Effect(drains=gives_wrong_answers)
     if not finding.is_proof:
@@ -83,14 +91,43 @@ def proof(
     blamed: Iterable[str],
     waiting: Iterable[str] = (),
     divergence: Divergence | None = None,
+    failure: Failure | None = None,
     outlived: bool = False,
     effect: Callable[[RuleContext, Finding], Effect] = effect_of_proof,
 ) -> Cause:
     """A finding that needs no timeout. It is only suspected where ranks may join or leave their groups."""
     confidence = Confidence.SUSPECTED if facts.groups_may_change(context.now.identity.config) else Confidence.PROVED
     plain = suspicion(context, verdict, Effect(drains=False), at=at, summary=summary, blamed=blamed, waiting=waiting)
-    finding = replace(plain.finding, confidence=confidence, divergence=divergence, outlived=outlived)
+    finding = replace(plain.finding, confidence=confidence, divergence=divergence, failure=failure, outlived=outlived)
     return Cause(at, finding, effect(context, finding))
+
+
+def proof_of_difference(
+    context: RuleContext, difference: Difference, describe: Callable[[Divergence], str], *, is_outlived: bool
+) -> Cause:
+    """A mismatch or a skew. Digests that differ prove it even after the rings have overwritten the operation itself."""
+    group, names = difference.members[0].side.name, [member.process.name for member in difference.members]
+    if difference.located:
+        blamed, divergence = divergence_of(difference.members, difference.number, difference.operations)
+        summary = describe(divergence) + messages.departure(blamed, divergence.departure)
+    else:
+        digests = {name: (issued.digest, issued.openings) for name, issued in difference.operations.items()}
+        [(usual, count)] = Counter(digests.values()).most_common(1)
+        blamed = tuple(name for name in digests if 2 * count <= len(digests) or digests[name] != usual)
+        divergence, names = None, list(digests)
+        summary = f"The members of group {group} diverged before operation {difference.number}, "
+        summary += "longer ago than the journals reach."
+    return proof(
+        context,
+        Verdict.COLLECTIVE_MISMATCH if difference.operations_differ else Verdict.STEP_SKEW,
+        at=difference.at,
+        summary=summary,
+        blamed=blamed,
+        waiting=names,
+        divergence=divergence,
+        outlived=is_outlived,
+        effect=functools.partial(effect_of_proof, group=group),
+    )
 
 
 def longest_wait(context: RuleContext, processes: Sequence[Process]) -> float:

@@ -24,12 +24,22 @@ def agree(subjects: Sequence[object], one: str, many: str) -> str:
     return one if len(subjects) == 1 else many
 
 
+def who(processes: Sequence[str], verb: str) -> str:
+    """The processes as a sentence's subject. The verb is given in the singular, and is made to agree."""
+    plural = {"is": "are", "has": "have"}.get(verb, verb.removesuffix("s"))
+    return f"{names(processes)} {agree(processes, verb, plural)}"
+
+
 def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def kind(name: str) -> str:
     return name.replace("_", "-")
+
+
+def a_kind(name: str) -> str:
+    return f"{'an' if name.startswith('a') else 'a'} {kind(name)}"
 
 
 def operation(issued: Operation) -> str:
@@ -52,26 +62,23 @@ def departure(culprits: Sequence[str], found: Departure | None) -> str:
     if found is None:
         return ""
     where = f" at {site(found.call_site)}" if found.call_site else ""
-    article = (
-        "an" if found.change == "added" and found.kind.startswith("a") else "a" if found.change == "added" else "the"
-    )
-    return f" In step {found.step}, {names(culprits)} {found.change} {article} {kind(found.kind)}{where}."
+    what = a_kind(found.kind) if found.change == "added" else f"the {kind(found.kind)}"
+    return f" In step {found.step}, {names(culprits)} {found.change} {what}{where}."
 
 
 def issues(side: Side) -> str:
     if side.operation is None:
         return f"{names(side.processes)} never {agree(side.processes, 'issues', 'issue')} it"
-    return f"{names(side.processes)} {agree(side.processes, 'issues', 'issue')} {side.operation}"
+    return f"{who(side.processes, 'issues')} {side.operation}"
 
 
 def place_in_step(side: Side, spec_tokens: object) -> str:
-    who, step = names(side.processes), " ".join(filter(None, (side.step_kind, "step")))
+    step = " ".join(filter(None, (side.step_kind, "step")))
     if side.opens_step:
-        return f"{who} {agree(side.processes, 'opens', 'open')} a new {step}"
-    verb = agree(side.processes, "is", "are")
+        return f"{who(side.processes, 'opens')} a new {step}"
     if side.draft_pass:
-        return f"{who} {verb} in draft pass {side.draft_pass}" + (f" of {spec_tokens}" if spec_tokens else "")
-    return f"{who} {verb} in the middle of a {step}"
+        return f"{who(side.processes, 'is')} in draft pass {side.draft_pass}" + f" of {spec_tokens}" * bool(spec_tokens)
+    return f"{who(side.processes, 'is')} in the middle of a {step}"
 
 
 def doing(process: Process, activity: Activity) -> str:

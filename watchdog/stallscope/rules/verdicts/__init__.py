@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from stallscope.model.finding import Finding, Verdict
-from stallscope.rules import causes, stalls
+from stallscope.rules import causes, stalls, verdicts
 from stallscope.rules.context import Cause, Effect, RuleContext
 from stallscope.rules.verdicts import (
     collective_mismatch,
@@ -96,3 +96,35 @@ def effect_of_remembered(context: RuleContext, finding: Finding) -> Effect:
     if not finding.is_proof:
         return Effect(drains=False)
     return (rank_failed.effect if finding.verdict is Verdict.RANK_FAILED else causes.effect_of_proof)(context, finding)
+
+
+def stall_before_the_end(context: RuleContext) -> list[Cause]:
+    """For a deployment that is first seen dead: a stall that preceded its end, unless a finding explains that stall."""
+    findings = [cause.finding for cause in verdicts.find(context)]
+    return [
+        stall._replace(effect=Effect(drains=stall.effect.drains))
+        for stall in verdicts.suspicions(_last_moment(context))
+        if not any(_explains(finding, stall.finding) for finding in findings)
+    ]
+
+
+def _explains(finding: Finding, stall: Finding) -> bool:
+    """A failure explains a stall only if it is that of the stall's own culprits."""
+    return finding.verdict is not Verdict.RANK_FAILED or set() < set(finding.culprits) <= set(stall.culprits)
+
+
+def _last_moment(context: RuleContext) -> RuleContext:
+    """The deployment just before it began to end."""
+    deployment = context.now
+    at = min(context.graph.ended_at, max(process.heartbeat for process in deployment.processes))
+    living = tuple(
+        process._replace(
+            alive=True,
+            marks=(),
+            wait=context.graph.waits.get(process.name),
+            broken_wait=None,
+            progress=min(process.progress, process.heartbeat),
+        )
+        for process in deployment.processes
+    )
+    return RuleContext(replace(deployment, processes=living, taken=at), limits=context.limits)

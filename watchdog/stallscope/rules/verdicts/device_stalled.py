@@ -14,7 +14,7 @@ def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
         return None
     since = max(process.progress for process in stuck)
     summary = (
-        f"The {messages.agree(names, 'GPU', 'GPUs')} of {messages.names(names)} {messages.agree(names, 'has', 'have')} "
+        f"The {messages.agree(names, 'GPU', 'GPUs')} of {messages.who(names, 'has')} "
         f"not finished the work issued {context.age(since):.0f} s ago, and no rank in sight lags."
     )
     uses = {process.vitals and process.vitals.gpu for process in stuck}

@@ -1,20 +1,15 @@
 """An engine takes no request in, gives its requests no new token, or sends no output back."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from stallscope.model.finding import Verdict
 from stallscope.model.snapshot import Process
 from stallscope.rules import causes, messages, stalls
 from stallscope.rules.context import Cause, RuleContext
+from stallscope.rules.stalls import Held
 
 _THREADS = {"receive": "its input thread is stuck or has ended", "send": "its output thread is stuck or has ended"}
 _LOOP = {"admit": "requests wait, and its loop does not take them up"}
-
-
-class Stuck(NamedTuple):
-    since: float
-    summary: str
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
@@ -26,11 +21,11 @@ def find(context: RuleContext) -> Iterator[Cause]:
         if any(engine.backlog.remote_kv for _, engine in stuck):  # a local prompt says nothing about remote KV
             effect = effect._replace(canary=None)
         yield causes.suspicion(
-            context, Verdict.ENGINE_STALLED, effect, at=first.since, summary=first.summary, blamed=blamed
+            context, Verdict.ENGINE_STALLED, effect, at=first.since, summary=first.what, blamed=blamed
         )
 
 
-def _stuck_in(context: RuleContext, engine: Process) -> Stuck | None:
+def _stuck_in(context: RuleContext, engine: Process) -> Held | None:
     if not engine.is_engine or not engine.alive or engine.is_stopped:
         return None
     return (
@@ -41,13 +36,13 @@ def _stuck_in(context: RuleContext, engine: Process) -> Stuck | None:
     )
 
 
-def _held(context: RuleContext, engine: Process, held: stalls.Held | None) -> Stuck | None:
+def _held(context: RuleContext, engine: Process, held: Held | None) -> Held | None:
     if held is None:
         return None
-    return Stuck(held.since, f"{engine.name} has held requests up for {context.age(held.since):.0f} s: {held.what}.")
+    return Held(held.since, f"{engine.name} has held requests up for {context.age(held.since):.0f} s: {held.what}.")
 
 
-def _loop_held(context: RuleContext, engine: Process) -> stalls.Held | None:
+def _loop_held(context: RuleContext, engine: Process) -> Held | None:
     """New requests wait through a long step as a matter of course, so all of the replica must be at rest."""
     held = stalls.held_hand_over(context, engine, _LOOP) or stalls.frozen(context, engine)
     if held is None:
@@ -62,18 +57,18 @@ def _loop_held(context: RuleContext, engine: Process) -> stalls.Held | None:
     return held if is_at_rest and engine.wait is None else None
 
 
-def _thrashing(context: RuleContext, engine: Process) -> Stuck | None:
+def _thrashing(context: RuleContext, engine: Process) -> Held | None:
     since = engine.backlog.thrashing_since
     if since is None or min(context.now.taken, engine.heartbeat) - since < context.limits.stall_seconds:
         return None
-    return Stuck(
+    return Held(
         since,
         f"{engine.name} has only preempted and recomputed for {context.age(since):.0f} s, and none of its "
         f"{messages.count(engine.backlog.requests, 'request')} has got a token further. Its KV cache may be too small.",
     )
 
 
-def _starved(context: RuleContext, engine: Process) -> Stuck | None:
+def _starved(context: RuleContext, engine: Process) -> Held | None:
     if (since := _starved_since(context, engine)) is None:
         return None
     backlog = engine.backlog
@@ -83,7 +78,7 @@ def _starved(context: RuleContext, engine: Process) -> Stuck | None:
     )
     if backlog.remote_kv:
         summary += f" {backlog.remote_kv} of them {'waits' if backlog.remote_kv == 1 else 'wait'} for remote KV."
-    return Stuck(since, summary)
+    return Held(since, summary)
 
 
 def _starved_since(context: RuleContext, engine: Process) -> float | None:

@@ -23,10 +23,7 @@ def find(context: RuleContext) -> Iterator[Cause]:
     held, first = min(stuck, key=lambda pair: pair[0].since)
     names = [server.name for _, server in stuck]
     what = "it is stopped by a signal" if first.is_stopped else held.what
-    summary = (
-        f"{messages.names(names)} {messages.agree(names, 'has', 'have')} served nothing for "
-        f"{context.age(held.since):.0f} s: {what}."
-    )
+    summary = f"{messages.who(names, 'has')} served nothing for {context.age(held.since):.0f} s: {what}."
     effect = causes.effect_of_stall(context, servers, max(found.since for found, _ in stuck))
     if others := len(servers) - len(stuck):
         summary += f" {messages.count(others, 'other API server still serves', 'other API servers still serve')}."

@@ -1,10 +1,10 @@
 """A worker or engine core died, or raised in a step, before any deliberate stop."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from stallscope.model.finding import Finding, Verdict
+from stallscope.model.finding import Failure, Finding, Verdict
 from stallscope.model.links import linked_to
 from stallscope.model.snapshot import Mark, Process
 from stallscope.rules import causes, coverage, messages, outlived, stops
@@ -81,7 +81,7 @@ def _joint_death(context: RuleContext) -> Cause:
         f"All {len(context.now.processes)} processes died together, with no exception and no stop signal, "
         "as when a container runs out of memory or is killed."
     )
-    cause = causes.proof(context, Verdict.RANK_FAILED, at=math.inf, summary=summary, blamed=(), effect=effect)
+    cause = _proof(context, Failure("died"), math.inf, summary, (), is_outlived=False)
     return cause._replace(finding=replace(cause.finding, advice=_JOINT_DEATH_ADVICE))
 
 
@@ -128,16 +128,9 @@ def _death(context: RuleContext, vanished: list[Process], is_outlived: bool) -> 
     first = vanished[0]
     where = f"after opening step {first.steps[-1].serial}" if first.steps else f"while {first.phase}"
     when = f" {where}" if len(names) == 1 and first.is_worker else ""
-    return causes.proof(
-        context,
-        Verdict.RANK_FAILED,
-        at=math.inf,  # a death causes no divergence, while gloo aborts on one
-        summary=f"{messages.names(names)} died{when}, with no exception and no stop signal: killed, or a native crash.",
-        blamed=names,
-        waiting=_waiting(context),
-        outlived=is_outlived,
-        effect=effect,
-    )
+    summary = f"{messages.names(names)} died{when}, with no exception and no stop signal: killed, or a native crash."
+    # It comes last among the causes, since a death causes no divergence, while gloo aborts on one.
+    return _proof(context, Failure("died"), math.inf, summary, names, is_outlived)
 
 
 def _failure(context: RuleContext, failures: list[tuple[Mark, Process]], is_outlived: bool) -> Cause:
@@ -154,26 +147,30 @@ def _failure(context: RuleContext, failures: list[tuple[Mark, Process]], is_outl
             blamed, held_up = [], ", for a rank that is not in sight"
         waited = messages.waiting_place(process, process.broken_wait)
         summary = f"{process.name} raised {mark.error} as it waited {waited}{held_up}."
+        failure = Failure("raised", mark.error)
     elif mark.cause == "raise":
         where = f" in {messages.site(mark.site)}" if mark.site else ""
         summary = f"{messages.names(blamed)} raised {mark.error}{where}."
+        failure = Failure("raised", mark.error, mark.site[:2])
     else:
-        blamed = [process.name]
+        blamed, failure = [process.name], Failure("exited")
         how = "on a signal that no other process got" if mark.cause == "signal" else "though nobody had asked it to"
         summary = f"{process.name} exited {how}."
+    return _proof(context, failure, mark.at, summary, blamed, is_outlived)
+
+
+def _proof(
+    context: RuleContext, failure: Failure, at: float, summary: str, blamed: Sequence[str], is_outlived: bool
+) -> Cause:
+    living = (process for process in context.now.core if process.alive)
     return causes.proof(
         context,
         Verdict.RANK_FAILED,
-        at=mark.at,
+        at=at,
         summary=summary,
         blamed=blamed,
-        waiting=_waiting(context),
+        waiting=(p.name for p in living if p.name in context.graph.waits and not context.graph.is_idle(p)),
+        failure=failure,
         outlived=is_outlived,
         effect=effect,
     )
-
-
-def _waiting(context: RuleContext) -> list[str]:
-    return [
-        p.name for p in context.now.core if p.alive and p.name in context.graph.waits and not context.graph.is_idle(p)
-    ]

@@ -13,13 +13,12 @@ def explain(context: RuleContext, stall: Stall) -> Cause:
         return _out_of_sight(context, stall)
     at_fault = [process for process in seen if not context.activities[process.name].awaits_outsider] or seen
     holders, first, seconds = [process.name for process in at_fault], at_fault[0], context.age(stall.since)
-    who = f"{messages.names(holders)} {messages.agree(holders, 'has', 'have')}"
     doing = messages.doing(first, context.activities[first.name])
-    summary = f"{who} made no progress for {seconds:.0f} s; {first.name} {doing}."
+    summary = f"{messages.who(holders, 'has')} made no progress for {seconds:.0f} s; {first.name} {doing}."
     if first.wait and first.wait.kind is WaitKind.COLLECTIVE and not first.is_stopped:
         summary += " No member in sight has yet to enter it, so look at the network and at the ranks on other nodes."
     if waiting := [name for name in stall.waiting if name not in holders]:
-        summary += f" {messages.names(waiting)} {messages.agree(waiting, 'waits', 'wait')}."
+        summary += f" {messages.who(waiting, 'waits')}."
     effect = causes.effect_of_stall(context, at_fault)
     return causes.suspicion(
         context, Verdict.RANK_STALLED, effect, at=stall.since, summary=summary, blamed=holders, waiting=stall.waiting
@@ -29,7 +28,7 @@ def explain(context: RuleContext, stall: Stall) -> Cause:
 def _out_of_sight(context: RuleContext, stall: Stall) -> Cause:
     engines = [process.name for process in stall.holders]
     summary = (
-        f"{messages.names(engines)} {messages.agree(engines, 'has', 'have')} waited {context.age(stall.since):.0f} s "
+        f"{messages.who(engines, 'has')} waited {context.age(stall.since):.0f} s "
         f"for a worker that is not in sight. {messages.how_to_see_workers(stall.holders[0])}"
     )
     effect = Effect(drains=True, canary="forward")  # never a hang, since that worker may be hard at work

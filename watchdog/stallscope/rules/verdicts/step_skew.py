@@ -1,21 +1,21 @@
 """An operation is the first of a step on one rank and not on another, or DP engines meet after unequal steps."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stallscope.model.finding import Verdict
+from stallscope.model.finding import Divergence, Verdict
 from stallscope.model.snapshot import ACROSS_REPLICAS, ENGINE_GROUP, Member, Process, WaitKind
 from stallscope.rules import causes, messages
 from stallscope.rules.context import Cause, RuleContext
-from stallscope.rules.divergence import Difference, comparable
-from stallscope.rules.verdicts import collective_mismatch
+from stallscope.rules.divergence import comparable
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
     for key, difference in context.differences.items():
         if not difference.operations_differ:
-            explain = _opening if difference.located else collective_mismatch.out_of_sight
-            yield explain(context, difference, key in context.outlived)
+            describe = functools.partial(_describe_opening, context)
+            yield causes.proof_of_difference(context, difference, describe, is_outlived=key in context.outlived)
     for members in context.now.groups.values():
         if members[0].side.name == ENGINE_GROUP and (engines := comparable(members)):
             latest = max(engine.side.issued for engine in engines)
@@ -24,22 +24,11 @@ def find(context: RuleContext) -> Iterator[Cause]:
                 yield skew
 
 
-def _opening(context: RuleContext, difference: Difference, is_outlived: bool) -> Cause:
-    blamed, divergence = causes.divergence_of(difference.members, difference.number, difference.operations)
+def _describe_opening(context: RuleContext, divergence: Divergence) -> str:
     sides = sorted(divergence.sides, key=lambda side: not side.opens_step)
     spec_tokens = context.now.identity.config.get("spec_tokens")
     places = " while ".join(messages.place_in_step(side, spec_tokens) for side in sides)
-    summary = f"At {messages.kind(sides[0].kind or '')} {difference.number} of group {divergence.group}, {places}."
-    return causes.proof(
-        context,
-        Verdict.STEP_SKEW,
-        at=difference.at,
-        summary=summary + messages.departure(blamed, divergence.departure),
-        blamed=blamed,
-        waiting=(member.process.name for member in difference.members),
-        divergence=divergence,
-        outlived=is_outlived,
-    )
+    return f"At {messages.kind(sides[0].kind or '')} {divergence.number} of group {divergence.group}, {places}."
 
 
 class _StepCount(NamedTuple):
@@ -76,7 +65,7 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
         Verdict.STEP_SKEW,
         at=min(entered),
         summary=(
-            f"At meeting {number} of the DP engines, {messages.names(behind)} {messages.agree(behind, 'has', 'have')} "
+            f"At meeting {number} of the DP engines, {messages.who(behind, 'has')} "
             f"run {messages.count(fewest, 'step')} and {messages.names(ahead)} {most}."
         ),
         blamed=miscounted or ahead,
