@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from stallscope.model import snapshot
-from stallscope.peers import protocol, transit
+from stallscope.peers import protocol
 from tests.support import miniature
 from tests.support.nodes import settle, spread
 from tests.support.processes import Sidecar, free_port, has_evidence, ranks
@@ -53,7 +53,7 @@ def leaves(value, path=()):
 def test_a_process_arrives_whole(a_job):
     job = with_wrong_dtype(a_job(tp=2))
     job.ranks[0].waits().is_seen().raises().awaits("rpc")
-    sent = [transit.in_brief(process, {}) for process in job.scene().now.processes]
+    sent = [protocol.in_brief(process, {}) for process in job.scene().now.processes]
 
     [received] = decoded(protocol.reading("id", 1.0, False, [sent]))
 
@@ -65,7 +65,8 @@ def test_all_that_the_last_release_sent_is_read_and_still_sent_in_the_same_form(
 
     sent = json.loads(protocol.reading("id", 1.0, False, decoded(RELEASED_READING.read_text())))
 
-    assert leaves(released["runs"]).items() - leaves(sent["runs"]).items() == set()
+    dropped = leaves(released["runs"]).items() - leaves(sent["runs"]).items()
+    assert {path[2:4] for path, _ in dropped} == {("backlog", "stalled")}  # `outcomes` has taken its place
 
 
 def test_a_field_that_a_peer_does_not_send_takes_its_default():
@@ -90,7 +91,7 @@ def test_a_peer_cannot_set_what_only_the_receiver_knows():
 
 def test_every_time_moves_to_our_clock_and_nothing_else_does():
     for process in decoded(RELEASED_READING.read_text())[0]:
-        before, after = leaves(process), leaves(transit.shifted(process, 1000.0))
+        before, after = leaves(process), leaves(protocol.shifted(process, 1000.0))
         times = {path for path, leaf in before.items() if isinstance(leaf, float) and not path[-1].endswith("_seconds")}
 
         assert after == {path: leaf + 1000 if path in times and leaf else leaf for path, leaf in before.items()}

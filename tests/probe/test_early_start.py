@@ -9,7 +9,7 @@ import types
 import pytest
 
 from stallscope.sources.folder import JournalFolder
-from stallscope_probe.hooks.vllm import rust_front_end
+from stallscope_probe.hooks.vllm import hand_overs
 from stallscope_probe.recording.state import STOPS
 from tests.support.processes import until
 
@@ -68,7 +68,7 @@ def test_the_journal_stays_once_there_is_a_config(tmp_path):
 def test_a_release_without_the_rust_front_end_is_left_alone():
     module = types.SimpleNamespace()
 
-    rust_front_end.watch(module)
+    hand_overs.watch_rust_front_end(module)
 
     assert vars(module) == {}
 
@@ -84,7 +84,7 @@ def test_the_rust_front_end_has_listened_once_its_socket_does(a_job, monkeypatch
 
     job = a_job()
     monkeypatch.setattr(STOPS, "recorder", job.frontend.recorder)
-    rust_front_end.watch(types.SimpleNamespace(RustFrontendProcessManager=RustFrontendProcessManager))
+    hand_overs.watch_rust_front_end(types.SimpleNamespace(RustFrontendProcessManager=RustFrontendProcessManager))
     made = socket.socket()
     made.bind(("127.0.0.1", 0))
     with RustFrontendProcessManager("vllm-rs", sock=made).socket_of_child as listener:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from stallscope_probe.hooks.vllm.stalled_requests import RequestScan
+from stallscope_probe.journal.layout import Stage
 
 State = enum.IntEnum("State", "WAITING WAITING_FOR_REMOTE_KVS WAITING_FOR_STREAMING_REQ RUNNING PREEMPTED FINISHED")
 
@@ -35,11 +36,12 @@ class Scheduler:
             each_second()
             self._now, self.schedules = self._now + 10**9, self.schedules + schedules
             found = self._scan.look(self, self._now, self.schedules, self.finished, self.started)
-        return found
+        return (listed(self._scan.unanswered(self._now, []), self._now), *found)
 
 
-def listed(found):
-    return [(each["id"], each["state"], each["still_seconds"]) for each in found.requests]
+def listed(unanswered, now):
+    aside = (request for request in unanswered if request.stage is Stage.SET_ASIDE)
+    return [(request.id, request.state, (now - request.since) / 1e9) for request in aside]
 
 
 def test_a_request_that_newcomers_pass_is_listed():
@@ -48,7 +50,7 @@ def test_a_request_that_newcomers_pass_is_listed():
 
     found = scheduler.run(8, scheduler.serves_a_newcomer)
 
-    assert (listed(found), found.are_all) == ([("left??", "WAITING", 7)], True)
+    assert found[:2] == ([("left??", "WAITING", 7)], True)
 
 
 def test_a_long_queue_is_not():
@@ -97,7 +99,7 @@ def test_time_counts_only_while_the_scheduler_is_asked():
 
     found = scheduler.run(60, schedules=0)
 
-    assert (listed(found), found.are_all) == ([("lost", "WAITING_FOR_REMOTE_KVS", 2)], False)
+    assert found[:2] == ([("lost", "WAITING_FOR_REMOTE_KVS", 2)], False)
 
 
 def test_a_pause_starts_the_count_anew():
@@ -120,4 +122,4 @@ def test_preempting_is_thrashing_only_if_nothing_gets_further(beside):
         other.num_output_tokens += beside == "one that decodes"
         scheduler.finished += beside == "short ones"
 
-    assert scheduler.run(10, preempts).thrashing_since == (10**9 if beside == "nothing" else 0)
+    assert scheduler.run(10, preempts)[2] == (10**9 if beside == "nothing" else 0)

@@ -14,8 +14,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.recovery import Policy, Terminator
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
-from stallscope_exporters.access import Access
-from stallscope_exporters.api import create_app
+from stallscope_exporters.api import Access, create_app
 from tests.support.processes import until
 
 

@@ -73,6 +73,8 @@ def independent(a_job):
 def loses(engine, *, requests, lost, seconds=70, last_token=0, last_alone=None):
     request = {"state": "WAITING_FOR_REMOTE_KVS", "age_seconds": seconds, "still_seconds": seconds}
     gauges.set_backlog(engine.recorder, requests, time.monotonic_ns() + last_token * 10**9, seconds, lost)
-    gauges.set_stalled_requests(engine.recorder, [{"id": f"r{n}", **request} for n in range(lost)], False, 0)
+    # As a probe of 0.2.0 lists them. tests/rules/test_unanswered.py has the present form.
+    engine.recorder.journal.set_note("requests", [{"id": f"r{n}", **request} for n in range(lost)])
+    engine.words[layout.STALLED_REQUESTS] = lost
     if (last_alone := seconds if requests == lost else last_alone) is not None:
         engine.words[layout.NOTHING_TO_RUN_AT] = time.monotonic_ns() + last_alone * 10**9

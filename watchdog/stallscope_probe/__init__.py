@@ -45,10 +45,6 @@ def mistakes(variables: Mapping[str, str] = os.environ) -> Iterator[str]:
             yield f"STALLSCOPE_{name} has the unknown value {given!r}, and counts as {choices.if_mistyped}. {advice}."
 
 
-def is_turned_off(value: str | None) -> bool:
-    return _normalised(value) == "off"
-
-
 def _normalised(value: str | None) -> str:
     value = (value or "").strip().lower()
     return "on" if value in _ON else "off" if value in _OFF else value

@@ -19,7 +19,6 @@ from stallscope_probe.hooks.vllm import (
     releases,
     roles,
     rpcs,
-    rust_front_end,
     stops,
 )
 from stallscope_probe.imports import when_imported
@@ -52,7 +51,7 @@ def install() -> None:
     _watch(QUEUES, releases.REPLIES_MODULE, queues.watch_replies)
     _watch(STOPS, releases.FRONT_END_MODULE, roles.watch_front_end)
     _watch(STOPS, releases.FRONT_END_MODULE, early_start.watch_config)
-    _watch(STOPS, rust_front_end.MODULE, rust_front_end.watch)
+    _watch(STOPS, releases.RUST_FRONT_END_MODULE, hand_overs.watch_rust_front_end)
     _watch(REQUESTS, releases.CLIENT_MODULE, hand_overs.watch_client)
     _watch(REQUESTS, releases.HTTP_SERVER_MODULE, hand_overs.watch_http_server)
     _watch(REQUESTS, releases.HTTP_SERVER_MODULE, outcomes.watch_http_server)

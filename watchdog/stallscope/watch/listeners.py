@@ -1,18 +1,17 @@
 """Whether anything listens where vLLM should, for the times when no journal can say. It never opens a connection."""
 
-import contextlib
-import itertools
 import time
 from dataclasses import replace
 
 import psutil
 
 from stallscope.model.snapshot import Deployment, Snapshot
+from stallscope.sources.vitals import unless_gone
+from stallscope_probe import sockets
 
 _LOOK_SECONDS = 1.0
 _START_SECONDS = 300.0
 """A command that shows neither a journal nor a listening socket by then serves out of our sight, if at all."""
-_LISTEN = "0A"
 
 
 class Listeners:
@@ -60,16 +59,8 @@ def _has_listened(deployment: Deployment) -> bool:
 
 
 def _listens(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return any(connection.status == psutil.CONN_LISTEN for connection in process.net_connections("tcp"))
-    return False
+    return any(found.status == psutil.CONN_LISTEN for found in unless_gone(lambda: process.net_connections("tcp"), ()))
 
 
 def _listening_ports() -> frozenset[int]:
-    """The kernel lists listening sockets first, so this stays cheap with many connections. psutil reads them all."""
-    ports: set[int] = set()
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as lines:
-            rows = (line.split() for line in itertools.islice(lines, 1, None))
-            ports.update(int(row[1][-4:], 16) for row in itertools.takewhile(lambda row: row[3] == _LISTEN, rows))
-    return frozenset(ports)
+    return frozenset(port for port, _ in sockets.listening())

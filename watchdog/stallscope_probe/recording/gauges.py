@@ -1,7 +1,7 @@
 """The figures that the helper thread keeps up to date, off the hot path."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,11 +51,8 @@ def schedules(recorder: Recorder) -> int:
     return recorder.words[layout.SCHEDULES]
 
 
-def set_stalled_requests(recorder: Recorder, listed: Sequence[object], are_all: bool, thrashing_since: int) -> None:
+def set_stalled_requests(recorder: Recorder, are_all: bool, thrashing_since: int) -> None:
     words = recorder.words
-    if listed:
-        recorder.journal.set_note("requests", listed)
-    words[layout.STALLED_REQUESTS] = len(listed)
     if are_all:
         words[layout.NOTHING_TO_RUN_AT] = words[layout.HEARTBEAT]
     words[layout.THRASHING_SINCE] = thrashing_since

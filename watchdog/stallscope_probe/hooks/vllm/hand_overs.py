@@ -5,19 +5,22 @@ is held while something waits for it and its count stands still.
 """
 
 import os
+import socket
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+from stallscope_probe import sockets
 from stallscope_probe.hooks.vllm import releases
 from stallscope_probe.journal.layout import HandOver
 from stallscope_probe.recording.gauges import Look, Watched
 from stallscope_probe.recording.recorder import Recorder
-from stallscope_probe.recording.state import REQUESTS
-from stallscope_probe.wrapping import after, before, on_assignment, wrap
+from stallscope_probe.recording.state import REQUESTS, STOPS
+from stallscope_probe.wrapping import after, argument, before, on_assignment, wrap
 
 _clients: weakref.WeakSet[Any] = weakref.WeakSet()
 """This process's asynchronous clients of engines."""
@@ -72,6 +75,25 @@ def _note_when_it_listens(recorder: Recorder, server: Any) -> None:
             recorder.journal.add_fact("identity", has_listened=True)
         elif not server.should_exit:
             sys.modules["asyncio"].get_running_loop().call_later(0.05, _note_when_it_listens, recorder, server)
+
+
+def watch_rust_front_end(module: Any) -> None:
+    """It loads no probe, but its Python parent makes its socket."""
+    wrap(getattr(module, "RustFrontendProcessManager", None), "__init__", before(STOPS, _note_when_rust_listens))
+
+
+def _note_when_rust_listens(recorder: Recorder, *args: Any, **kwargs: Any) -> None:
+    """The parent is about to close the socket, and a copy of ours would keep the port open. So its inode is kept."""
+
+    def look(inode: int) -> None:
+        with STOPS.guard():
+            while all(inode != other for _, other in sockets.listening()):
+                time.sleep(0.5)
+            recorder.journal.add_fact("identity", has_listened=True)
+
+    if isinstance(listener := argument(args, kwargs, 2, "sock"), socket.socket) and listener.family != socket.AF_UNIX:
+        inode = os.fstat(listener.fileno()).st_ino
+        threading.Thread(target=look, args=(inode,), name="stallscope-listening", daemon=True).start()
 
 
 class _EventLoop:

@@ -97,6 +97,7 @@ ENGINE_LOOPS: Final = ("_initialize_kv_caches", BUSY_LOOP)  # an exception in th
 
 # A request's way around the steps.
 HTTP_SERVER_MODULE: Final = "uvicorn.server"
+RUST_FRONT_END_MODULE: Final = "vllm.v1.utils"
 CLIENT_MODULE: Final = "vllm.v1.engine.core_client"
 ASYNC_CLIENT: Final = "AsyncMPClient"
 COORDINATOR_MODULE: Final = "vllm.v1.engine.coordinator"

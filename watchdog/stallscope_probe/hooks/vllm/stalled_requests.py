@@ -12,9 +12,7 @@ from stallscope_probe.recording.ledger import Ledger, Unanswered, Way
 _MAX_TABLE = 8192
 _MAX_RUNNING = 64
 _MAX_WAITING = 256
-_MAX_LISTED = 32
 _MAX_UNANSWERED = 16
-_LISTED_AFTER_NS = 1_000_000_000
 # A scheduler may reorder its queue a little, or pass over a request for a step or two.
 _LEAST_OVERTAKINGS = 2
 _LEAST_PREEMPTIONS = 2
@@ -22,8 +20,6 @@ _ROOMY_KV_USAGE = 0.5
 
 
 class Stalled(NamedTuple):
-    requests: list[dict[str, object]]
-    """Those that have stood still the longest."""
     are_all: bool = False
     """The scheduler runs, and has none but requests that it is known to leave aside."""
     thrashing_since: int = 0
@@ -102,7 +98,7 @@ class RequestScan:
         self.is_neglected = self.has_queue and not elapsed
         if not requests or scheduler_output.is_paused(scheduler):
             self._tracked, self._moved_at, self._preemptions = {}, now, 0
-            return Stalled([])
+            return Stalled()
 
         # In a queue that is merely long, no request starts before one that came earlier and is as urgent.
         newcomer = newest[1] if newest and _has_room(scheduler) else None
@@ -124,7 +120,7 @@ class RequestScan:
             old.computed = max(old.computed, new.computed)
         if has_moved or len(getattr(scheduler, "running", ())) > _MAX_RUNNING:
             self._moved_at, self._preemptions = now, 0
-        return self._stalled(now, requests, is_asked=elapsed > 0)
+        return self._stalled(requests, is_asked=elapsed > 0)
 
     def unanswered(self, now: int, started_kinds: Iterable[RequestKind]) -> list[Unanswered]:
         """The outcomes as the engine sees them, after a look. A request counts as answered once it is taken up."""
@@ -139,24 +135,11 @@ class RequestScan:
         still.sort(key=lambda tracked: not tracked.is_set_aside)
         return self._ledger.unanswered((tracked.unanswered(now) for tracked in still[:_MAX_UNANSWERED]), now)
 
-    def _stalled(self, now: int, requests: list[Any], *, is_asked: bool) -> Stalled:
-        aside = {key: tracked for key, tracked in self._tracked.items() if tracked.is_set_aside}
-        longest = sorted(aside.items(), key=lambda item: -item[1].still_ns)[:_MAX_LISTED]
-        listed: list[dict[str, object]] = [
-            {
-                "id": scheduler_output.clip(key),
-                "state": each.state,
-                "age_seconds": round((now - each.first_seen) / 1e9, 1),
-                "still_seconds": round(each.still_ns / 1e9, 1),
-            }
-            for key, each in longest
-            if each.still_ns >= _LISTED_AFTER_NS
-        ]
-        is_thrashing = self._preemptions >= _LEAST_PREEMPTIONS
-        are_all = is_asked and 0 < len(aside) == len(self._tracked)
-        if are_all and len(aside) >= _MAX_WAITING:  # there may be more than are tracked
+    def _stalled(self, requests: list[Any], *, is_asked: bool) -> Stalled:
+        are_all = is_asked and bool(self._tracked) and all(tracked.is_set_aside for tracked in self._tracked.values())
+        if are_all and len(self._tracked) >= _MAX_WAITING:  # there may be more than are tracked
             are_all = all(request.status.name in releases.BLOCKED_STATES for request in requests)
-        return Stalled(listed, are_all, self._moved_at if is_thrashing else 0)
+        return Stalled(are_all, self._moved_at if self._preemptions >= _LEAST_PREEMPTIONS else 0)
 
 
 def _has_room(scheduler: Any) -> bool:
