@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 
 from stallscope import rules
-from stallscope.peers import transit
+from stallscope.peers import protocol
 from stallscope.peers.answers import PeerAnswers
 from stallscope.peers.client import Address, PeerClient
 from stallscope.peers.discovery import PeerPoller, calm_seconds
@@ -154,7 +154,7 @@ def _widened(scene, ranks):
     *_, first, last = workers = [each for each in scene.now.processes if each.is_worker]
     clones = [
         each._replace(name=f"rank{n}", groups=tuple(side._replace(position=n, size=ranks) for side in each.groups))
-        for n, each in enumerate([workers[0]] + [first] * 6 + [transit.in_brief(first, {})] * (ranks - 8) + [last])
+        for n, each in enumerate([workers[0]] + [first] * 6 + [protocol.in_brief(first, {})] * (ranks - 8) + [last])
     ]
     whole = replace(scene.now, processes=(*clones, *(each for each in scene.now.processes if each not in workers)))
     return rules.RuleContext(whole, replace(whole))

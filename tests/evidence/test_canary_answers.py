@@ -5,13 +5,13 @@ import socket
 import threading
 import time
 
-from stallscope.evidence import canary
+from stallscope.watch import canaries
 from tests.support.receivers import Receiver
 
 
 def test_a_forward_pass_that_failed_confirms_the_stall():
     with Receiver(lambda path: (503, {"reason": "probe_failed"})) as vllm:
-        sent = canary.send(vllm.url, None, 30)
+        sent = canaries.send(vllm.url, None, 30)
 
     assert (sent.result, sent.detail) == ("unanswered", "vLLM says probe_failed")
 
@@ -27,4 +27,4 @@ def test_an_answer_that_drips_in_for_ever_is_no_answer():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=drip, args=(listener,), daemon=True).start()
 
-        assert canary.send(f"http://127.0.0.1:{listener.getsockname()[1]}", None, 0.5).result == "unanswered"
+        assert canaries.send(f"http://127.0.0.1:{listener.getsockname()[1]}", None, 0.5).result == "unanswered"

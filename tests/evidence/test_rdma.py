@@ -2,10 +2,9 @@
 
 import time
 
-from stallscope.evidence.rdma import RdmaErrors
 from stallscope.model.snapshot import Identity, Process, Vitals
 from stallscope.sources.vitals import VitalsSampler
-from stallscope.watch.gpus import GpuSampler
+from stallscope.watch.gpus import GpuSampler, RdmaErrors
 from tests.support.processes import until
 
 

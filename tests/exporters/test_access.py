@@ -9,8 +9,7 @@ from fastapi.testclient import TestClient
 from stallscope import settings
 from stallscope.cli import serving
 from stallscope.model.errors import InputError
-from stallscope_exporters.access import Access
-from stallscope_exporters.api import create_app
+from stallscope_exporters.api import Access, create_app
 from tests.support.namespaces import NEEDS_ROOT, Namespace, SidecarOnNode
 from tests.support.sidecars import SteppedSidecar
 

@@ -6,7 +6,7 @@ import pytest
 
 from stallscope import rules
 from stallscope.model.snapshot import Occupation
-from stallscope.peers import protocol, transit
+from stallscope.peers import protocol
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
 from stallscope_probe.recording import gauges
@@ -185,7 +185,7 @@ def test_a_task_reaches_a_peer_on_its_own_clock(a_job):
 
     sent = protocol.reading("id", 0, False, [[own]]).replace(b"{", b'{"age":0,', 1)
     [[received]] = protocol.Reading.model_validate_json(sent).runs
-    remote = transit.as_remote(received, "peer", 100, 0, 0)
+    remote = protocol.as_remote(received, "peer", 100, 0, 0)
 
     times = [(each.task_since, each.computed_at, each.outside_at) for each in (own, remote)]
     assert times[1] == tuple(time + 100 for time in times[0])

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from stallscope import rules
-from stallscope.peers import protocol, transit
+from stallscope.peers import protocol
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import HandOver, StepKind
 from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
@@ -135,10 +135,10 @@ def test_all_of_it_reaches_another_node(a_job):
 
     body = b'{"age":0,' + protocol.reading("id", 0, False, [[sent["engine0"], sent["rank0"]]])[1:]
     [run] = protocol.Reading.model_validate_json(body).runs
-    engine, rank = (transit.as_remote(each, "peer", 100, 0, 0) for each in run)
+    engine, rank = (protocol.as_remote(each, "peer", 100, 0, 0) for each in run)
 
     assert engine.hand_overs == {"receive": None, "admit": None, "send": sent["engine0"].held_since("send") + 100}
-    assert (engine.backlog.stalled[0].id, rank.rpc) == ("r0", "sync_weights")
+    assert (engine.outcomes.unanswered[0].id, rank.rpc) == ("r0", "sync_weights")
     assert engine.backlog.nothing_to_run_at == sent["engine0"].backlog.nothing_to_run_at + 100
 
 

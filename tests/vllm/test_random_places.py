@@ -6,9 +6,9 @@ from typing import get_args
 
 import pytest
 
-from stallscope.evidence import canary
 from stallscope.model.canary import CanaryKind
 from stallscope.sources.folder import JournalFolder
+from stallscope.watch import canaries
 from tests.scorecard.random_places import PARTS, Bench
 from tests.support.processes import free_port
 from tests.vllm.environments import CURRENT
@@ -69,5 +69,5 @@ def test_each_kind_of_canary_is_answered_and_seen_to_arrive(bench, kind):
 
     before = arrived()
 
-    assert canary.send(bench.server.vllm_url, None, 10, kind).result == "answered"
+    assert canaries.send(bench.server.vllm_url, None, 10, kind).result == "answered"
     assert arrived() > before

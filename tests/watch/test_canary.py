@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from stallscope import settings
-from stallscope.evidence import canary
 from stallscope.model.errors import InputError
+from stallscope.watch import canaries
 from stallscope.watch.canaries import Canaries
 from stallscope_probe.journal.layout import CANARY_QUERY, HandOver, Phase
 from stallscope_probe.recording import ledger
@@ -105,7 +105,7 @@ def test_a_release_without_health_generate_is_asked_for_one_token(vllm):
     answers = {"/health_generate": (404, {}), "/v1/models": (200, {"data": [{"id": "tiny"}]})}
     vllm.answer = lambda path: answers.get(path, (200, {}))
 
-    sent = canary.send(vllm.url, None, 1, replica=1)
+    sent = canaries.send(vllm.url, None, 1, replica=1)
 
     assert (sent.result, sent.route) == ("answered", "/v1/completions")
     assert vllm.asked[-1].body == {"model": "tiny", "prompt": "Hi", "max_tokens": 1, "stream": False}
@@ -113,14 +113,14 @@ def test_a_release_without_health_generate_is_asked_for_one_token(vllm):
 
 
 def test_a_canary_takes_the_route_of_the_stuck_requests_and_names_itself(vllm):
-    assert canary.send(vllm.url, None, 5, "chat stream").route == "/v1/chat/completions"
+    assert canaries.send(vllm.url, None, 5, "chat stream").route == "/v1/chat/completions"
     assert (vllm.asked[-1].path, vllm.asked[-1].body["stream"]) == (f"/v1/chat/completions?{CANARY_QUERY}", True)
 
 
 def test_a_server_without_a_tokenizer_gets_a_token_id(vllm):
     vllm.answer = lambda path: (400 if (vllm.asked[-1].body or {}).get("prompt") == "Hi" else 200, {})
 
-    assert (canary.send(vllm.url, None, 5, "request").result, vllm.asked[-1].body["prompt"]) == ("answered", [1])
+    assert (canaries.send(vllm.url, None, 5, "request").result, vllm.asked[-1].body["prompt"]) == ("answered", [1])
 
 
 def test_none_is_sent_for_requests_that_wait_for_remote_kv(start, vllm):
@@ -182,8 +182,8 @@ def test_an_answer_counts_only_if_the_stuck_replica_gave_it(a_job, vllm, answeri
 def test_silence_confirms_and_a_wrong_address_does_not(vllm):
     vllm.answer = vllm.never
 
-    assert canary.send(vllm.url, None, 0).result == "unanswered"
-    assert canary.send(f"http://127.0.0.1:{free_port()}", None, 0).result == "refused"
+    assert canaries.send(vllm.url, None, 0).result == "unanswered"
+    assert canaries.send(f"http://127.0.0.1:{free_port()}", None, 0).result == "refused"
 
 
 def test_terminate_confirmed_needs_a_canary():

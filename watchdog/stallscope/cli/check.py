@@ -1,4 +1,4 @@
-"""`stallscope check`: the known bugs of a launch, before it is made."""
+"""`stallscope check` and `stallscope patches`: the known bugs of a launch, and the patches for them."""
 
 import itertools
 import json
@@ -15,9 +15,12 @@ from typing import Any
 
 import webencodings
 
+from stallscope import reports
 from stallscope.model.errors import InputError
 from stallscope.model.finding import BugExposure
 from stallscope.model.snapshot import Config
+from stallscope.settings import Settings
+from stallscope.sources.folder import JournalFolder
 from stallscope.vllm import exposure, launch_config, launches, processes
 from stallscope.vllm.launches import arguments, commands, manifests, shell
 from stallscope.vllm.launches.commands import Launch
@@ -71,9 +74,8 @@ def _launches(command: Sequence[str]) -> list[Launch]:
     )
     read = manifests.in_manifest if manifests.is_yaml(text) else commands.in_script
     found = list(itertools.islice(read(text, start), _MAX_LAUNCHES + 1))
-    if (
-        not found and read is commands.in_script and text.lstrip().startswith("# ")
-    ):  # root's prompt looks like a comment
+    # Root's prompt looks like a comment.
+    if not found and read is commands.in_script and text.lstrip().startswith("# "):
         found = list(commands.in_script(text.lstrip()[2:], start))
     if not found:
         raise InputError(
@@ -224,3 +226,24 @@ def _read_model(launch: Launch, model: str) -> Mapping[str, Any] | None:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON ({error}). Fetch the model again") from None
     return content if isinstance(content, dict) and content else None
+
+
+def patches(settings: Settings, *, as_json: bool) -> str:
+    deployments = JournalFolder(settings.dir).read().deployments
+    living = [each for each in deployments if each.is_alive]
+    states = [patch for deployment in living for patch in reports.patches(deployment)]
+    entries, lines = [], []
+    for bug, does in ((bug, bug.patch.does) for bug in BUGS if bug.patch):
+        facts = {
+            "bug": bug.title,
+            "releases": bug.releases,
+            "config": bug.needs,
+            "patch": f"The patch {does}.",
+            "fix": bug.fix,
+            "workaround": bug.workaround,
+        }
+        here = [patch for patch in states if patch.id == bug.id]
+        entries.append({"id": bug.id, **facts, "states": [asdict(patch) for patch in here]})
+        lines += [bug.id, *(f"  {name:<11} {text}" for name, text in facts.items())]
+        lines += [*(plain(f"  in {patch.deployment}: {patch.state} ({patch.reason})") for patch in here), ""]
+    return json.dumps({"patches": entries}, indent=2) if as_json else "\n".join(lines).rstrip()

@@ -60,16 +60,12 @@ def _folders(settings: Settings) -> Iterator[Check]:
     nearest = _nearest_existing(settings.dir).resolve()
     mounts = (disk for disk in reversed(psutil.disk_partitions(all=True)) if nearest.is_relative_to(disk.mountpoint))
     kind = max(mounts, key=lambda disk: len(disk.mountpoint)).fstype
+    problem = None
     if kind not in ("tmpfs", "ramfs"):
-        yield Check(
-            "FAIL", "tmpfs", f"{settings.dir} is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which device marks need."
-        )
+        problem = f"is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which device marks need."
     elif kind == "tmpfs" and (free := shutil.disk_usage(nearest).free) < _LEAST_ROOM:
-        yield Check(
-            "FAIL", "tmpfs", f"{settings.dir} has {free >> 20} MB free. Each process needs up to 2 MB; enlarge it."
-        )
-    else:
-        yield Check("ok", "tmpfs", f"{settings.dir} is on a tmpfs with room.")
+        problem = f"has {free >> 20} MB free. Each process needs up to 2 MB; enlarge it."
+    yield Check("FAIL" if problem else "ok", "tmpfs", f"{settings.dir} {problem or 'is on a tmpfs with room.'}")
     if os.access(_nearest_existing(settings.state_dir), os.W_OK):
         yield Check("ok", "incidents", f"{settings.state_dir} is writable.")
     else:
@@ -176,12 +172,10 @@ def _may_signal(pid: int | None) -> bool:
 def _nvml(processes: Sequence[Process]) -> Iterator[Check]:
     found = gather.gpus(processes)
     yield from (Check("FAIL", "NVML", problem.text) for problem in found.problems)
-    if not found.problems:
-        yield (
-            Check("ok", "NVML", "It reads each rank's GPU.")
-            if found.processes
-            else Check("skip", "NVML", "No rank in sight uses a GPU.")
-        )
+    if found.processes and not found.problems:
+        yield Check("ok", "NVML", "It reads each rank's GPU.")
+    elif not found.problems:
+        yield Check("skip", "NVML", "No rank in sight uses a GPU.")
 
 
 def _peers(settings: Settings) -> Iterator[Check]:

@@ -12,8 +12,19 @@ import typer
 from typer.core import TyperGroup
 
 from stallscope import __version__, settings
-from stallscope.cli.ignore_option import SeveralIgnored
-from stallscope.cli.options import Dir, Json, OnHang, Only, Peers, Stall, StateDir, Token, Url, with_sidecar_options
+from stallscope.cli.options import (
+    Dir,
+    Json,
+    OnHang,
+    Only,
+    Peers,
+    SeveralIgnored,
+    Stall,
+    StateDir,
+    Token,
+    Url,
+    with_sidecar_options,
+)
 from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis
 from stallscope.model.errors import InputError, StallscopeError
 from stallscope.model.finding import Status
@@ -123,7 +134,7 @@ def diagnose(
         from stallscope.watch import once
 
         diagnosis = once.diagnose(chosen.dir, chosen.limits, asks_sidecars=stall_seconds is None)
-    _conclude(diagnosis if deployment is None else diagnosis.only(deployment), as_json)
+    _conclude(diagnosis.only(deployment), as_json)
 
 
 @app.command()
@@ -135,11 +146,16 @@ def explain(
     ] = False,
 ) -> None:
     """Diagnose a hang from its files. Exits as `diagnose` does."""
-    from stallscope.cli.explain import explain
+    from rich import console, progress
+
+    from stallscope.probeless.explain import of_files
 
     if as_json and as_bug_report:
         raise InputError("give --json or --bug-report, not both.")
-    _conclude(explain(files), as_json, bug_report.markdown if as_bug_report else report.text)
+    terminal = console.Console(stderr=True)
+    with progress.Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bars:
+        diagnosis = of_files(files, lambda path, mode: io.BufferedReader(bars.open(path, mode)), report.plain)
+    _conclude(diagnosis, as_json, bug_report.markdown if as_bug_report else report.text)
 
 
 @app.command()
@@ -216,9 +232,9 @@ def selftest(as_json: Json = False) -> None:
 @app.command()
 def patches(as_json: Json = False, folder: Dir = None) -> None:
     """List the bundled patches, with the releases and configs that each applies to, and their state on this node."""
-    from stallscope.cli import patch_list
+    from stallscope.cli import check
 
-    print(patch_list.render(settings.load(dir=folder), as_json=as_json))
+    print(check.patches(settings.load(dir=folder), as_json=as_json))
 
 
 @app.command()
@@ -235,7 +251,7 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
 
     def read() -> Diagnosis:
         diagnosis = Client(url, chosen.token).diagnose() if url else once.from_journals(reader, evidence=False)
-        return diagnosis if deployment is None else diagnosis.only(deployment)
+        return diagnosis.only(deployment)
 
     top.show(read)
 

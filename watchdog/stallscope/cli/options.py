@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from stallscope import settings
 
@@ -77,3 +79,18 @@ def with_sidecar_options(command: Callable[..., None]) -> Callable[..., None]:
     vars(with_options)["__signature__"] = inspect.Signature(parameters)
     with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_options
+
+
+class SeveralIgnored(TyperCommand):
+    """Lets `stallscope check --ignore` take several ids. An option of Click's takes one value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from stallscope_probe.bugs import BUGS  # other commands need not wait for it
+
+        ids, own = {bug.id for bug in BUGS}, list(itertools.takewhile("--".__ne__, args))
+        rewritten, is_in_list = [], False
+        for previous, word in itertools.pairwise(["", *own]):
+            is_further_id = is_in_list and (word in ids or ("--" in args and not word.startswith("-")))
+            rewritten += ["--ignore", word] if is_further_id else [word]
+            is_in_list = is_further_id or previous == "--ignore"
+        return super().parse_args(ctx, rewritten + args[len(own) :])

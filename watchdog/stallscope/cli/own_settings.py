@@ -22,19 +22,6 @@ _OF_THE_SIDECAR = ("host", "port", "token", "state_dir", "peers", "page_url")
 _FROM_OTHER_USERS = [f"STALLSCOPE_{name}" for name in ("ON_HANG", "KILLS_PER_HOUR", "STALL_SECONDS", "HANG_SECONDS")]
 
 
-class SharedSettings:
-    """Under `run` and `serve`, the sidecar's settings hold for every deployment."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def of(self, deployment: Deployment) -> Settings:
-        return self._settings
-
-    def named(self, name: str) -> Settings:
-        return self._settings
-
-
 class OwnSettings:
     """Reads the variables that each probe leaves beside its journal.
 

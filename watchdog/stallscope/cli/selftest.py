@@ -25,7 +25,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.report import plain
-from stallscope_probe import is_turned_off
+from stallscope_probe import setting
 
 # With the cleaning up, this keeps it within two minutes.
 _SECONDS = 105
@@ -43,7 +43,7 @@ class _Report:
 def run(*, as_json: bool) -> bool:
     if importlib.util.find_spec("torch") is None:
         raise InputError("the selftest needs torch. Install stallscope in vLLM's environment, and run it there.")
-    if is_turned_off(os.environ.get("STALLSCOPE_PROBE")):
+    if setting("PROBE") == "off":
         raise InputError("STALLSCOPE_PROBE is off, so there is nothing to test. Unset it for the selftest.")
     logging.getLogger("stallscope").addHandler(logging.NullHandler())
     report = _Report(_versions())

@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from stallscope.cli.own_settings import OwnSettings, SharedSettings
+from stallscope.cli.own_settings import OwnSettings
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
@@ -40,8 +40,7 @@ from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope.watch.webhook import Webhook
 from stallscope_exporters import bug_report, chat
-from stallscope_exporters.access import Access
-from stallscope_exporters.api import create_app
+from stallscope_exporters.api import Access, create_app
 
 log = logging.getLogger("stallscope")
 
@@ -71,11 +70,14 @@ def start_sidecar(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     vllm_log = VllmLog(settings.dir, lambda: reader.snapshot.deployments)
-    own = OwnSettings(settings, vllm_log, problems) if is_autostarted else SharedSettings(settings)
+    # Under `run` and `serve`, the sidecar's settings hold for every deployment.
+    own = OwnSettings(settings, vllm_log, problems)
+    settings_of = own.of if is_autostarted else lambda deployment: settings
+    settings_named = own.named if is_autostarted else lambda name: settings
     peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
     folder, store = JournalFolder(settings.dir, supervisor), IncidentStore(settings.state_dir / "incidents")
     reader: SnapshotReader = SnapshotReader(
-        folder, settings.limits, peers, lambda deployment: own.of(deployment).limits
+        folder, settings.limits, peers, lambda deployment: settings_of(deployment).limits
     )
     tracker = IncidentTracker(store, str(settings.dir))
     link_to = functools.partial(chat.link_to, page_url=_page_url(settings))
@@ -87,8 +89,8 @@ def start_sidecar(
         return [*headline(incident), (logging.WARNING, chat.short_report(incident))]
 
     outlets = [
-        Webhook(store, lambda name: own.named(name).webhook_url, link_to, chat.text),
-        BundleArchive(store, lambda name: own.named(name).bundle_url, bug_report.for_a_bundle),
+        Webhook(store, lambda name: settings_named(name).webhook_url, link_to, chat.text),
+        BundleArchive(store, lambda name: settings_named(name).bundle_url, bug_report.for_a_bundle),
         LogSummaries(store, "logged", summary, to_own_log),
     ]
     if supervisor is None:  # under `run`, our log is vLLM's. Under autostart, vLLM's is the only one that is kept.
@@ -96,8 +98,8 @@ def start_sidecar(
     sidecar = Sidecar(
         reader,
         tracker,
-        terminator=Terminator(folder, tracker, lambda deployment: _policy(own.of(deployment)), outlets),
-        canaries=CanariesByAddress(lambda deployment: _canary_address(own.of(deployment))),
+        terminator=Terminator(folder, tracker, lambda deployment: _policy(settings_of(deployment)), outlets),
+        canaries=CanariesByAddress(lambda deployment: _canary_address(settings_of(deployment))),
         outlets=outlets,
         attacher=Attacher(settings.limits) if attach else None,
     )

@@ -6,20 +6,46 @@ import re
 import shutil
 import subprocess
 import sysconfig
-from typing import NamedTuple
+from subprocess import DEVNULL
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from stallscope.evidence.errors import SourceFailed
-from stallscope.evidence.py_spy_dump import THREADS, DumpedThread, stack_of
 from stallscope.model.diagnosis import NamedStack
-from stallscope.model.snapshot import Frame
+from stallscope.model.snapshot import Frame, Stack
 from stallscope.vllm.frames import is_in_worker_method
 
 _DEADLINE_SECONDS = 2.0
 _NATIVE_DEADLINE_SECONDS = 10.0
 _ATTEMPTS = 3
 _RAW_FRAME = re.compile(r";([^;]+?) \(([^;]+):(\d+)\)(?=;|$)")
+
+
+class DumpedFrame(BaseModel):
+    """A frame in the JSON of `py-spy dump --json`. The Flight Recorder's frames look the same."""
+
+    name: str
+    filename: str
+    line: int
+
+
+class DumpedThread(BaseModel):
+    pid: int
+    thread_name: str | None = None
+    frames: list[DumpedFrame]
+
+    @property
+    def is_main(self) -> bool:
+        return self.thread_name == "MainThread"
+
+
+THREADS = TypeAdapter(list[DumpedThread])
+"""Newest first."""
+
+
+def stack_of(frames: list[DumpedFrame]) -> Stack:
+    return tuple(Frame(frame.name, frame.filename, frame.line) for frame in frames)
 
 
 class Dump(NamedTuple):
@@ -39,11 +65,9 @@ def dump(pid: int, *, native: bool = False) -> Dump:
     # A process that is not paused may change a frame just as it is read, which gives an error or an empty stack.
     for _ in range(1 if native else _ATTEMPTS):
         try:
-            done = subprocess.run(command, capture_output=True, timeout=deadline, check=False, stdin=subprocess.DEVNULL)
+            done = _run(command, deadline)
             if done.returncode == 0 and (stack := _main(threads := THREADS.validate_json(done.stdout))):
                 return Dump(stack, _grouped(threads))
-        except subprocess.TimeoutExpired:
-            raise SourceFailed(f"py-spy did not answer within {deadline:.0f} s") from None
         except (OSError, ValidationError) as error:
             raise SourceFailed(f"py-spy did not work ({type(error).__name__}); reinstall it") from error
         complaint = _complaint(done.stderr) or "the stack changed each time that it was read"
@@ -55,17 +79,8 @@ def samples(pid: int, seconds: int, rate: int) -> list[list[tuple[Frame, ...]]]:
     command = [_program(), "record", "--nonblocking", "--idle", "--threads", "--full-filenames", "--format=raw"]
     command += [f"--duration={seconds}", f"--rate={rate}", f"--pid={pid}"]
     with open(os.memfd_create("stacks"), "rb") as out:  # the sidecar's file system may be read-only
-        try:
-            done = subprocess.run(
-                [*command, f"--output=/proc/self/fd/{out.fileno()}"],
-                capture_output=True,
-                timeout=seconds + 2 * _DEADLINE_SECONDS,
-                check=False,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[out.fileno()],
-            )
-        except subprocess.TimeoutExpired:
-            raise SourceFailed("py-spy did not finish; the process may be in disk wait") from None
+        command.append(f"--output=/proc/self/fd/{out.fileno()}")
+        done = _run(command, seconds + 2 * _DEADLINE_SECONDS, pass_fds=[out.fileno()])
         lines = out.read().decode(errors="replace").splitlines()
     by_thread: dict[str, list[tuple[Frame, ...]]] = {}
     for path, _, count in sorted((line.rpartition(" ") for line in lines), key=lambda each: int(each[2])):
@@ -78,6 +93,13 @@ def samples(pid: int, seconds: int, rate: int) -> list[list[tuple[Frame, ...]]]:
         [stack, *(by_thread[name][max(position, -len(by_thread[name]))] for name in others)]
         for position, stack in enumerate(by_thread[main], -len(by_thread[main]))
     ]
+
+
+def _run(command: list[str], seconds: float, **options: Any) -> "subprocess.CompletedProcess[bytes]":
+    try:
+        return subprocess.run(command, capture_output=True, timeout=seconds, check=False, stdin=DEVNULL, **options)
+    except subprocess.TimeoutExpired:
+        raise SourceFailed(f"py-spy did not answer within {seconds:.0f} s; the process may be in disk wait") from None
 
 
 def _complaint(stderr: bytes) -> str:

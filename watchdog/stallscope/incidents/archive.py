@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from pydantic import TypeAdapter
-
 from stallscope.incidents.outlet import BackOff, Outlet
 from stallscope.incidents.store import IncidentStore
-from stallscope.model.diagnosis import Incident, IncidentSummary
+from stallscope.model.diagnosis import INCIDENT, Incident, IncidentSummary
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -27,7 +25,6 @@ log = logging.getLogger("stallscope")
 _NOTE = "copied"
 _S3 = "https://s3.amazonaws.com"
 _TIMEOUT_SECONDS = 30
-_INCIDENT = TypeAdapter(Incident)
 
 
 class BundleArchive(Outlet):
@@ -68,7 +65,7 @@ class BundleArchive(Outlet):
 
     def _copy(self, summary: IncidentSummary, url: str) -> None:
         if incident := self._store.get(summary.id):
-            version = hashlib.sha256(url.encode() + _INCIDENT.dump_json(incident)).hexdigest()
+            version = hashlib.sha256(url.encode() + INCIDENT.dump_json(incident)).hexdigest()
             is_there = self._store.note(incident.id, _NOTE) == version
             if not is_there and (bundle := self._store.bundle(incident.id, self._reports(incident))):
                 self._open(url)(f"stallscope-{incident.id}.tar.gz", bundle)

@@ -13,9 +13,9 @@ import time
 from dataclasses import fields, replace
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
-from stallscope.model.diagnosis import Incident, IncidentSummary
+from stallscope.model.diagnosis import INCIDENT, Incident, IncidentSummary
 from stallscope.model.finding import Confidence
 
 log = logging.getLogger("stallscope")
@@ -24,7 +24,8 @@ MAX_INCIDENTS = 200
 MAX_BYTES = 256 << 20
 _FILE = "incident.json"
 _ID = re.compile(r"\w[\w-]{0,80}", re.ASCII)
-_INCIDENT = TypeAdapter(Incident)
+
+
 _MAX_UNSAVED = 16
 _DRAFT_SECONDS = 3600
 
@@ -118,7 +119,7 @@ class IncidentStore:
         """The incident and the given texts, by file name, as a .tar.gz."""
         if (incident := self.get(incident_id)) is None:
             return None
-        files = {_FILE: _INCIDENT.dump_json(incident, indent=1), **{n: text.encode() for n, text in extras.items()}}
+        files = {_FILE: INCIDENT.dump_json(incident, indent=1), **{n: text.encode() for n, text in extras.items()}}
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w:gz") as tar:
             for name, content in files.items():
@@ -137,7 +138,7 @@ class IncidentStore:
         if not _ID.fullmatch(incident_id):
             return None
         try:
-            incident = _INCIDENT.validate_json((self._folder / incident_id / _FILE).read_bytes())
+            incident = INCIDENT.validate_json((self._folder / incident_id / _FILE).read_bytes())
         except FileNotFoundError:
             return None
         except (OSError, ValidationError):
@@ -150,7 +151,7 @@ class IncidentStore:
         draft, final = Path(tempfile.mkdtemp(prefix=".draft-", dir=self._folder)), self._folder / incident.id
         try:
             with open(draft / _FILE, "wb", opener=_private) as file:
-                file.write(_INCIDENT.dump_json(incident, indent=1))
+                file.write(INCIDENT.dump_json(incident, indent=1))
                 file.flush()
                 os.fsync(file.fileno())
             if final.exists():

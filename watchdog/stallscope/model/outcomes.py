@@ -1,11 +1,15 @@
 """What becomes of the requests that a process gets. Times are seconds on the reader's monotonic clock."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from stallscope.model.moment import Moment
 from stallscope_probe.journal.layout import RequestKind, Stage
 
 __all__ = ["BlockedPool", "Outcomes", "RequestKind", "Stage", "UnansweredRequest"]
+
+
+Moment = Annotated[float, "monotonic"]
+"""A time on the monotonic clock, or 0 for never. Fields of this type are moved to our clock when a peer sends them."""
 
 
 @dataclass(frozen=True)

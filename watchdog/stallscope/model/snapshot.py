@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Final, Literal, NamedTuple
 
 from stallscope.model.blind_spots import BlindSpot
-from stallscope.model.moment import Moment as Moment
-from stallscope.model.observed import Observed
+from stallscope.model.outcomes import Moment as Moment
 from stallscope.model.outcomes import Outcomes
 from stallscope_probe.journal.layout import SPLIT_SHIFT
 
@@ -34,6 +33,19 @@ class Frame:
 
 Stack = tuple[Frame, ...]
 """Innermost frame first."""
+
+
+Doing = Literal[
+    "collective", "transfer", "device", "rendezvous", "awaits_rpc", "awaits_reply", "idle", "busy", "moving", "unknown"
+]
+
+
+class Observed(NamedTuple):
+    """What the rules are told of a process that has no probe, in place of counters and times."""
+
+    doing: Doing
+    stack: Stack
+    """The frames of its last dump, or of its traceback."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +199,6 @@ class Backlog(NamedTuple):
     remote_kv: int = 0
     oldest_seconds: float = 0.0
     schedules: int = 0
-    stalled: tuple[StalledRequest, ...] = ()
     nothing_to_run_at: Moment = 0.0
     """When the scheduler last ran with none but requests that it is known to leave aside."""
     thrashing_since: Moment | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from stallscope.model.evidence import Evidence
 from stallscope.model.snapshot import Deployment, Process
-from stallscope.peers import protocol, transit
+from stallscope.peers import protocol
 from stallscope.peers.mesh import Mesh
 from stallscope.rules.divergence import first_difference
 from stallscope.sources.reading import Reading
@@ -60,4 +60,4 @@ def _in_brief(deployment: Deployment) -> list[Process]:
     own = {side.id for process in deployment.local for side in process.groups}
     found = {key: first_difference(members, math.inf) for key, members in deployment.groups.items() if key in own}
     parted_at = {key: difference.number for key, difference in found.items() if difference}
-    return [transit.in_brief(process, parted_at) for process in deployment.local]
+    return [protocol.in_brief(process, parted_at) for process in deployment.local]

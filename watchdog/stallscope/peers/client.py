@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from stallscope.model.snapshot import ENGINE_GROUP, Process
-from stallscope.peers import protocol, transit
+from stallscope.peers import protocol
 
 if TYPE_CHECKING:
     import httpx
@@ -90,7 +90,7 @@ class PeerClient:
             self.offset = latest
         seen, slack = sent - reading.age, max(0.0, self.offset - earliest)
         runs = tuple(
-            RemoteRun(transit.as_remote(process, self.name, self.offset, slack, seen) for process in run)
+            RemoteRun(protocol.as_remote(process, self.name, self.offset, slack, seen) for process in run)
             for run in reading.runs
         )
         return PeerView(reading.sidecar, seen, reading.alarmed, runs)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from stallscope.model.snapshot import Membership, Operation, Process, Step
-from stallscope.peers import protocol, transit
+from stallscope.peers import protocol
 from stallscope.peers.client import PeerClient
 from stallscope.sources.windows import GroupReader, Ring, Window, differ, merged
 
@@ -42,8 +42,8 @@ class RemoteRing:
         wanted = protocol.OperationsWanted(group=self._side.id or "", first=first, last=last, process=process)
         answer, offset = self._client.operations(wanted), self._client.offset
         if process:
-            self._reader.steps[process] = tuple(transit.shifted(answer.steps.get(process, ()), offset))
-        return {key: transit.shifted(window, offset) for key, window in answer.operations.items()}
+            self._reader.steps[process] = tuple(protocol.shifted(answer.steps.get(process, ()), offset))
+        return {key: protocol.shifted(window, offset) for key, window in answer.operations.items()}
 
 
 class CrossReader(GroupReader):

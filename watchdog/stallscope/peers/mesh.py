@@ -166,8 +166,7 @@ def _is_stale(process: Process, now: float) -> bool:
 
 def _without_waits(process: Process) -> Process:
     """Keeps what is still true of an old reading: its operations were issued, but its waits may have ended since."""
-    # A request that has stood still for seconds is no news, and its finding must not come and go with each reading.
-    backlog = Backlog(requests=process.backlog.requests, stalled=process.backlog.stalled)
+    backlog = Backlog(requests=process.backlog.requests)
     return process._replace(wait=None, busy=False, steady=False, backlog=backlog, vitals=None, device_issued=0)
 
 

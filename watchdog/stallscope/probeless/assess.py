@@ -13,13 +13,14 @@ from stallscope.model.diagnosis import Diagnosis, ProcessEvidence, Quote
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import ADVICE, Confidence, Finding, Status, Verdict, in_order, worst
 from stallscope.model.snapshot import UNNUMBERED, UNTIMED, Deployment, Identity, Process
-from stallscope.probeless import inferences, messages, stalled_start
+from stallscope.probeless import inferences, messages
 from stallscope.probeless.context import UNNAMED_GROUP, DeploymentBuilder
 from stallscope.probeless.observations import Observations
 from stallscope.probeless.topology import topology_of
-from stallscope.rules import Assessment, Limits, RuleContext, State, causes, verdicts
+from stallscope.rules import Assessment, Limits, RuleContext, State, causes, stalls, verdicts
 from stallscope.rules import messages as words
 from stallscope.rules.activity import Activity
+from stallscope.rules.context import Cause, Effect
 from stallscope.rules.status import phase_of
 from stallscope.rules.verdicts import collective_mismatch
 from stallscope.vllm import frames, known_bugs
@@ -134,7 +135,7 @@ class Explainer:
             return replace(
                 finding, confidence=incident.confidence, culprits=incident.culprits, known_bug=incident.known_bug
             )
-        found = verdicts.with_consequences(context, [*collective_mismatch.find(context)], stalled_start.suspicions)
+        found = verdicts.with_consequences(context, [*collective_mismatch.find(context)], _suspicions)
         cause = next((cause.finding for cause in found if self._is_supported(cause.finding)), None)
         # gloo aborts when two ranks send different sizes, though it does not say which two.
         aborted = [process.name for process in self.topology.processes if process.ending == "sizes_differ"]
@@ -236,7 +237,7 @@ class Explainer:
         seconds = inferences.connecting_seconds(observations)
         if connecting and (seconds >= _CONNECTING_SECONDS or any(len(p.record.samples) > 1 for p in connecting)):
             names = [process.name for process in connecting]
-            summary = f"{words.names(names)} {words.agree(names, 'is', 'are')} still setting up process groups"
+            summary = f"{words.who(names, 'is')} still setting up process groups"
             summary += (
                 f" after {messages.duration(seconds)}." if seconds >= _CONNECTING_SECONDS else " in a second dump."
             )
@@ -341,3 +342,23 @@ class Explainer:
                 record.stack or None, source, scheduler_output=record.scheduler_output
             )
         return Evidence(found)
+
+
+def _suspicions(context: RuleContext) -> list[Cause]:
+    """Logs and stacks do not show for how long a process has been idle, so only a wait shows a stalled start."""
+    if not context.now.is_starting:
+        return verdicts.suspicions(context)
+    if (stall := stalls.find(context)) is None:
+        return []
+    living = (process for process in context.now.core if process.alive)
+    last_work = max(max(p.progress, p.vitals.last_work) if p.vitals else context.now.taken for p in living)
+    if context.age(last_work) < context.limits.stall_seconds:
+        return []
+    absent = [process for process in stall.holders if process.wait is None or process.is_stopped]
+    first = (absent or stall.holders)[0]
+    summary = f"The start shows no progress; {first.name} {words.doing(first, context.activities[first.name])}."
+    blamed, effect = [process.name for process in absent], Effect(drains=True)
+    cause = causes.suspicion(
+        context, Verdict.STARTUP_STALLED, effect, at=stall.since, summary=summary, blamed=blamed, waiting=stall.waiting
+    )
+    return [cause]

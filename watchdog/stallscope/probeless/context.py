@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from stallscope.model.observed import Observed
 from stallscope.model.snapshot import (
     ENGINE_GROUP,
     UNNUMBERED,
@@ -20,6 +19,7 @@ from stallscope.model.snapshot import (
     Identity,
     Mark,
     Membership,
+    Observed,
     Operation,
     Process,
     Vitals,

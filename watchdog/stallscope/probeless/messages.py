@@ -113,10 +113,7 @@ def activity(process: ObservedProcess) -> str:
         return "stopped by a signal"
     where = f", at {messages.site(place.site)}" if place.site else ""
     if place.doing == "collective":
-        article = "an" if place.kind.startswith("a") else "a"
-        return (
-            f"in {_PURPOSES.get(place.purpose, f'{article} {messages.kind(place.kind)} of group {place.group}')}{where}"
-        )
+        return f"in {_PURPOSES.get(place.purpose, f'{messages.a_kind(place.kind)} of group {place.group}')}{where}"
     numbered = [op for group in process.record.operations.values() for op in group.values()]
     if place.doing == "unknown" and numbered:
         op = min((op for op in numbered if op.is_pending), default=max(numbered))
@@ -130,7 +127,7 @@ def activities(processes: Iterable[ObservedProcess]) -> str:
     alike: dict[str, list[str]] = {}
     for process in processes:
         alike.setdefault(activity(process), []).append(process.name)
-    told = [f"{messages.names(names)} {messages.agree(names, 'is', 'are')} {doing}" for doing, names in alike.items()]
+    told = [f"{messages.who(names, 'is')} {doing}" for doing, names in alike.items()]
     return "; ".join(told[:_MAX_ACTIVITIES]) + "."
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from stallscope.sources.vitals import unless_gone
 from stallscope.vllm import processes
 
 _LAUNCHER = re.compile(r"(?:^|[ /])torchrun |-m torch\.distributed\.(?:run|launch)")
@@ -14,18 +15,12 @@ _OUR_OWN = re.compile(r"(?:^|[ /])stallscope (?:run|serve|diagnose|doctor)")
 
 
 def command(process: psutil.Process) -> str:
-    try:
-        return " ".join(process.cmdline()).strip()
-    except psutil.Error:
-        return ""
+    return " ".join(unless_gone(process.cmdline, list[str]())).strip()
 
 
 def environment(process: psutil.Process) -> dict[str, str]:
     """vLLM's children overwrite theirs with their titles."""
-    try:
-        return process.environ()
-    except psutil.Error:
-        return {}
+    return unless_gone(process.environ, dict[str, str]())
 
 
 def root_of(process: psutil.Process) -> psutil.Process:
@@ -78,11 +73,8 @@ def roots() -> Iterator[psutil.Process]:
 
 def is_actor(process: psutil.Process) -> bool:
     """A worker or an engine of vLLM's that Ray has started."""
-    try:
-        parent = process.parent() if processes.RAY_ACTOR.match(command(process)) else None
-        return parent is not None and parent.name() == processes.RAY_NODE_MANAGER
-    except psutil.Error:
-        return False
+    parent = unless_gone(process.parent, None) if processes.RAY_ACTOR.match(command(process)) else None
+    return parent is not None and unless_gone(parent.name, "") == processes.RAY_NODE_MANAGER
 
 
 def _is_worker(process: psutil.Process) -> bool:
@@ -142,11 +134,8 @@ def connected(candidates: Sequence[psutil.Process], others: Sequence[psutil.Proc
 
 def _ends(process: psutil.Process) -> set[tuple[str, str]]:
     """gRPC gives an IPv4 address the form of an IPv6 one."""
-    try:
-        found = [each for each in process.net_connections("tcp") if each.laddr and each.raddr]
-    except psutil.Error:
-        return set()
-    return {(_address(*each.laddr), _address(*each.raddr)) for each in found}
+    connections = unless_gone(lambda: process.net_connections("tcp"), ())
+    return {(_address(*found.laddr), _address(*found.raddr)) for found in connections if found.laddr and found.raddr}
 
 
 def _address(host: str = "", port: int = 0) -> str:

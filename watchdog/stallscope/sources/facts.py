@@ -5,7 +5,7 @@ import zlib
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from stallscope.model.outcomes import BlockedPool, UnansweredRequest
 from stallscope.model.snapshot import Call, Frame, Identity, PatchState
@@ -13,10 +13,13 @@ from stallscope_probe.journal import layout
 
 Lane = Annotated[int, Field(ge=0, lt=layout.MAX_LANES)]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
-Site = list[tuple[str, str, int]]
+Site = tuple[Annotated[Frame, BeforeValidator(lambda row: Frame(*_FRAME.validate_python(row)))], ...]
+_FRAME = TypeAdapter(tuple[str, str, int])
 
 _IDENTITY = TypeAdapter(Identity)
 _PATCH = TypeAdapter(PatchState)
+_LANE = TypeAdapter[int](Lane)
+_TEXT = TypeAdapter(str)
 
 
 class DamagedJournal(Exception):
@@ -42,19 +45,6 @@ class ChannelFact(BaseModel):
     peer: int
 
 
-class _OfLane(BaseModel):
-    lane: Lane
-
-
-class _GroupId(_OfLane):
-    id: str
-
-
-class _RpcFact(BaseModel):
-    id: Count
-    name: str
-
-
 class _CallFact(BaseModel):
     id: Count
     signature: Count
@@ -76,7 +66,7 @@ class MarkNote(BaseModel):
     alive: list[str] | None = None
     dead: list[str] | None = None
     error: str | None = None
-    site: Site = []
+    site: Site = ()
     in_wait: bool = False
     marks_signals: bool = False
 
@@ -105,10 +95,6 @@ class OutcomesNote(BaseModel, allow_inf_nan=False):
 class SignedCall(NamedTuple):
     call: Call
     signature: int
-
-
-def frames(site: Site) -> tuple[Frame, ...]:
-    return tuple(Frame(*entry) for entry in site)
 
 
 def unframe(data: bytes | memoryview) -> tuple[Any, int] | None:
@@ -174,7 +160,7 @@ class Facts:
             case "stop_file":
                 self.has_stop_file = True
             case "ended" | "forgotten":
-                self._end(_OfLane.model_validate(fact).lane, forget=fact["fact"] == "forgotten")
+                self._end(_LANE.validate_python(fact["lane"]), forget=fact["fact"] == "forgotten")
             case "blind_spot" if fact["text"] not in self.identity.blind_spots:
                 text = str(fact["text"])
                 codes = {**self.identity.blind_spot_codes, text: str(fact.get("code", "other"))}
@@ -189,19 +175,17 @@ class Facts:
                 self.groups[group.lane] = group
                 self.lanes = max(self.lanes, group.lane + 1)
             case "group_id":
-                named = _GroupId.model_validate(fact)
-                self.group_ids[named.lane] = named.id
+                self.group_ids[_LANE.validate_python(fact["lane"])] = _TEXT.validate_python(fact["id"])
             case "channel":
                 channel = ChannelFact.model_validate(fact)
                 self.channels[channel.lane] = channel
                 self.lanes = max(self.lanes, channel.lane + 1)
             case "call":
                 new = _CallFact.model_validate(fact)
-                call = Call(new.kind, new.transport, new.dtype, new.reduce_op, new.root, frames(new.site))
+                call = Call(new.kind, new.transport, new.dtype, new.reduce_op, new.root, new.site)
                 self.calls[new.id] = SignedCall(call, new.signature)
             case "rpc":
-                rpc = _RpcFact.model_validate(fact)
-                self.rpcs[rpc.id] = rpc.name
+                self.rpcs[int(fact["id"])] = _TEXT.validate_python(fact["name"])
             case "graph":
                 graph = _GraphFact.model_validate(fact)
                 self.graphs[graph.id] = [(self.calls[call], size) for call, size in graph.operations]

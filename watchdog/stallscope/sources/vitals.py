@@ -28,6 +28,7 @@ _FRESH_SECONDS = 2.0
 StackOf = Callable[[Process], tuple[float, tuple[Frame, ...]] | None]
 _Tree = Mapping[int, list[psutil.Process]]
 _Answer = TypeVar("_Answer")
+_Default = TypeVar("_Default")
 
 
 class Gpus(Protocol):
@@ -224,7 +225,7 @@ def _is_new(stack: Stack, seen: set[int]) -> bool:
 def _compiles(sample: _Sample) -> bool:
     if (sample.uses_cpu or sample.has_busy_child) and occupations.runs_compiler(sample.stack):
         return True
-    runs_one = (occupations.is_compiler(_ask(child.name, "")) for child in sample.children)
+    runs_one = (occupations.is_compiler(unless_gone(child.name, "")) for child in sample.children)
     return sample.has_busy_child and (occupations.awaits_child(sample.stack) or any(runs_one))
 
 
@@ -268,17 +269,14 @@ def _descendants(pid: int, tree: _Tree) -> Iterator[psutil.Process]:
 
 
 def _awaited(parent: Process, sample: _Sample) -> tuple[int, ...]:
-    commands = {child.pid: _command(child) for child in sample.children if _ask(child.ppid, 0) == parent.pid}
+    commands = {child.pid: _command(child) for child in sample.children if unless_gone(child.ppid, 0) == parent.pid}
     return tuple(sorted(pid for pid, command in commands.items() if occupations.is_awaited(command, sample.stack)))
 
 
 def _usage(process: psutil.Process, descendants: list[psutil.Process]) -> _Usage:
     """A process's times include those of the children that it has reaped."""
     times = process.cpu_times()
-    below = 0.0
-    for child in descendants:
-        with contextlib.suppress(psutil.Error):
-            below += sum(child.cpu_times()[:4])
+    below = sum(sum(unless_gone(child.cpu_times, ())[:4]) for child in descendants)
     return _Usage(
         cpu=times.user + times.system,
         io=_io_bytes(process),
@@ -297,10 +295,10 @@ def _io_bytes(process: psutil.Process) -> int:
 
 
 def _command(process: psutil.Process) -> list[str]:
-    return _ask(process.cmdline, list[str]())
+    return unless_gone(process.cmdline, list[str]())
 
 
-def _ask(query: Callable[[], _Answer], if_gone: _Answer) -> _Answer:
+def unless_gone(query: Callable[[], _Answer], if_gone: _Default) -> _Answer | _Default:
     try:
         return query()
     except psutil.Error:

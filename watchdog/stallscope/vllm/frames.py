@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from stallscope.model.observed import Doing
-from stallscope.model.snapshot import ENGINE_GROUP, Frame, Stack
+from stallscope.model.snapshot import ENGINE_GROUP, Doing, Frame, Stack
 from stallscope_probe.hooks.vllm import releases
 from stallscope_probe.recording import call_sites
 

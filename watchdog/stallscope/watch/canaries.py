@@ -1,17 +1,18 @@
 """Sends one canary at a time while a stall is suspected, and counts its result only if it took the stuck way."""
 
-import threading
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from stallscope.evidence import canary
 from stallscope.model.canary import Canary, CanaryKind
 from stallscope.model.snapshot import Deployment
 from stallscope.rules import Assessment
+from stallscope.watch.evidence_collector import in_background
+from stallscope_probe.journal.layout import CANARY_QUERY
 
 _LEAST_SECONDS = 1.0
 _ELSEWHERE = "it did not reach this deployment; point STALLSCOPE_CANARY_URL at this vLLM's own address"
@@ -65,7 +66,7 @@ class Canaries:
         elif sent:
             sent.was_back = sent.outcome.done()
         if asked and way and self._sent is None and time.monotonic() >= self._next_at:
-            self._sent = _Sent(way, asked.context.now, self._send(way))
+            self._sent = _Sent(way, asked.context.now, in_background("canary", lambda: self._send(way)))
 
     def _at_our_address(self, living: Sequence[Assessment]) -> Assessment | None:
         """A container's port may be mapped to another, so a lone deployment is asked whatever its port."""
@@ -91,22 +92,15 @@ class Canaries:
             return False
         return self._port in now.ports or not now.ports
 
-    def _send(self, way: _Way) -> Future[Canary]:
-        outcome = Future[Canary]()
-
-        def run() -> None:
-            try:
-                for replica in way.replicas or (None,):
-                    found = canary.send(self._url, self._token, self._seconds, way.kind, replica)
-                    if found.result != "answered":
-                        break
-            except Exception as error:
-                detail = f"it failed with {type(error).__name__}; please report this"
-                found = Canary("refused", "", time.time(), 0.0, detail)
-            outcome.set_result(found)
-
-        threading.Thread(target=run, name="canary", daemon=True).start()
-        return outcome
+    def _send(self, way: _Way) -> Canary:
+        try:
+            for replica in way.replicas or (None,):
+                found = send(self._url, self._token, self._seconds, way.kind, replica)
+                if found.result != "answered":
+                    break
+        except Exception as error:
+            return Canary("refused", "", time.time(), 0.0, f"it failed with {type(error).__name__}; please report this")
+        return found
 
 
 class CanariesByAddress:
@@ -145,3 +139,82 @@ def _canaries(deployment: Deployment) -> int:
 
 def _real_steps(deployment: Deployment, replica: int) -> int:
     return sum(process.real_steps for process in deployment.core if process.identity.replica == replica)
+
+
+if TYPE_CHECKING:
+    import httpx
+
+_HEALTH, _COMPLETION, _CHAT = "/health_generate", "/v1/completions", "/v1/chat/completions"
+_NOT_SERVING = ("probe_timeout", "probe_failed", "engine_dead")
+_GRACE_SECONDS = 1.0
+
+Result = tuple[Literal["answered", "unanswered", "refused"], str]
+
+
+def send(
+    url: str, token: str | None, seconds: float, kind: CanaryKind = "forward", replica: int | None = None
+) -> Canary:
+    """Where vLLM has no /health_generate, a completion takes the place of a forward pass."""
+    import httpx  # only here, so that a sidecar without a canary does not pay its memory
+
+    sent, began = time.time(), time.monotonic()
+    route = {"forward": _HEALTH, "chat": _CHAT, "chat stream": _CHAT}.get(kind, _COMPLETION)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    # Connecting times out first, since a server that cannot be reached is no evidence of a stall.
+    timeout = httpx.Timeout(None, connect=seconds + _GRACE_SECONDS / 2)
+    client = httpx.AsyncClient(base_url=url, headers=headers, timeout=timeout, trust_env=False)
+
+    async def ask() -> httpx.Response:
+        nonlocal route
+        async with client:
+            if route == _HEALTH:
+                response = await client.get(f"{_HEALTH}?timeout_s={seconds}&{CANARY_QUERY}")
+                if response.status_code != 404:
+                    return response
+                route = _COMPLETION
+            return await _complete(client, route, replica, streams=kind in ("stream", "chat stream"))
+
+    try:
+        # httpx's own timeouts start again with each byte, so they would never end an answer that drips in.
+        result = _result_of(asyncio.run(asyncio.wait_for(ask(), seconds + _GRACE_SECONDS)))
+    except asyncio.TimeoutError:
+        result = "unanswered", "no answer came"
+    except httpx.HTTPError as error:
+        result = "refused", f"vLLM cannot be reached ({type(error).__name__}); check STALLSCOPE_CANARY_URL"
+    return Canary(result[0], route, sent, time.monotonic() - began, result[1])
+
+
+async def _complete(client: "httpx.AsyncClient", route: str, replica: int | None, *, streams: bool) -> "httpx.Response":
+    models = await client.get(f"/v1/models?{CANARY_QUERY}")
+    if not models.is_success:
+        return models
+    listed = _json(models).get("data")
+    model = listed[0].get("id") if isinstance(listed, list) and listed and isinstance(listed[0], dict) else None
+    headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+
+    async def post(**prompt: object) -> "httpx.Response":
+        body = {"model": model, "max_tokens": 1, "stream": streams, **prompt}
+        return await client.post(f"{route}?{CANARY_QUERY}", json=body, headers=headers)
+
+    if route == _CHAT:
+        return await post(messages=[{"role": "user", "content": "Hi"}])
+    # Text passes through the tokenizer, as the clients' prompts do. A server without one takes only token ids.
+    response = await post(prompt="Hi")
+    return await post(prompt=[1]) if response.status_code in (400, 500) else response
+
+
+def _result_of(response: "httpx.Response") -> Result:
+    if response.is_success:
+        return "answered", ""
+    if response.status_code == 503 and (reason := _json(response).get("reason")) in _NOT_SERVING:
+        return "unanswered", f"vLLM says {reason}"
+    advice = "; check STALLSCOPE_CANARY_TOKEN" if response.status_code in (401, 403) else ""
+    return "refused", f"vLLM answered {response.status_code}{advice}"
+
+
+def _json(response: "httpx.Response") -> dict[str, object]:
+    try:
+        body = response.json()
+    except ValueError:
+        return {}
+    return body if isinstance(body, dict) else {}

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stallscope.evidence.gather import Notes, gather, native_stacks, ras, steps_at_fault
 from stallscope.model.diagnosis import Incident, ProcessEvidence
@@ -15,6 +15,7 @@ from stallscope.peers.client import PeerClient
 from stallscope.peers.evidence import remote_evidence
 
 log = logging.getLogger("stallscope")
+Result = TypeVar("Result")
 
 
 class Collected(NamedTuple):
@@ -70,8 +71,7 @@ class EvidenceCollector:
         if self.is_running:
             return
         if self._late_ras is None and self._done.evidence.sources_up.get(RAS) is False:
-            self._late_ras = late = Future[Evidence]()  # not `_start`, since a kill waits for that
-            threading.Thread(target=lambda: late.set_result(ras(deployment.local)), name="ras", daemon=True).start()
+            self._late_ras = in_background("ras", lambda: ras(deployment.local))  # a kill does not wait for this one
         origins = {process.origin for process in deployment.processes} - self._peers_asked
         unasked = {name: client for name, client in clients.items() if name in origins}
         if self._subject != _subject(head):
@@ -99,20 +99,17 @@ class EvidenceCollector:
             self._start(lambda: native_stacks(deployment))
 
     def _start(self, collect: Callable[[], Evidence]) -> None:
-        earlier, subject, pending = self._done, self._subject, Future[Collected]()
+        earlier, subject = self._done, self._subject
 
-        def run() -> None:
+        def run() -> Collected:
             try:
-                evidence = collect().over(earlier.evidence)
+                return Collected(collect().over(earlier.evidence), subject)
             except Exception:
-                evidence = earlier.evidence
                 log.exception("Gathering evidence failed. The finding stands; please report this.")
-            pending.set_result(Collected(evidence, subject))
-            self._on_progress()
+                return Collected(earlier.evidence, subject)
 
-        # Not an executor's thread, which would keep the process from ending while a read of /proc blocks.
-        threading.Thread(target=run, name="evidence", daemon=True).start()
-        self._earlier, self._pending = earlier, pending
+        self._earlier, self._pending = earlier, in_background("evidence", run)
+        self._pending.add_done_callback(lambda _: self._on_progress())
 
 
 def _steps(deployment: Deployment) -> list[int]:
@@ -132,3 +129,10 @@ def _stored_evidence(incident: Incident) -> Evidence:
         },
         nccl_ras=next((each.nccl_ras for each in incident.diagnosis.deployments), None),
     )
+
+
+def in_background(name: str, work: Callable[[], Result]) -> Future[Result]:
+    """Runs on a daemon thread. An executor's would keep the process from ending while a read of /proc blocks."""
+    future = Future[Result]()
+    threading.Thread(target=lambda: future.set_result(work()), name=name, daemon=True).start()
+    return future

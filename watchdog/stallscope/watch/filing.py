@@ -12,7 +12,7 @@ from stallscope.model.finding import Status
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.rules import Assessment, RuleContext, open_incident
 from stallscope.rules.context import Cause
-from stallscope.rules.post_mortem import stall_before_the_end
+from stallscope.rules.verdicts import stall_before_the_end
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.evidence_collector import EvidenceCollector
 from stallscope.watch.recovery import Terminator

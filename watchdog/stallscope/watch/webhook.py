@@ -5,7 +5,6 @@ import contextlib
 import email.utils
 import functools
 import hashlib
-import itertools
 import logging
 import socket
 import time
@@ -134,9 +133,8 @@ def _awaits_fingerprint(incident: IncidentSummary) -> bool:
 
 def _is_news(incident: IncidentSummary, position: int) -> bool:
     """Of the processes that end in one start of a deployment, only the first is posted."""
-    event, earlier = incident.events[position], (event.event for event in reversed(incident.events[:position]))
-    in_this_start = itertools.takewhile(lambda kind: kind != "restarted", earlier)
-    is_same_ending = event.event == "process_ended" and event.event in in_this_start
+    event, earlier = incident.events[position], incident.events_of_start(before=position)
+    is_same_ending = event.event == "process_ended" and any(other.event == event.event for other in earlier)
     return not is_same_ending and time.time() - event.time < _GIVE_UP_SECONDS
 
 

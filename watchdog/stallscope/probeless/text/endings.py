@@ -303,9 +303,7 @@ class EndingReader:
                 record.operations.setdefault(guess, {})[number] = issued(number, found[3], size)
                 record.quotes = [*record.quotes[:1], line.quote]
             if found[3] == "GATHER" and size and 1 < int(found[5] or 0) // size <= MAX_PROCESSES:
-                run.quoted_config["tp"] = (
-                    int(found[5]) // size
-                )  # the root of the logits' gather gets a part from each rank
+                run.quoted_config["tp"] = int(found[5]) // size  # the gather's root gets a part from each rank
             self._end(process, Ending("timed_out", at, line.quote, "watchdog"))
         elif "terminated with exception" in text and (error := re.search(r"exception: (\w+ error)", text)):
             self._end(process, Ending("raised", at, line.quote, error[1]))

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import IO, Annotated, Any
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from stallscope.evidence.py_spy_dump import THREADS, DumpedFrame, stack_of
+from stallscope.evidence.py_spy import THREADS, DumpedFrame, stack_of
 from stallscope.model.blind_spots import Unseen
-from stallscope.model.diagnosis import DIAGNOSIS, Diagnosis, Incident, Quote
+from stallscope.model.diagnosis import DIAGNOSIS, INCIDENT, Diagnosis, Quote
 from stallscope.probeless.observations import MAX_PROCESSES, Observations, ProcessId
 from stallscope.probeless.text import endings, files, wrappers
-from stallscope.probeless.text.files import MAX_JSON, Progress, UnreadableInput
+from stallscope.probeless.text.files import MAX_JSON, UnreadableInput
 from stallscope.probeless.text.timeline import LogFile, pick_lines
 from stallscope.vllm.frames import is_vllm
 
@@ -50,8 +50,8 @@ class _Trace(BaseModel):
     entries: list[_Entry] = []
 
 
-def read(source: IO[bytes], name: str, on_read: Progress) -> list[Content]:
-    rest = files.unpacked(source, on_read)
+def read(source: IO[bytes], name: str) -> list[Content]:
+    rest = files.unpacked(source)
     head = next(rest, b"")
     if re.match(rb"\x80[\x02-\x05]", head):
         raise UnreadableInput("is a pickle, and loading one can run code. Dump the Flight Recorder as JSON instead")
@@ -108,7 +108,7 @@ def _read_json(text: str, name: str) -> Content:
             case [{"frames": _}, *_]:
                 return _py_spy_dump(document, name)
             case {"id": _, "diagnosis": _}:
-                return TypeAdapter(Incident).validate_python(document).with_events
+                return INCIDENT.validate_python(document).with_events
             case {"schema": _}:
                 return DIAGNOSIS.validate_python(document)
             case {"entries": _} | {"pg_config": _}:

@@ -32,10 +32,8 @@ class StartUpReader:
         elif at.is_timed and (line.level or line.process.pid):
             if log_lines.AWAITS_OTHER_NODE.search(text) and self._step == "other":
                 self._step = "rendezvous"
-            elif (
-                log_lines.QUEUE_NOTICE.search(text) and self._step == "other"
-            ):  # the queues open once the model is loaded
-                self._step = "warm_up"
+            elif log_lines.QUEUE_NOTICE.search(text) and self._step == "other":
+                self._step = "warm_up"  # the queues open once the model is loaded
             self._since = at.seconds if self._since is None else self._since
             if not (run.start_up_wait and run.start_up_wait.step == "placement"):
                 run.start_up_wait = StartUpWait(self._step, at.seconds - self._since, line.quote)
