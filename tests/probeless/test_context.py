@@ -13,7 +13,7 @@ from tests.probeless.explaining import IN_ALL_REDUCE, ON_LOCK, dump, timeout
 
 
 def explainer(text, sampled_seconds=None):
-    [observations] = log.read(inputs.read(io.BytesIO(text.encode()), "input"))
+    [observations] = log.read(inputs.read(io.BytesIO(text.encode()), "input", id))
     observations.sampled_seconds = sampled_seconds
     return Explainer(observations, rules.Limits())
 

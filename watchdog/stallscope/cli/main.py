@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,7 @@ from stallscope.model.errors import InputError, StallscopeError
 from stallscope.model.finding import Status
 from stallscope.settings import Settings
 from stallscope_exporters import bug_report, report
+from stallscope_exporters.report import plain
 
 
 class _Commands(TyperGroup):
@@ -154,7 +156,7 @@ def explain(
         raise InputError("give --json or --bug-report, not both.")
     terminal = console.Console(stderr=True)
     with progress.Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bars:
-        diagnosis = of_files(files, lambda path, mode: io.BufferedReader(bars.open(path, mode)), report.plain)
+        diagnosis = of_files(files, lambda _, size: partial(bars.advance, bars.add_task("Reading", total=size)), plain)
     _conclude(diagnosis, as_json, bug_report.markdown if as_bug_report else report.text)
 
 

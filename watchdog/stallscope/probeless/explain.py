@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from stallscope.evidence import fingerprint
 from stallscope.model.blind_spots import Unseen
@@ -15,13 +14,18 @@ from stallscope.model.finding import Status
 from stallscope.probeless.assess import Explainer
 from stallscope.probeless.observations import Observations, merged
 from stallscope.probeless.text import inputs, log, timeline
-from stallscope.probeless.text.files import UnreadableInput
+from stallscope.probeless.text.files import Progress, UnreadableInput
 from stallscope.rules import Limits
 
+OnOpen = Callable[[str, int | None], Progress]
+"""Takes a file's name and size, and returns the function to call with the size of each piece that is read."""
 
-def of_files(names: Sequence[str], opener: Callable[..., Any] = open, shown: Callable[[str], str] = str) -> Diagnosis:
-    """`-` is standard input. `opener` works as `open` does, and `shown` gives the name under which a file is quoted."""
-    parts = [part for name in names for part in _read(name, "standard input" if name == "-" else shown(name), opener)]
+
+def of_files(
+    names: Sequence[str], on_open: OnOpen = lambda *_: lambda _: None, shown: Callable[[str], str] = str
+) -> Diagnosis:
+    """`-` is standard input. `shown` gives the name under which a file is quoted."""
+    parts = [part for name in names for part in _read(name, "standard input" if name == "-" else shown(name), on_open)]
     diagnoses = [part for part in parts if isinstance(part, Diagnosis)]
     # An incident rests on the journals, which say more than any log.
     if diagnoses and (len(diagnoses) == len(parts) or any(diagnosis.findings for diagnosis in diagnoses)):
@@ -52,11 +56,11 @@ def _stored(diagnoses: Sequence[Diagnosis], *, has_other_files: bool) -> Diagnos
     return replace(chosen, blind_spots=(*chosen.blind_spots, *texts), blind_spot_details=details)
 
 
-def _read(name: str, shown: str, opener: Callable[..., Any]) -> list[inputs.Content]:
+def _read(name: str, shown: str, on_open: OnOpen) -> list[inputs.Content]:
     path = os.path.join(name, "incident.json") if os.path.isfile(os.path.join(name, "incident.json")) else name
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else opener(path, "rb") as file:
-            return inputs.read(file, shown)
+        with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(path, "rb") as file:
+            return inputs.read(file, shown, on_open(shown, None if name == "-" else os.path.getsize(path) or None))
     except UnreadableInput as error:
         raise InputError(f"{shown} {error}.") from None
     except OSError as error:

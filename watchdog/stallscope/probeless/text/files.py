@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import webencodings
@@ -13,14 +13,30 @@ MAX_LINE = 8 << 20
 MAX_JSON = 32 << 20
 MAX_UNPACKED_BYTES = 8 << 30
 
+Progress = Callable[[int], None]
+
 
 class UnreadableInput(Exception):
     """Its message follows the file's name, and says what to do."""
 
 
-def unpacked(source: IO[bytes]) -> Iterator[bytes]:
+class _Counted(io.RawIOBase):
+    def __init__(self, source: IO[bytes], on_read: Progress) -> None:
+        self._source, self._on_read = source, on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "memoryview") -> int:  # type: ignore[override]
+        data = self._source.read(len(buffer))
+        buffer[: len(data)] = data
+        self._on_read(len(data))
+        return len(data)
+
+
+def unpacked(source: IO[bytes], on_read: Progress = lambda _: None) -> Iterator[bytes]:
     """The bytes of a file that may be compressed."""
-    stream: Any = xopen(source, "rb", threads=0)
+    stream: Any = xopen(io.BufferedReader(_Counted(source, on_read)), "rb", threads=0)
     total = 0
     try:
         while total <= MAX_UNPACKED_BYTES and (chunk := stream.read1(min(PIECE_SIZE, 1 << 16))):

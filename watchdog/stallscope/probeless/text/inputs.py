@@ -50,8 +50,8 @@ class _Trace(BaseModel):
     entries: list[_Entry] = []
 
 
-def read(source: IO[bytes], name: str) -> list[Content]:
-    rest = files.unpacked(source)
+def read(source: IO[bytes], name: str, on_read: files.Progress) -> list[Content]:
+    rest = files.unpacked(source, on_read)
     head = next(rest, b"")
     if re.match(rb"\x80[\x02-\x05]", head):
         raise UnreadableInput("is a pickle, and loading one can run code. Dump the Flight Recorder as JSON instead")
