@@ -78,9 +78,7 @@ def _findings(assessment: Assessment) -> Iterator[Finding]:
 def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> DeploymentReport:
     deployment = assessment.context.now
     identity = deployment.identity
-    setups = filter(
-        None, (process.identity.setup for process in deployment.processes)
-    )  # Ray's workers lack the command
+    setups = filter(None, (process.identity.setup for process in deployment.processes))
     return DeploymentReport(
         name=deployment.name,
         status=assessment.status,
@@ -99,7 +97,7 @@ def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> Deploym
         unready_replicas=tuple(number for number, state in assessment.replicas.items() if not state.is_ready),
         canary=assessment.context.canary,
         known_bugs=exposure.of_deployment(deployment),
-        setup=max(setups, key=lambda setup: len(setup.command), default=None),
+        setup=max(setups, key=lambda setup: len(setup.command), default=None),  # Ray's workers lack the command
     )
 
 

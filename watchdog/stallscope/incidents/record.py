@@ -1,6 +1,5 @@
 """An incident is a record. Once it has its evidence, what happens later is only added to it."""
 
-import itertools
 import time
 from dataclasses import replace
 
@@ -76,8 +75,7 @@ def with_event(incident: Incident, event: str, status: Status | None = None, det
 
 def with_changes(incident: Incident, now: Diagnosis) -> Incident:
     """With an event for each process that has ended, and for a change of status."""
-    this_start = itertools.takewhile(lambda event: event.event != "restarted", reversed(incident.events))
-    listed = {event.process for event in this_start}
+    listed = {event.process for event in incident.events_of_start()}
     ended = (process.name for process in now.processes if not process.alive and process.name not in listed)
     at = _next_time(incident)
     events = [*incident.events, *(Event(at, "process_ended", process=name) for name in ended)]

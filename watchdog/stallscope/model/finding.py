@@ -1,6 +1,5 @@
 """What the rules conclude."""
 
-import enum
 import functools
 import re
 from collections.abc import Iterable
@@ -9,14 +8,10 @@ from typing import Literal
 
 from stallscope.model.scheduled_request import ScheduledRequest
 from stallscope.model.snapshot import Frame, StalledRequest
+from stallscope_probe.journal.codes import Code
 
 
-class _Word(str, enum.Enum):
-    def __str__(self) -> str:
-        return str(self.value)
-
-
-class Verdict(_Word):
+class Verdict(Code):
     COLLECTIVE_MISMATCH = "collective_mismatch"
     STEP_SKEW = "step_skew"
     DEADLOCK = "deadlock"
@@ -89,12 +84,12 @@ ADVICE = {
 }
 
 
-class Confidence(_Word):
+class Confidence(Code):
     PROVED = "proved"
     SUSPECTED = "suspected"
 
 
-class Status(_Word):
+class Status(Code):
     """From the worst to the best."""
 
     CRASHED = "crashed"
@@ -160,6 +155,15 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """How the culprit of `rank_failed` failed."""
+
+    ending: Literal["died", "exited", "raised"]
+    error: str | None = None
+    call_site: tuple[Frame, ...] = ()
+
+
+@dataclass(frozen=True)
 class KnownBug:
     title: str
     releases: str
@@ -207,6 +211,7 @@ class Finding:
     """The requests of the step at fault. For a finding about requests, those that have stood still the longest."""
     fingerprint: str | None = None
     """The same for the same cause on any rank, node or day. None until the culprit's stack is in, if it needs that."""
+    failure: Failure | None = None
 
     @property
     def is_proof(self) -> bool:

@@ -7,9 +7,10 @@ import os
 import stat
 import struct
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -34,7 +35,6 @@ from stallscope.sources.facts import (
     OutcomesNote,
     StackNote,
     StacksNote,
-    frames,
     unframe,
 )
 from stallscope.sources.rings import OperationRing
@@ -49,6 +49,7 @@ _OUTPUTS = TypeAdapter(list[dict[str, Any]])
 _STALLED = TypeAdapter(tuple[StalledRequest, ...], config=ConfigDict(allow_inf_nan=False))
 _HAND_OVERS = {layout.FIRST_HAND_OVER + each: each.name.lower() for each in layout.HandOver}
 
+_Note = TypeVar("_Note")
 _ATTEMPTS = 3
 _HEARTBEAT_SECONDS = 0.5
 _SAME_CLOCK_SECONDS = 0.01
@@ -68,7 +69,6 @@ class JournalFile:
         self._notes_seen = 0
         self._channels_as_of = (0, 0)
         self._known_channels: dict[int, tuple[array.array[int], Channel | None]] = {}
-        self._stalled: tuple[StalledRequest, ...] = ()
         self._unanswered = OutcomesNote()
         self._killed_at: float | None = None
         """The only field that another thread than the reader's may set."""
@@ -134,7 +134,7 @@ class JournalFile:
             dummy_steps=words[layout.DUMMY_STEPS],
             empty_steps=words[layout.EMPTY_STEPS],
             left_real_step=second[layout.LEFT_REAL_STEP] / 1e9,
-            backlog=_backlog(words, self._stalled_requests(words)),
+            backlog=_backlog(words),
             marks=marks,
             device_issued=words[layout.MARKS_ISSUED],
             device_finished=second[layout.MARKS_FINISHED],
@@ -153,25 +153,16 @@ class JournalFile:
 
     def stack(self) -> tuple[float, tuple[Frame, ...]] | None:
         """The stack that the probe's helper thread last saw, and when."""
-        try:
-            note = StackNote.model_validate(self._note("stack"))
-        except UNREADABLE:
-            return None
-        return note.at / 1e9, frames(note.frames)
+        note = self._valid_note("stack", StackNote.model_validate)
+        return (note.at / 1e9, note.frames) if note else None
 
     def stacks(self, of: Literal["threads", "tasks"]) -> tuple[float, tuple[NamedStack, ...]] | None:
-        """Those that the probe's helper thread last saw, and when."""
-        try:
-            note = StacksNote.model_validate(self._note(of))
-        except UNREADABLE:
-            return None
-        return note.at / 1e9, tuple(NamedStack(noted.name, frames(noted.frames), noted.count) for noted in note.stacks)
+        """The stacks of all threads or tasks that the probe's helper thread last saw, and when."""
+        note = self._valid_note(of, StacksNote.model_validate)
+        return (note.at / 1e9, tuple(NamedStack(s.name, s.frames, s.count) for s in note.stacks)) if note else None
 
     def scheduler_outputs(self) -> list[dict[str, Any]]:
-        try:
-            return _OUTPUTS.validate_python(self._note("scheduler"))
-        except UNREADABLE:
-            return []
+        return self._valid_note("scheduler", _OUTPUTS.validate_python) or []
 
     def ask_for_output(self, step: int) -> None:
         """Has the probe note the scheduler output of a step of the last few seconds."""
@@ -180,22 +171,21 @@ class JournalFile:
             link.unlink(missing_ok=True)
             link.symlink_to(str(step))
 
-    def _stalled_requests(self, words: "array.array[int]") -> tuple[StalledRequest, ...]:
-        if not words[layout.STALLED_REQUESTS]:
-            self._stalled = ()
-            return ()
-        with contextlib.suppress(*UNREADABLE):  # while the note is being rewritten, the last one stands
-            self._stalled = _STALLED.validate_python(self._note("requests"))
-        return self._stalled
+    def _valid_note(self, name: str, validate: Callable[[Any], _Note]) -> _Note | None:
+        try:
+            return validate(self._note(name))
+        except UNREADABLE:
+            return None
 
     def _outcomes(self, words: "array.array[int]") -> Outcomes | None:
         if words[layout.BLIND] & layout.Blind.REQUESTS:
             return None
         if not words[layout.OUTCOMES]:
-            return _outcomes_before_0_3(words, self._stalled) if self._stalled else None
+            stalled = self._valid_note("requests", _STALLED.validate_python) if words[layout.STALLED_REQUESTS] else ()
+            return _outcomes_before_0_3(words, stalled) if stalled else None
         if words[layout.OUTCOMES] == layout.SOME_UNANSWERED:
-            with contextlib.suppress(*UNREADABLE):  # while the note is being rewritten, the last one stands
-                self._unanswered = OutcomesNote.model_validate(self._note("outcomes"))
+            # While the note is being rewritten, the last one stands.
+            self._unanswered = self._valid_note("outcomes", OutcomesNote.model_validate) or self._unanswered
         elif self._unanswered.unanswered:
             self._unanswered = OutcomesNote()
         return Outcomes(
@@ -356,7 +346,7 @@ def _mark(cause: Literal["signal", "teardown", "exit", "raise"], note: MarkNote)
     is_whole = note.alive is not None and len(note.alive) < layout.MAX_ROLL_CALL  # older probes cut it off there
     alive = frozenset(note.alive or ()) if is_whole else None
     dead = None if note.dead is None else frozenset(note.dead)
-    return Mark(cause, note.at / 1e9, alive, note.error, frames(note.site), note.in_wait, note.marks_signals, dead)
+    return Mark(cause, note.at / 1e9, alive, note.error, note.site, note.in_wait, note.marks_signals, dead)
 
 
 def _without_survived_wait(process: Process) -> Process:
@@ -411,14 +401,13 @@ def _outcomes_before_0_3(words: "array.array[int]", stalled: tuple[StalledReques
     return Outcomes(tuple(requests), answered_arrival=words[layout.STARVED_SINCE] / 1e9)
 
 
-def _backlog(words: "array.array[int]", stalled: tuple[StalledRequest, ...]) -> Backlog:
+def _backlog(words: "array.array[int]") -> Backlog:
     return Backlog(
         requests=words[layout.REQUESTS],
         starved_since=words[layout.STARVED_SINCE] / 1e9 or None,
         remote_kv=words[layout.REMOTE_KV_REQUESTS],
         oldest_seconds=words[layout.OLDEST_REQUEST_MS] / 1e3,
         schedules=words[layout.SCHEDULES],
-        stalled=stalled,
         nothing_to_run_at=words[layout.NOTHING_TO_RUN_AT] / 1e9,
         thrashing_since=words[layout.THRASHING_SINCE] / 1e9 or None,
     )
