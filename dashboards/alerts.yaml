@@ -1,9 +1,10 @@
-# docs/runbook.md has an entry for each alert. Prometheus's external label stallscope_runbook is the address of your copy.
+# Each alert links to its entry in docs/runbook.md. Set Prometheus's external label stallscope_runbook to the address of
+# your copy of that page.
 groups:
   - name: stallscope
     rules:
-      # 1 while a sidecar reports an outage, or ranks that are proved to be out of step though they do not hang. Else 0.
-      # The status stands in while an upgrade has brought these rules, but not yet a sidecar with stallscope_outage.
+      # This is 1 while a sidecar reports something critical: an outage, or ranks that are out of step but do not hang.
+      # A sidecar older than 0.3.0 has no stallscope_outage, so its status is used instead.
       - record: stallscope:sidecar:paging
         expr: |
           max by (namespace, pod, instance, deployment) (
@@ -20,7 +21,7 @@ groups:
             and (stallscope:sidecar:paging == 0 unless on (instance, pod, deployment) stallscope_ready == 0)
           or stallscope:sidecar:paging * 0
 
-      # The incidents that page. Those on a culprit's node have the higher value.
+      # These are the critical incidents. One that is reported from a culprit's node has the higher value.
       - record: stallscope:incident:paging
         expr: |
           (
@@ -51,8 +52,8 @@ groups:
           )
           # Otherwise it has ended. That is written as 0, since a series that just stops outlives a restart of Prometheus.
           or (stallscope:outage:since > 0) * 0
-          # A new one begins with any other run that pages, unless that run is an outage's own, a restart where an outage
-          # is, or on a new pod while an outage's pod is gone.
+          # A new one begins with any other critical incident. It does not if that incident is of an outage's own run, of
+          # a restart on an outage's target, or on a new pod while an outage's pod is gone.
           or time() + 0 * topk by (namespace, deployment, run) (1,
             stallscope:incident:paging unless on (namespace, deployment, run) (
               stallscope:outage:since > 0
@@ -71,12 +72,13 @@ groups:
           )
         labels: {severity: critical}
         annotations:
-          # These three give the incident as it is now, or as it began while its sidecar is away.
+          # These three annotations describe the incident as it is now. While its sidecar does not answer, they describe
+          # it as it began.
           summary: &cause >-
             {{ $only := printf "{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod -}}
             {{ with print "stallscope_incident_info" $only " or on () stallscope:outage:since" $only | query -}}
             {{ with (first .).Labels }}{{ .deployment }}: {{ or .verdict "outage" }}{{ with .confidence }} ({{ . }}){{ end }},
-            culprit {{ or .culprits "not settled" }}{{ with .known_bug }}, known bug {{ . }}{{ end }}{{ end }}{{ end }}
+            culprit {{ or .culprits "not known" }}{{ with .known_bug }}, known bug {{ . }}{{ end }}{{ end }}{{ end }}
           fingerprint: &fingerprint >-
             {{ $only := printf "{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod -}}
             {{ with print "stallscope_incident_info" $only " or on () stallscope:outage:since" $only | query -}}
@@ -85,7 +87,7 @@ groups:
             {{ $only := printf "{deployment=%q,run=%q,pod=%q}" $labels.deployment $labels.run $labels.pod -}}
             {{ with print "stallscope_incident_info" $only " or on () stallscope:outage:since" $only | query -}}
             {{ with (first .).Labels }}{{ or .page (print "http://" .instance) }}/{{ with .incident }}?incident={{ . }}{{ end }}{{ end }}{{ end }}
-          description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+          description: The ranks are out of step, so they hang or give wrong answers. Restart vLLM, even if it still answers.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeskew'
 
       - alert: StallscopeRankFailed
@@ -95,7 +97,7 @@ groups:
           summary: *cause
           fingerprint: *fingerprint
           incident_url: *link
-          description: A worker or an engine core died or raised. The errors of the other ranks follow from it.
+          description: One of vLLM's processes died or raised an exception. Read the culprit's lines in vLLM's log, and restart vLLM.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscoperankfailed'
 
       - alert: StallscopeHang
@@ -112,8 +114,8 @@ groups:
           description: >-
             {{ $only := printf "deployment=%q,namespace=%q" $labels.deployment $labels.namespace -}}
             {{ if printf "stallscope:sidecar:serving_since{%s} > 0 or stallscope_replica_status{%[1]s,status='healthy'} == 1" $only | query -}}
-            One replica does not serve. At least one other replica of the deployment still does.
-            {{- else }}The deployment does not serve, though vLLM's /health may say 200.{{ end }}
+            One replica has stopped answering, and at least one other still serves. Read the incident for what to do.
+            {{- else }}The deployment has stopped answering, although vLLM's /health may still give 200. Read the incident, and restart vLLM unless it gives another fix.{{ end }}
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopehang'
 
       - alert: StallscopeRestartLoop
@@ -128,11 +130,25 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: '{{ $labels.deployment }} has hung or crashed in {{ $value }} starts within an hour'
-          description: Restarts do not cure it. Compare the incidents with `stallscope history`.
+          description: Restarts do not help. Run `stallscope history` to see what the incidents have in common.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscoperestartloop'
 
+      - alert: StallscopeReplicasLost
+        # The value is the number of replicas that are left. An outage of the whole deployment has its own alert.
+        expr: |
+          max by (deployment, namespace, pod) (
+            stallscope_replicas{state="usable"}
+              and ignoring (state) stallscope_replicas{state="lost"} > 0
+              unless on (instance, pod, deployment) stallscope:sidecar:paging == 1
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.deployment }} has lost a replica, and has {{ $value }} left'
+          description: A replica hung or crashed, and stallscope took it out of service. Restart vLLM when you can spare it.
+          runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopereplicaslost'
+
       - alert: StallscopeHangEnded
-        # For a hang that came and went between two scrapes, and so paged nobody.
+        # This covers a hang that came and went between two scrapes, and so fired no critical alert.
         expr: |
           group by (deployment, run, namespace, pod, instance, page, incident, verdict, fingerprint) (
             stallscope_outage_timestamp_seconds > time() - 600
@@ -141,9 +157,9 @@ groups:
             unless on (instance, pod, deployment) max_over_time(stallscope:sidecar:paging[11m]) == 1
         labels: {severity: warning}
         annotations:
-          summary: '{{ $labels.deployment }} stopped serving ({{ $labels.verdict }}), and that is over'
+          summary: '{{ $labels.deployment }} stopped serving ({{ $labels.verdict }}), and serves again'
           incident_url: '{{ or $labels.page (print "http://" $labels.instance) }}/?incident={{ $labels.incident }}'
-          description: It was restarted or has recovered. Read the incident, since its cause may come again.
+          description: The deployment was restarted or has recovered. Read the incident, because the same cause may strike again.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopehangended'
 
       - alert: StallscopeNotReady
@@ -156,7 +172,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.deployment }} has not been ready for an hour'
-          description: It is still starting, or is drained, and stallscope has found no hang.
+          description: The deployment is still starting or is drained, and stallscope has found no hang. Read vLLM's log.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopenotready'
 
       - alert: StallscopeOutsideWait
@@ -171,7 +187,7 @@ groups:
           summary: *cause
           fingerprint: *fingerprint
           incident_url: *link
-          description: The ranks wait for a trainer, or for another process that is no part of vLLM.
+          description: The ranks wait for a process outside vLLM, such as a trainer. Check that process, since restarting vLLM alone does not help.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeoutsidewait'
 
       - alert: StallscopeStraggler
@@ -186,7 +202,7 @@ groups:
           summary: *cause
           fingerprint: *fingerprint
           incident_url: *link
-          description: The deployment serves, at the pace of one slow rank.
+          description: One slow rank holds the whole deployment back. Check whether its GPU is throttled or its CPU is busy.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopestraggler'
 
       - alert: StallscopeSomeRequestsStall
@@ -201,7 +217,7 @@ groups:
           summary: *cause
           fingerprint: *fingerprint
           incident_url: *link
-          description: The deployment serves, but some requests, an API server or the DP coordinator stand still.
+          description: Some requests are stuck while others are answered. The incident shows where they wait.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopesomerequestsstall'
 
       - alert: StallscopeProbeMissing
@@ -209,8 +225,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: '{{ $labels.instance }} cannot vouch for {{ or $labels.deployment "any vLLM" }}'
-          description: A probe or a peer is out of sight, so a hang may go unnoticed. Run `stallscope doctor` there.
+          summary: 'The sidecar {{ $labels.instance }} cannot see {{ with $labels.deployment }}all of {{ . }}{{ else }}any vLLM{{ end }}'
+          description: A probe is missing or a peer does not answer, so a hang may go unnoticed. Run `stallscope doctor` beside that sidecar.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeprobemissing'
 
       - alert: StallscopeSidecarDown
@@ -222,7 +238,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The sidecar {{ $labels.instance }} does not answer
-          description: vLLM may be down too, since a sidecar under `stallscope run` or autostart ends with it. If vLLM runs, nothing watches it.
+          description: Check vLLM first, because a sidecar in a pod or under `stallscope run` exits with it. If vLLM serves, nothing is watching it.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopesidecardown'
 
       - alert: StallscopeKnownBugUnpatched
@@ -231,5 +247,5 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.deployment }} has the known bug {{ $labels.id }}, and its patch is {{ $labels.state }}'
-          description: This release and config will hang under some traffic. `stallscope patches` gives the reason and a workaround.
+          description: This vLLM can hang under some traffic. Run `stallscope patches` for the reason and a workaround.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopeknownbugunpatched'

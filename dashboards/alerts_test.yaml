@@ -19,12 +19,12 @@ tests:
           - exp_labels: {severity: critical, deployment: m, run: r}
             exp_annotations:
               summary: "m: step_skew (proved), culprit rank9, known bug eagle-dp-dummy-run"
-              description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+              description: The ranks are out of step, so they hang or give wrong answers. Restart vLLM, even if it still answers.
               fingerprint: 0123456789ab
               incident_url: http://a:9828/?incident=1
               runbook_url: docs/runbook.md#stallscopeskew
 
-  - name: a suspicion pages once it is an outage, and a later verdict and fingerprint change only its words
+  - name: a suspected stall is critical once it is an outage, and a later verdict and fingerprint change only its words
     interval: 1m
     input_series:
       - series: stallscope_incident_info{instance="a:9828",page="https://a",deployment="m",run="r",incident="1",verdict="rank_stalled",confidence="suspected",fingerprint="aaa"}
@@ -39,8 +39,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, deployment: m, run: r}
             exp_annotations:
-              summary: "m: rank_stalled (suspected), culprit not settled"
-              description: The deployment does not serve, though vLLM's /health may say 200.
+              summary: "m: rank_stalled (suspected), culprit not known"
+              description: The deployment has stopped answering, although vLLM's /health may still give 200. Read the incident, and restart vLLM unless it gives another fix.
               fingerprint: aaa
               incident_url: https://a/?incident=1
               runbook_url: docs/runbook.md#stallscopehang
@@ -51,7 +51,7 @@ tests:
           - exp_labels: {severity: critical, deployment: m, run: r}
             exp_annotations:
               summary: "m: rank_failed (proved), culprit rank0"
-              description: The deployment does not serve, though vLLM's /health may say 200.
+              description: The deployment has stopped answering, although vLLM's /health may still give 200. Read the incident, and restart vLLM unless it gives another fix.
               fingerprint: bbb
               incident_url: https://a/?incident=1
               runbook_url: docs/runbook.md#stallscopehang
@@ -69,20 +69,20 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, deployment: m}
             exp_annotations:
-              summary: "m: outage, culprit not settled"
-              description: One replica does not serve. At least one other replica of the deployment still does.
+              summary: "m: outage, culprit not known"
+              description: One replica has stopped answering, and at least one other still serves. Read the incident for what to do.
               fingerprint: ""
               incident_url: http://a:9828/
               runbook_url: docs/runbook.md#stallscopehang
           - exp_labels: {severity: critical, deployment: n}
             exp_annotations:
-              summary: "n: outage, culprit not settled"
-              description: One replica does not serve. At least one other replica of the deployment still does.
+              summary: "n: outage, culprit not known"
+              description: One replica has stopped answering, and at least one other still serves. Read the incident for what to do.
               fingerprint: ""
               incident_url: http://c:9828/
               runbook_url: docs/runbook.md#stallscopehang
 
-  - name: a sidecar that is away does not vouch for vLLM, and an hour without readiness warns
+  - name: a sidecar that is away does not mean that vLLM is up, and an hour without readiness warns
     interval: 1m
     input_series:
       - {series: 'up{job="stallscope",instance="a:9828"}', values: 0x3}
@@ -95,7 +95,7 @@ tests:
           - exp_labels: {severity: warning, job: stallscope, instance: "a:9828"}
             exp_annotations:
               summary: The sidecar a:9828 does not answer
-              description: vLLM may be down too, since a sidecar under `stallscope run` or autostart ends with it. If vLLM runs, nothing watches it.
+              description: Check vLLM first, because a sidecar in a pod or under `stallscope run` exits with it. If vLLM serves, nothing is watching it.
               runbook_url: docs/runbook.md#stallscopesidecardown
       - eval_time: 61m
         alertname: StallscopeNotReady
@@ -103,10 +103,10 @@ tests:
           - exp_labels: {severity: warning, deployment: m, instance: "b:9828"}
             exp_annotations:
               summary: m has not been ready for an hour
-              description: It is still starting, or is drained, and stallscope has found no hang.
+              description: The deployment is still starting or is drained, and stallscope has found no hang. Read vLLM's log.
               runbook_url: docs/runbook.md#stallscopenotready
 
-  - name: a stalled request warns, and a stalled API server that is hung only pages
+  - name: a stalled request warns, and a stalled API server that is hung is only critical
     interval: 1m
     input_series:
       - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="request_stalled",confidence="suspected"}
@@ -121,7 +121,7 @@ tests:
           - {labels: '{alertname="StallscopeSomeRequestsStall",deployment="m"}', value: 1}
           - {labels: '{alertname="StallscopeHang",deployment="n"}', value: 1}
 
-  - name: a failed rank pages at once, also from a sidecar that an upgrade has not reached
+  - name: a failed rank is critical at once, also from a sidecar that an upgrade has not reached
     interval: 1m
     input_series:
       - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="rank_failed",confidence="proved",culprits="rank3"}
@@ -136,11 +136,11 @@ tests:
             exp_annotations:
               summary: "m: rank_failed (proved), culprit rank3"
               fingerprint: ""
-              description: A worker or an engine core died or raised. The errors of the other ranks follow from it.
+              description: One of vLLM's processes died or raised an exception. Read the culprit's lines in vLLM's log, and restart vLLM.
               incident_url: http://a:9828/?incident=1
               runbook_url: docs/runbook.md#stallscoperankfailed
 
-  - name: the rest never page, and warn only when they last
+  - name: the rest are never critical, and warn only when they last
     interval: 1m
     input_series:
       - series: stallscope_incident_info{instance="a:9828",deployment="m",run="r",incident="1",verdict="straggler",confidence="suspected",culprits="rank1"}
@@ -164,7 +164,7 @@ tests:
           - {labels: '{alertname="StallscopeSidecarDown",severity="warning",instance="c:9828"}', value: 1}
           - {labels: '{alertname="StallscopeSidecarDown",severity="warning",instance="d:9828"}', value: 1}
 
-  - name: a hang over two pods pages once, and names the culprit's
+  - name: a hang over two pods is one alert, and names the culprit's
     interval: 1m
     input_series:
       - series: stallscope_incident_info{namespace="ml",pod="p0",instance="a:9828",deployment="m",run="r",incident="1",verdict="step_skew",confidence="proved",culprits="rank9"}
@@ -184,12 +184,12 @@ tests:
             exp_annotations:
               summary: "m: step_skew (proved), culprit rank9"
               fingerprint: ""
-              description: The ranks are out of step. They hang, or give wrong outputs. Restart the deployment.
+              description: The ranks are out of step, so they hang or give wrong answers. Restart vLLM, even if it still answers.
               incident_url: http://b:9828/?incident=2
               runbook_url: docs/runbook.md#stallscopeskew
       - {eval_time: 6m, alertname: StallscopeHangEnded}
 
-  - name: a hang that no scrape saw warns, and the third within an hour pages
+  - name: a hang that no scrape saw warns, and the third within an hour is critical
     interval: 1m
     input_series:
       - {series: 'stallscope_outage_timestamp_seconds{pod="p",instance="a:9828",deployment="m",run="r",incident="1",verdict="deadlock"}', values: _ 30x30}
@@ -202,8 +202,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, deployment: m, run: r, pod: p, instance: "a:9828", incident: "1", verdict: deadlock}
             exp_annotations:
-              summary: m stopped serving (deadlock), and that is over
-              description: It was restarted or has recovered. Read the incident, since its cause may come again.
+              summary: m stopped serving (deadlock), and serves again
+              description: The deployment was restarted or has recovered. Read the incident, because the same cause may strike again.
               incident_url: http://a:9828/?incident=1
               runbook_url: docs/runbook.md#stallscopehangended
       - {eval_time: 15m, alertname: StallscopeHangEnded}
@@ -214,8 +214,26 @@ tests:
           - exp_labels: {severity: critical, deployment: m}
             exp_annotations:
               summary: m has hung or crashed in 3 starts within an hour
-              description: Restarts do not cure it. Compare the incidents with `stallscope history`.
+              description: Restarts do not help. Run `stallscope history` to see what the incidents have in common.
               runbook_url: docs/runbook.md#stallscoperestartloop
+
+  - name: a lost replica warns with the number that are left, except during an outage
+    interval: 1m
+    input_series:
+      - {series: 'stallscope_replicas{instance="a:9828",deployment="m",state="usable"}', values: 4 3 2 2}
+      - {series: 'stallscope_replicas{instance="a:9828",deployment="m",state="lost"}', values: 0 1 2 2}
+      - {series: 'stallscope_outage{instance="a:9828",deployment="m"}', values: 0 0 0 1}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: StallscopeReplicasLost}
+      - eval_time: 1m
+        alertname: StallscopeReplicasLost
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: m}
+            exp_annotations:
+              summary: m has lost a replica, and has 3 left
+              description: A replica hung or crashed, and stallscope took it out of service. Restart vLLM when you can spare it.
+              runbook_url: docs/runbook.md#stallscopereplicaslost
+      - {eval_time: 3m, alertname: StallscopeReplicasLost}
 
   - name: a wait for a trainer warns
     interval: 1m

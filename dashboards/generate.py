@@ -121,9 +121,9 @@ def _what_causes_have_in_common() -> dashboard.Row:
     gpus = (
         f"last_over_time(stallscope_gpu_utilization_ratio[5m]) and on (instance, pod, deployment, process) {culprits}"
     )
-    row = dashboard.Row("What the incidents of a cause had in common in the last 7 days")
-    row.with_panel(_causes_by("Releases", "vllm_version", "last_over_time(stallscope_deployment_info[2m])"))
-    row.with_panel(_causes_by("The culprits' nodes", "node", nodes))
+    row = dashboard.Row("Where each cause struck in the last 7 days")
+    row.with_panel(_causes_by("vLLM releases", "vllm_version", "last_over_time(stallscope_deployment_info[2m])"))
+    row.with_panel(_causes_by("Nodes of the culprits", "node", nodes))
     return row.with_panel(_causes_by("GPUs of the culprits", "uuid", gpus)).collapsed(True)
 
 
@@ -145,13 +145,19 @@ def fleet() -> dashboard.Dashboard:
         _status(""),
         _incidents(""),
         _causes(),
-        _link_series(_graph("Real steps of the slowest rank", steps, "{{deployment}}", "ops")),
-        _link_series(_graph("Incidents in the last hour", f"{opened} or {ended}", "{{deployment}} {{result}}")),
+        _link_series(_graph("Steps with requests, on the slowest rank", steps, "{{deployment}}", "ops")),
+        _link_series(
+            _graph("Incidents and kills in the last hour", f"{opened} or {ended}", "{{deployment}} {{result}}")
+        ),
         _table(
-            "Deployments", "stallscope_deployment_info", "deployment, instance, vllm_version, phase", "None in sight", 8
+            "Deployments",
+            "stallscope_deployment_info",
+            "deployment, instance, vllm_version, phase",
+            "No vLLM is reporting",
+            8,
         ),
         _table("Patches", "stallscope_patch", "deployment, instance, id, state", "None", 8),
-        _graph("Sources that work", works, "", "percentunit", 8),
+        _graph("Share of evidence sources that work", works, "", "percentunit", 8),
     ]
     return _dashboard("stallscope: fleet", "stallscope-fleet", panels).with_row(_what_causes_have_in_common())
 
@@ -165,18 +171,18 @@ def deployment() -> dashboard.Dashboard:
         _incidents(f", {ONE}"),
         _graph("Steps", f"rate(stallscope_steps_total{one}[$__rate_interval])", "{{process}} {{kind}}", "ops"),
         _graph("Collectives", f"rate(stallscope_collectives_total{one}[$__rate_interval])", in_group, "ops"),
-        _graph("Collectives behind the foremost rank", f"stallscope_sequence_lag{one}", in_group, span=8),
+        _graph("Collectives behind the leading rank", f"stallscope_sequence_lag{one}", in_group, span=8),
         _graph(
             "Time since the last progress", f"time() - stallscope_last_progress_timestamp_seconds{one}", rank, "s", 8
         ),
         _graph("Requests", requests, "{{process}} {{in}}", span=8),
     ]
-    gpus = dashboard.Row("GPUs, where the sidecar sees any")
+    gpus = dashboard.Row("GPUs, if the sidecar can read them")
     for title, metric, legend, unit in (
         ("GPU utilisation", "gpu_utilization_ratio", rank, "percentunit"),
         ("GPU memory activity", "gpu_memory_activity_ratio", rank, "percentunit"),
         ("GPU power", "gpu_power_watts", rank, "watt"),
-        ("GPU marks behind the host", "device_lag", rank, "short"),
+        ("GPU lag behind its rank, in progress marks", "device_lag", rank, "short"),
         ("GPU throttling", "gpu_throttled", "{{process}} {{reason}}", "short"),
         ("GPU Xid errors", "gpu_xid_errors_total", "{{process}} Xid {{xid}}", "short"),
     ):

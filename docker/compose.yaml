@@ -28,8 +28,8 @@ services:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
     restart: unless-stopped
 
-  # A miniature engine that serves, hangs and starts again, over and over. It has a sidecar of its own, which stands in
-  # for the service `stallscope`, so its incidents end with it.
+  # A miniature engine that serves, hangs and starts again, over and over. It runs its own sidecar in place of the
+  # service `stallscope`, so its incidents are lost when it stops.
   demo:
     profiles: [demo]
     build: {context: .., dockerfile: docker/Dockerfile, target: demo}
@@ -43,7 +43,8 @@ services:
       default: {aliases: [stallscope]}
     tmpfs: ["/run/stallscope:mode=1777", "/var/lib/stallscope:mode=1777"]
     cap_drop: [ALL]
-    # `docker compose down` skips a service that has a profile. In Prometheus's PID namespace, it ends with Prometheus.
+    # `docker compose down` skips a service that has a profile. Sharing Prometheus's PID namespace makes this one
+    # exit when Prometheus does.
     pid: service:prometheus
     depends_on: [prometheus, alertmanager, grafana]
 

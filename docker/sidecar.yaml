@@ -1,8 +1,8 @@
 # stallscope's own services, which compose.yaml and overlay.yaml include. vLLM shares only volumes with them, so it
-# starts and runs whatever becomes of them.
+# starts and keeps running even if they fail.
 x-image: &image
   build: {context: .., dockerfile: docker/Dockerfile, target: sidecar}
-  # Any UID works on new volumes. Those of 0.1.0 belong to root, which has no capability here.
+  # Any UID works on new volumes. The default is root, without capabilities, because volumes from 0.1.0 belong to root.
   user: ${STALLSCOPE_USER:-0}
   read_only: true
   cap_drop: [ALL]

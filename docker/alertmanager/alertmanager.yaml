@@ -4,7 +4,7 @@ route:
   routes:
     - matchers: ['severity="critical"']
       receiver: pager
-      group_wait: 1s  # the rules have already made one alert of each cause
+      group_wait: 1s  # the rules already give one alert for each outage
       group_interval: 10s
 
 receivers:

@@ -16,7 +16,8 @@ spec:
           image: vllm/vllm-openai:v0.35.0
           command: [vllm, serve, Qwen/Qwen3-8B, --tensor-parallel-size, "2"]
           ports: [{name: http, containerPort: 8000}]
-          # The pod is ready if vLLM answers and stallscope does not object. A silent sidecar drains nothing.
+          # The pod is ready if vLLM's /health gives 200 and stallscope's /ready does not give 503. So a sidecar that
+          # does not answer never drains the pod.
           readinessProbe:
             periodSeconds: 3
             timeoutSeconds: 6
@@ -39,7 +40,7 @@ spec:
           volumeMounts: [{name: shm, mountPath: /dev/shm}]
       volumes: [{name: shm, emptyDir: {medium: Memory}}]
 ---
-# One called `vllm` would set VLLM_PORT in every pod, and vLLM would not start.
+# Do not call this Service `vllm`. That would set VLLM_PORT in every pod, and vLLM would not start.
 apiVersion: v1
 kind: Service
 metadata: {name: llm}

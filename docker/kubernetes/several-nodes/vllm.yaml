@@ -24,11 +24,12 @@ spec:
               exec vllm serve Qwen/Qwen3-235B-A22B --tensor-parallel-size 8 --pipeline-parallel-size 2
               --nnodes 2 --node-rank "$NODE" --master-addr vllm-0.vllm-nodes `[ "$NODE" = 0 ] || echo --headless`
           env:
-            - {name: STALLSCOPE_DEPLOYMENT, value: vllm}  # one name on every node, so that one cause pages once
+            - {name: STALLSCOPE_DEPLOYMENT, value: vllm}  # the same on every node, so that one hang fires one alert
             - {name: STALLSCOPE_PEERS, value: vllm-nodes}
             - name: NODE
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}
-          # The pod is ready if vLLM answers and stallscope does not object. A silent sidecar drains nothing.
+          # The pod is ready if vLLM's /health gives 200 and stallscope's /ready does not give 503. So a sidecar that
+          # does not answer never drains the pod.
           readinessProbe:
             periodSeconds: 3
             timeoutSeconds: 6
@@ -62,7 +63,7 @@ spec:
   selector: {app: vllm}
   ports: [{name: stallscope, port: 9828}]
 ---
-# One called `vllm` would set VLLM_PORT in every pod, and vLLM would not start.
+# Do not call this Service `vllm`. That would set VLLM_PORT in every pod, and vLLM would not start.
 apiVersion: v1
 kind: Service
 metadata: {name: llm}
