@@ -55,10 +55,14 @@ class Engine:
         assert not (check and done.returncode), (done.stdout + done.stderr)[-4000:]
         return done.stdout
 
+    def inside(self, function, *arguments, **options):
+        """Calls a function in the engine's network namespace, where the published ports are."""
+        return self._inside.submit(function, *arguments, **options).result()
+
     def request(self, method, url, timeout=10, **options):
         """To a published port. None if nothing answers in time."""
         with contextlib.suppress(httpx.TransportError):
-            return self._inside.submit(httpx.request, method, url, trust_env=False, timeout=timeout, **options).result()
+            return self.inside(httpx.request, method, url, trust_env=False, timeout=timeout, **options)
 
     def query(self, expr):
         answer = self.request("GET", "http://localhost:9090/api/v1/query", params={"query": expr})

@@ -1,79 +1,19 @@
 """The Compose files on a real Docker engine, with real vLLM, Prometheus and Alertmanager."""
 
 import contextlib
-import json
-import os
 import time
-from unittest import mock
 
 import pytest
 
-from tests.deploy.docker_engine import NEEDS_AN_ENGINE, Engine, Project, link_in, with_a_pager
-from tests.support.processes import ROOT, has_evidence, ranks, until
-from tests.vllm import environments
-from tests.vllm.environments import CURRENT, HERE
-from tests.vllm.servers import START_SECONDS, TP_ASYNC, Client
+from tests.deploy.docker_engine import NEEDS_AN_ENGINE, with_a_pager
+from tests.support.processes import ROOT, has_evidence, ranks
+from tests.vllm.compose_stack import Stack
+from tests.vllm.environments import CURRENT
+from tests.vllm.servers import START_SECONDS
 
 pytestmark = [pytest.mark.release(CURRENT), *NEEDS_AN_ENGINE]
 
 DOCKER = ROOT / "docker"
-
-
-class Stack:
-    """vLLM's service mounts the tests' vLLM. Its own PYTHONPATH has the plugins without which it cannot start."""
-
-    def __init__(self, stack, folder):
-        self.engine, self.faults, self._folder, self._stack = Engine(stack, folder), Client(), folder, stack
-        self.faults.folder = folder / "faults"
-        self.faults.folder.mkdir()
-        self.faults.folder.chmod(0o777)
-        venv = environments.folder(CURRENT)
-        with mock.patch.dict(os.environ, {"PATH": ""}, clear=True):  # none of this machine's variables
-            variables = environments.variables(CURRENT)
-        variables |= {"PATH": f"{venv}/bin:/usr/bin:/bin", "PYTHONPATH": f"{HERE}/plugins"}
-        variables |= {"FAULT_FOLDER": "/faults", "VLLM_CACHE_ROOT": "/tmp/cache"}
-        shared = (venv, (venv / "bin/python").resolve().parents[1], environments.models(), HERE / "plugins")
-        self.vllm = {
-            "command": [f"{environments.models()}/llama", "--served-model-name=tiny", "--max-num-seqs=8", *TP_ASYNC],
-            "environment": variables,
-            "volumes": [*(f"{path}:{path}:ro" for path in shared), f"{self.faults.folder}:/faults"],
-        }
-
-    def write(self, services):
-        """A Compose file. This machine has no GPU to reserve."""
-        text = json.dumps({"services": services}).replace('"deploy": null', '"deploy": !reset {}')
-        (file := self._folder / "own.yaml").write_text(text)
-        return file
-
-    def up(self, *files, **variables):
-        self.project = Project(self._stack, self.engine, self._folder, *files, **variables)
-        self.project.run("up", "--detach", "--build")
-        self.address, self._token = self.until(lambda: link_in(self.project.run("logs", "stallscope")))
-
-    def until(self, condition, seconds=60):
-        def paced():
-            return condition() or time.sleep(0.5)
-
-        return until(paced, seconds, lambda: self.project.run("logs", "--tail=40", "vllm", "stallscope"))
-
-    def get(self, route):
-        answer = self.engine.request(
-            "GET", f"http://localhost:9828{route}", headers={"Authorization": f"Bearer {self._token}"}
-        )
-        return answer and (answer.text if route == "/metrics" else answer.json())
-
-    def diagnosis_when(self, condition, seconds=60):
-        return self.until(lambda: (found := self.get("/diagnose")) and condition(found) and found, seconds)
-
-    def completes(self, seconds=10):
-        body = {"model": "tiny", "prompt": "w5 w6 w7", "max_tokens": 20, "ignore_eos": True}
-        answer = self.engine.request("POST", "http://localhost:8000/v1/completions", seconds, json=body)
-        return answer and answer.is_success
-
-    def hang(self):
-        self.faults.order("skip_gather", 1, after=3)
-        assert not self.completes(2)
-        self.faults.struck()
 
 
 @pytest.fixture
