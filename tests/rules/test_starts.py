@@ -80,9 +80,22 @@ def test_rays_placement_is_named(a_start):
     job = a_start(world_size=16)
     is_at(job.engines[0], StartPlace.RAY_PLACEMENT)
 
-    culprits, text = summary(job)
+    culprits, text = summary(job, after=601)
     assert culprits == ["engine0"]
     assert "waits for Ray to place its workers" in text
+
+
+@pytest.mark.parametrize("place", [StartPlace.RENDEZVOUS, StartPlace.RAY_PLACEMENT])
+def test_a_node_that_is_minutes_late_is_a_finding_and_no_outage_until_ten_minutes(a_start, place):
+    job = a_start(world_size=4)
+    for process in job.ranks if place is StartPlace.RENDEZVOUS else job.engines:
+        is_at(process, place)
+
+    for seconds in (61, 590):
+        late = rules.assess(job.scene(after=seconds))
+        assert [finding.verdict for finding in late.findings] == ["startup_stalled"]
+        assert late.state == rules.State("degraded", is_ready=False, is_down=False)
+    assert rules.assess(job.scene(after=601)).state == rules.State("hung", is_ready=False, is_down=True)
 
 
 def test_a_wait_for_ranks_out_of_sight_is_no_stall_since_those_may_be_loading(a_start):

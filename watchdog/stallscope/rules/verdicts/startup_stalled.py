@@ -25,6 +25,8 @@ _DOING = {
 # Without these hooks, the probe would not tell where a process is, or that its start is over.
 _NEEDED = frozenset({"steps", "requests", "notes"})
 _MEETINGS = (StartPlace.NCCL_START, StartPlace.RENDEZVOUS)
+# A node that pulls vLLM's image, or that an autoscaler adds, is often minutes late. It gets this many hang times.
+_LATE_NODE_FACTOR = 10
 
 
 def find(context: RuleContext, stall: Stall | None) -> Cause | None:
@@ -53,15 +55,23 @@ def find(context: RuleContext, stall: Stall | None) -> Cause | None:
         summary += f" {meeting[0].name} {_doing(meeting[0])}."
     if not blamed:
         summary += " Some ranks are not in sight, so check that they were started and can reach this node."
+    awaits_a_node = _awaits_a_node(blamed, meeting)
+    hangs = not awaits_a_node or context.age(since) >= _LATE_NODE_FACTOR * context.limits.hang_seconds
     return causes.suspicion(
         context,
         Verdict.STARTUP_STALLED,
-        Effect(drains=True, hangs=True),
+        Effect(drains=hangs, hangs=hangs),  # it is not ready either way, and a drain would count as an outage
         at=since,
         summary=summary,
         blamed=[process.name for process in blamed],
         waiting=[process.name for process in starting],
     )
+
+
+def _awaits_a_node(blamed: Sequence[Process], meeting: Sequence[Process]) -> bool:
+    """NCCL starts after the rendezvous, so a wait for NCCL means that every node has come."""
+    place = StartPlace.RAY_PLACEMENT if blamed else StartPlace.RENDEZVOUS
+    return all(_place(process) is place and not process.is_stopped for process in blamed or meeting)
 
 
 def _last_work(deployment: Deployment, process: Process) -> float:
