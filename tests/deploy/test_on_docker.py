@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.deploy.docker_engine import NEEDS_AN_ENGINE, Engine, Project, link_in
+from tests.support.manual import Terminal, commands
 from tests.support.processes import ROOT, output, until
 
 pytestmark = NEEDS_AN_ENGINE
@@ -90,3 +91,12 @@ def test_the_containers_of_a_pod_load_the_probe_and_start_a_sidecar(tmp_path):
         assert "/opt/stallscope-probe/stallscope-sidecar/python" in engine.run("docker", "top", name)
         path = engine.run("docker", "exec", name, "python", "-c", "import os; print(os.environ['PYTHONPATH'])")
         assert path == "/app:/opt/stallscope-probe\n"
+
+        as_docker = {"kubectl exec POD --": f"docker exec {name}"}
+        terminal = stack.enter_context(Terminal(tmp_path / "terminal", engine.variables, tmp_path, as_docker))
+        alias, read_log = (line for line in commands("docs/runbook.md") if line.endswith("# a pod"))
+        terminal.run(alias)
+        assert "Culprits: rank1" in terminal.run("stallscope diagnose", expects=1).output
+        assert "collective_mismatch" in terminal.run("stallscope history").output
+        assert "/run/stallscope" in terminal.run("stallscope doctor").output
+        assert "/run/stallscope" in terminal.run(read_log).output
