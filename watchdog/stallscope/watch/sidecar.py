@@ -1,4 +1,4 @@
-"""The sidecar's threads, and its answers to the exporters. docs/architecture.md has a map of the threads."""
+"""The sidecar's threads, and its answers to the exporters. docs/contributing/architecture.md maps the threads."""
 
 import contextlib
 import threading

@@ -1,4 +1,4 @@
-"""The journal's binary layout, shared by the writer and the reader. docs/journal.md describes it.
+"""The journal's binary layout, shared by the writer and the reader. docs/contributing/stored-formats.md describes it.
 
 A newer sidecar reads an older probe's journals: change an offset or a meaning only under a new VERSION.
 """
