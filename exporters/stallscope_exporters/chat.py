@@ -27,11 +27,12 @@ def text(incident: Incident, event: Event, link: str) -> str:
         "terminating": f"stallscope is ending {name} for a restart, since {event.detail}.",
         "termination_refused": f"stallscope is not ending {name}, since {event.detail}.",
         "termination_failed": f"stallscope could not end {name}: {event.detail}.",
+        "replica_killed": f"stallscope is killing one replica of {name}, and the others serve on: {event.detail}.",
         "process_ended": f"The processes of {name} are ending, beginning with {event.process}.",
         "restarted": f"{name} has been started again, and does not serve yet.",
         "incident_closed": f"The incident of {name} closed after {event.time - incident.opened:.0f} s: {event.detail}.",
     }
-    line = lines.get(event.event, f"{name}: {event.event}.")
+    line = lines.get(event.event, f"{name}: {event.detail or event.event}.")
     return html.escape(plain(f"{line} {link}"), quote=False)
 
 

@@ -68,13 +68,17 @@ def _of_deployments(diagnosis: Diagnosis, tally: Tally) -> Iterator[Metric]:
         "deployment vllm_version phase",
         (((d.name, d.versions.get("vllm", ""), d.phase), 1) for d in deployments),
     )
-    several = (deployment for deployment in deployments if len(deployment.replicas) > 1)
+    several = [deployment for deployment in deployments if len(deployment.replicas) > 1]
     yield _family(
         "replica_status",
         "1 for the status of each DP replica, where there are several.",
         "deployment replica status",
         (((d.name, str(replica), str(status)), 1) for d in several for replica, status in d.replicas.items()),
     )
+    lost = {(d.name, "lost"): len(d.lost_replicas) for d in several}
+    usable = {(d.name, "usable"): len(d.usable_replicas) for d in several}
+    text = "How many DP replicas rescue has given up, and how many are left, where there are several."
+    yield _family("replicas", text, "deployment state", (lost | usable).items())
     patches = (((patch.deployment, patch.id, patch.state), 1) for patch in diagnosis.patches)
     yield _family("patch", "1 for the state of each bundled patch.", "deployment id state", patches)
     # Counters start at 0, so that increase() sees a deployment's first incident.

@@ -52,6 +52,12 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         + "".join(f", vLLM {v}" for k, v in deployment.versions.items() if k == "vllm")
         for deployment in diagnosis.deployments
     ]
+    about += [
+        f"{deployment.name} has {len(deployment.usable_replicas)} of its {len(deployment.replicas)} replicas left, "
+        "since rescue has given up the others. Restart it to get them back. `stallscope history` shows the cause."
+        for deployment in diagnosis.deployments
+        if deployment.lost_replicas
+    ]
     yield _Section(f"Status: {diagnosis.status}", about)
     causes: set[str] = set()
     for finding in diagnosis.findings:
@@ -113,6 +119,8 @@ def _events(events: Sequence[Event]) -> Iterator[_Section]:
     if events:
         yield _Section("Events", listing=["  ".join(map(str, filter(None, line))) for line in lines])
     for event in events:
+        if event.requests:
+            yield _Section(f"Requests of {event.event} at {when(event)}", [", ".join(event.requests)])
         for group in event.stack_groups:
             yield _Section(f"Stack of {', '.join(group.processes)} at {when(event)}", listing=list(_stack(group)))
 

@@ -75,9 +75,9 @@ class Client:
     def rpc(self, method, *arguments):
         return self.post("/collective_rpc", method=method, args=list(map(str, arguments)))
 
-    def order(self, fault, rank, after=0):
+    def order(self, fault, rank, after=0, replica=None):
         draft = self.folder / "draft"
-        draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after}))
+        draft.write_text(json.dumps({"fault": fault, "rank": rank, "after": after, "replica": replica}))
         (self.folder / "struck").unlink(missing_ok=True)
         draft.rename(self.folder / "order")
 
@@ -127,10 +127,11 @@ class Server(Client, Sidecar):
         faults=False,
         under=(),
         waits=True,
+        vllm_port=None,
         **settings,
     ):
         env = {**environments.variables(release), **(variables or {}), **({"FAULT_FOLDER": folder} if faults else {})}
-        Sidecar.__init__(self, folder, [*under, *self._command(model, flags)], env, **settings)
+        Sidecar.__init__(self, folder, [*under, *self._command(model, flags, vllm_port)], env, **settings)
         if waits:
             self._await_start()
 

@@ -95,6 +95,7 @@ def _deployment(assessment: Assessment, spots: tuple[BlindSpot, ...]) -> Deploym
         replicas={number: state.status for number, state in assessment.replicas.items()},
         ready=assessment.state.is_ready,
         unready_replicas=tuple(number for number, state in assessment.replicas.items() if not state.is_ready),
+        lost_replicas=tuple(sorted(deployment.lost_replicas)),
         canary=assessment.context.canary,
         known_bugs=exposure.of_deployment(deployment),
         setup=max(setups, key=lambda setup: len(setup.command), default=None),  # Ray's workers lack the command

@@ -37,7 +37,7 @@ class Settings(BaseSettings):
     token: Secret = None
     make_token: bool = False
     """After `load`, this is true only if `token` is the one that stallscope made."""
-    on_hang: Literal["report", "terminate", "terminate-confirmed"] = "report"
+    on_hang: Literal["report", "terminate", "terminate-confirmed", "rescue"] = "report"
     kills_per_hour: Annotated[int, Field(ge=1, le=100)] = 3
     peers: str = ""
     canary_url: Secret = None
@@ -106,8 +106,8 @@ class _WithoutEnvironment(Settings):
 
 
 def check_for_a_sidecar(settings: Settings) -> None:
-    if settings.on_hang == "terminate-confirmed" and not settings.canary_url:
-        raise InputError("terminate-confirmed needs a canary. Set STALLSCOPE_CANARY_URL to vLLM's address.")
+    if settings.on_hang in ("terminate-confirmed", "rescue") and not settings.canary_url:
+        raise InputError(f"{settings.on_hang} needs a canary. Set STALLSCOPE_CANARY_URL to vLLM's address.")
 
 
 def load(**flags: Any) -> Settings:

@@ -37,6 +37,11 @@ def setting(name: str, variables: Mapping[str, str] = os.environ) -> str:
     return value if value in choices.values else choices.if_mistyped if value else choices.default
 
 
+def rescues() -> bool:
+    """Whether the probe carries out a sidecar's orders."""
+    return os.environ.get("STALLSCOPE_ON_HANG") == "rescue" and setting("PROBE") not in ("off", "observe")
+
+
 def mistakes(variables: Mapping[str, str] = os.environ) -> Iterator[str]:
     """A sentence for each of the probe's settings whose value is not understood."""
     for name, choices in _SETTINGS.items():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from stallscope_probe import rescues
 from stallscope_probe.hooks.torch import c10d, graphs
 from stallscope_probe.hooks.vllm import (
     communicators,
@@ -70,6 +71,10 @@ def install() -> None:
         _watch(STOPS, module, functools.partial(stops.watch_late_loop, name=name, method=method))
     for module, paths in releases.TEARDOWNS.items():
         _watch(STOPS, module, functools.partial(stops.watch_teardowns, paths=paths))
+    if rescues():
+        from stallscope_probe import rescue
+
+        rescue.install()
     with STOPS.guard():
         early_start.open_for_vllm_serve()
 

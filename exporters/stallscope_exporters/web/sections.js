@@ -65,6 +65,10 @@ function events(list, diagnosis, cause) {
     incident_opened: ["It opened as ", badge(event.status)],
     status_changed: ["It turned ", badge(event.status), " ", event.detail],
     terminating: [make("b", {}, "stallscope ended the deployment"), event.detail && `, since ${event.detail}`],
+    replica_killed: [make("b", {}, "stallscope killed"), ` ${event.detail}`],
+    requests_moved: event.detail,
+    requests_failed: event.detail,
+    wrong_answers_stopped: event.detail,
     process_ended: event.ended && [names(event.ended, cause), " ended"],
     termination_refused: [make("b", {}, "stallscope did not end the deployment"), `: ${event.detail}`],
     termination_failed: [make("b", {}, "stallscope could not end the deployment"), `: ${event.detail}`],
@@ -72,7 +76,8 @@ function events(list, diagnosis, cause) {
     incident_closed: `It closed: ${event.detail}`,
   })[event.event] ?? [event.event, event.detail && `: ${event.detail}`];
   const later = (event) => event.stack_groups.length > 0 && fold("Stacks of this hang", stackColumns({ ...diagnosis, stack_groups: event.stack_groups }, cause));
-  const cells = rows.map((event) => [clock(event.time), `+${duration(event.time - list[0].time)}`, [words(event), later(event)]]);
+  const rescued = (event) => event.requests?.length > 0 && fold("Their ids", make("p", {}, event.requests.join(", ")));
+  const cells = rows.map((event) => [clock(event.time), `+${duration(event.time - list[0].time)}`, [words(event), later(event), rescued(event)]]);
   return rows.length ? [make("h2", {}, "Events"), table(["time", "after", "event"], cells)] : [];
 }
 

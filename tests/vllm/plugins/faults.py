@@ -1,7 +1,8 @@
 """Injects one fault into one rank of a running vLLM, when a test writes $FAULT_FOLDER/order.
 
-The order is JSON: the fault, the rank, and how many of the chances to commit it to let pass first. The time at
-which it strikes is written to $FAULT_FOLDER/struck. A fault that lasts does so until the test removes that file.
+The order is JSON: the fault, the rank, how many of the chances to commit it to let pass first, and for dense replicas,
+whose ranks are numbered alike, the replica. The time at which it strikes is written to $FAULT_FOLDER/struck.
+A fault that lasts does so until the test removes that file.
 """
 
 import contextlib
@@ -33,6 +34,8 @@ def _is_due(*faults, rank=None):
     except FileNotFoundError:
         return None
     if order["fault"] not in faults or order["rank"] != (torch.distributed.get_rank() if rank is None else rank):
+        return None
+    if order.get("replica") not in (None, _replica):
         return None
     _passed += 1
     if _passed <= order["after"]:
@@ -125,6 +128,8 @@ def _in_dummy_batch(execute, worker):
 
 
 def _in_init_device(init_device, worker):
+    global _replica  # noqa: PLW0603
+    _replica = getattr(worker.parallel_config, "data_parallel_index", 0)
     if _is_due("no_rendezvous", rank=worker.rank):
         time.sleep(3600)
     if _is_due("slow_start", rank=worker.rank):
@@ -222,6 +227,8 @@ def _in_enqueue_output(enqueue, *args):
 
 
 def _in_sample_tokens(sample, *args, **kwargs):
+    if _is_due("stuck_in_sampling"):
+        stuck_in_user_code()
     output = sample(*args, **kwargs)
     return _failing_output() if _is_due("raise_in_output") else output
 

@@ -36,7 +36,7 @@ Peers = Annotated[
 ]
 OnHang = Annotated[
     str | None,
-    typer.Option(help="`report`, `terminate` (a proved hang) or `terminate-confirmed`. [env: STALLSCOPE_ON_HANG]"),
+    typer.Option(help="`report`, `terminate`, `terminate-confirmed` or `rescue`. [env: STALLSCOPE_ON_HANG]"),
 ]
 Kills = Annotated[
     int | None, typer.Option(help="How often `terminate` may end one deployment. [env: STALLSCOPE_KILLS_PER_HOUR]")

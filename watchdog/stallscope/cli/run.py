@@ -56,6 +56,7 @@ def _probe(settings: Settings) -> Iterator[str | None]:
 
 def _environment(folder: str | None, settings: Settings, supervisor: str) -> dict[str, str]:
     environment = {**os.environ, "STALLSCOPE_DIR": str(settings.dir), "STALLSCOPE_SUPERVISOR": supervisor}
+    environment["STALLSCOPE_ON_HANG"] = settings.on_hang  # the probe needs it for rescue, and a flag may have set it
     environment.pop("STALLSCOPE_AUTOSTART", None)  # this is its sidecar
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
     if "VLLM_PLUGINS" in environment:  # when set, it leaves out every plugin that it does not name

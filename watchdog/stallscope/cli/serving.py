@@ -36,6 +36,7 @@ from stallscope.sources.folder import JournalFolder
 from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.log_summary import LogSummaries, Records, VllmLog, to_own_log
 from stallscope.watch.recovery import PRIVILEGES, Policy, Terminator
+from stallscope.watch.rescue import Rescuer
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope.watch.webhook import Webhook
@@ -100,6 +101,7 @@ def start_sidecar(
         tracker,
         terminator=Terminator(folder, tracker, lambda deployment: _policy(settings_of(deployment)), outlets),
         canaries=CanariesByAddress(lambda deployment: _canary_address(settings_of(deployment))),
+        rescuer=Rescuer(folder, tracker, lambda deployment: settings_of(deployment).on_hang == "rescue"),
         outlets=outlets,
         attacher=Attacher(settings.limits) if attach else None,
     )

@@ -131,9 +131,9 @@ class IncidentTracker:
         incident = record.with_event(case.incident, "terminating", detail=reason)
         self._put(case, replace(incident, terminated=incident.events[-1].time))
 
-    def add_event(self, run: str, event: str, detail: str) -> None:
+    def add_event(self, run: str, event: str, detail: str, requests: tuple[str, ...] = ()) -> None:
         if case := self._open.get(run):
-            self._put(case, record.with_event(case.incident, event, detail=detail))
+            self._put(case, record.with_event(case.incident, event, detail=detail, requests=requests))
 
     def close(self, run: str, reason: str) -> None:
         """Closes the run's incidents, except one whose deployment has yet to serve again."""

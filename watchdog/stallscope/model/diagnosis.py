@@ -142,6 +142,12 @@ class DeploymentReport:
     canary: Canary | None = None
     known_bugs: tuple[BugExposure, ...] = ()
     setup: Setup | None = None
+    lost_replicas: tuple[int, ...] = ()
+    """Those that rescue has given up. They come back only with a restart."""
+
+    @property
+    def usable_replicas(self) -> tuple[int, ...]:
+        return tuple(number for number in self.replicas if number not in self.lost_replicas)
 
 
 _ENDED = ("stopping", "stopped")
@@ -165,6 +171,8 @@ class Event:
     detail: str = ""
     stack_groups: tuple[StackGroup, ...] = ()
     """For a hang that came after the incident's evidence was taken: the stacks of that hang."""
+    requests: tuple[str, ...] = ()
+    """The ids of the requests that rescue has moved or ended."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 
+from stallscope.model.finding import Finding
 from stallscope.model.snapshot import ENGINE_GROUP, Deployment, Process
 
 
@@ -35,3 +36,12 @@ def linked_to(deployment: Deployment, names: Collection[str]) -> list[Process]:
     wanted = set(names)
     parts = (part for part in linked(deployment.core) if any(process.name in wanted for process in part))
     return [process for part in parts for process in part]
+
+
+def involved_in(deployment: Deployment, findings: Sequence[Finding]) -> tuple[Process, ...]:
+    """The processes that these findings name, and the engines and workers that work with them."""
+    if not findings:
+        return ()
+    names = {name for finding in findings for name in (*finding.culprits, *finding.waiting)}
+    front_ends = (p for p in deployment.processes if p.name in names and not (p.is_worker or p.is_engine))
+    return (*(linked_to(deployment, names) or deployment.core), *front_ends)

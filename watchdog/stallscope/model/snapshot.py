@@ -3,13 +3,14 @@
 import enum
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
 
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.outcomes import Moment as Moment
 from stallscope.model.outcomes import Outcomes
+from stallscope.model.rescue import RescueState
 from stallscope_probe.journal.layout import SPLIT_SHIFT
 
 Config = Mapping[str, bool | int | str]
@@ -330,6 +331,8 @@ class Identity:
     has_listened: bool = False
     bug_facts: Config = field(default_factory=dict)
     """More of its config, on which only known bugs depend."""
+    rescue: RescueState | None = None
+    """Only an API server with STALLSCOPE_ON_HANG=rescue has it."""
 
     @property
     def order(self) -> tuple[float, str]:
@@ -466,6 +469,8 @@ class Deployment:
     """The name given to a later start of it, which began while this one still had the name."""
     is_port_taken: bool = False
     """It has ended, and a server without the probe now listens on its port."""
+    retired: tuple[Process, ...] = ()
+    """The processes of the replicas that rescue has removed. They are not among `processes`, so no rule sees them."""
 
     @cached_property
     def run(self) -> str:
@@ -475,7 +480,8 @@ class Deployment:
     @cached_property
     def shared_run(self) -> str:
         """Tells this start from the others, and is the same on every node. It comes from the largest group's id."""
-        ids = [(-s.size, s.name, s.id) for p in self.local for s in p.groups if s.id and s.id != ENGINE_GROUP]
+        local = (*self.local, *(process for process in self.retired if process.origin is None))
+        ids = [(-s.size, s.name, s.id) for p in local for s in p.groups if s.id and s.id != ENGINE_GROUP]
         return (min(ids)[2] if ids else self.run)[-12:]
 
     @cached_property
@@ -528,6 +534,32 @@ class Deployment:
     def ports(self) -> frozenset[int]:
         """The ports on which its front ends are to serve HTTP."""
         return frozenset(process.identity.port for process in self.processes if process.identity.port)
+
+    @cached_property
+    def api_servers(self) -> tuple[Process, ...]:
+        return tuple(process for process in self.processes if process.identity.rescue or "accept" in process.hand_overs)
+
+    @cached_property
+    def takes_orders(self) -> bool:
+        """Whether all of its API servers hold an order of rescue."""
+        states = [server.identity.rescue for server in self.api_servers]
+        return bool(states) and all(state and state.has_order for state in states)
+
+    @cached_property
+    def lost_replicas(self) -> frozenset[int]:
+        """Those that rescue has given up for good."""
+        return frozenset(n for process in self.processes if process.identity.rescue for n in process.identity.rescue.lost)
+
+    def without_lost_replicas(self) -> "Deployment":
+        """A lost replica stays in sight until it is dead or being killed, so that its evidence can be gathered."""
+        retired: list[Process] = []
+        for replica in self.lost_replicas:
+            own = [process for process in self.core if process.identity.replica == replica]
+            if any(mark.by_sidecar for p in own for mark in p.marks) or not any(process.alive for process in own):
+                retired += own
+        names = {process.name for process in retired}
+        kept = tuple(process for process in self.processes if process.name not in names) if names else ()
+        return replace(self, processes=kept, retired=tuple(retired)) if retired else self
 
     @cached_property
     def was_terminated(self) -> bool:

@@ -1,15 +1,17 @@
 """`assess` decides what is wrong with a deployment, and what that means. It has no clock and no I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.canary import CanaryKind
 from stallscope.model.finding import Finding, Status, worst
-from stallscope.model.links import linked, linked_to
+from stallscope.model.links import involved_in, linked
 from stallscope.model.snapshot import Deployment, Process
-from stallscope.rules import coverage, messages, open_incident, verdicts
-from stallscope.rules.context import Cause, Effect, Limits, RuleContext
+from stallscope.rules import coverage, messages, open_incident, rescue, verdicts
+from stallscope.rules.context import Cause, Limits, RuleContext
+from stallscope.rules.rescue import Plan
 from stallscope.rules.status import State, phase_of, state_of, takes_requests
 from stallscope.vllm import known_bugs
 
@@ -37,6 +39,7 @@ class Assessment:
     """The kind of canary that should be sent now, if any."""
     activities: Mapping[str, str] | None = None
     """What each process is doing, in words. Only a vLLM without the probe has it, in place of counters."""
+    rescue: Plan = field(default_factory=Plan)
 
     @property
     def status(self) -> Status:
@@ -69,13 +72,16 @@ def assess(context: RuleContext, causes: Sequence[Cause] | None = None) -> Asses
     named = known_bugs.name(deployment, open_incident.present_first([cause.finding for cause in causes]), stacks)
     joined = open_incident.join(context.incident, deployment, named)
     findings = tuple(remembered.finding for remembered in joined.findings)
-    state = state_of(context, _effects(context, causes, findings))
+    all_causes = _with_remembered(context, causes, findings)
+    state = state_of(context, [cause.effect for cause in all_causes])
     replicas, phase = _replicas(context, findings, state), phase_of(context)
 
     is_proved = any(finding.holds_as_proof for finding in findings)
     suspected = [] if is_proved else [cause for cause in causes if cause.effect.canary]
     is_confirmed = state.status is Status.HUNG and context.canary is not None and context.canary.result == "unanswered"
-    hung = [cause for cause in causes if cause.finding.holds_as_proof and cause.effect.hangs]
+    confirmed = involved_in(deployment, [cause.finding for cause in suspected]) if is_confirmed else ()
+    hung = involved_in(deployment, [c.finding for c in causes if c.finding.holds_as_proof and c.effect.hangs])
+    plan = rescue.plan(context, all_causes, state, replicas, confirmed)
     if not is_proved:  # beside a proof, a suspicion is the incident's stored cause, which has been told in full
         has_healthy = any(replica.status is Status.HEALTHY for replica in replicas.values())
         findings = tuple(
@@ -85,44 +91,42 @@ def assess(context: RuleContext, causes: Sequence[Cause] | None = None) -> Asses
     return Assessment(
         context,
         findings,
-        state,
+        rescue.state_under(plan, state, deployment),
         phase,
-        replicas,
+        dict(sorted({**replicas, **_retired_replicas(deployment)}.items())),
         blind_spots=(*gaps, *coverage.blind_spots(deployment)),
         joined=joined,
-        held=tuple(process for process in _involved(deployment, hung) if process.is_worker or process.is_engine),
-        confirmed=_involved(deployment, suspected) if is_confirmed else (),
+        held=tuple(process for process in hung if process.is_worker or process.is_engine),
+        confirmed=confirmed,
+        rescue=plan,
         canary=suspected[0].effect.canary if suspected and takes_requests(context) else None,
     )
 
 
-def _effects(context: RuleContext, causes: Sequence[Cause], findings: Sequence[Finding]) -> list[Effect]:
+def _with_remembered(context: RuleContext, causes: Sequence[Cause], findings: Sequence[Finding]) -> list[Cause]:
     """A finding that only the incident remembers has an effect too."""
     found = {cause.finding.subject for cause in causes}
-    remembered = (verdicts.effect_of_remembered(context, f) for f in findings if f.subject not in found)
-    return [*(cause.effect for cause in causes), *remembered]
+    remembered = (finding for finding in findings if finding.subject not in found)
+    return [*causes, *(Cause(math.inf, f, verdicts.effect_of_remembered(context, f)) for f in remembered)]
 
 
 def _replicas(context: RuleContext, findings: Sequence[Finding], whole: State) -> Mapping[int, State]:
     """DP replicas that share no group are each judged alone."""
     deployment = context.now
     states = dict.fromkeys(sorted({process.identity.replica for process in deployment.core}), whole)
-    # vLLM ends every replica after one has crashed.
-    if not findings or len(states) < 2 or whole.status is Status.CRASHED:
+    is_at_fault = findings or (not whole.is_ready and takes_requests(context))
+    # Without rescue, vLLM ends every replica after one has crashed.
+    if not is_at_fault or len(states) < 2 or (whole.status is Status.CRASHED and not deployment.takes_orders):
         return states
     parts = linked(deployment.core)
     front_ends = [process for process in deployment.processes if not process.is_worker and not process.is_engine]
     for part in parts if len(parts) == len(states) else ():
         own = replace(context, now=replace(deployment, processes=(*part, *front_ends)))
         proofs = [f for f in findings if f.is_proof and not own.now.by_name.keys().isdisjoint(f.culprits)]
-        states[part[0].identity.replica] = state_of(own, _effects(own, verdicts.find(own), proofs))
+        effects = [cause.effect for cause in _with_remembered(own, verdicts.find(own), proofs)]
+        states[part[0].identity.replica] = state_of(own, effects)
     return states
 
 
-def _involved(deployment: Deployment, causes: Sequence[Cause]) -> tuple[Process, ...]:
-    """The processes that these findings name, and the engines and workers that work with them."""
-    if not causes:
-        return ()
-    names = {name for cause in causes for name in (*cause.finding.culprits, *cause.finding.waiting)}
-    front_ends = (p for p in deployment.processes if p.name in names and not (p.is_worker or p.is_engine))
-    return (*(linked_to(deployment, names) or deployment.core), *front_ends)
+def _retired_replicas(deployment: Deployment) -> Mapping[int, State]:
+    return {process.identity.replica: State(Status.CRASHED, False, True) for process in deployment.retired}

@@ -72,14 +72,14 @@ def effect_of_proof(
     # The ranks of a TP group each hold a part of every layer, so different exchanges give wrong answers.
     gives_wrong_answers = finding.is_proof and (group or finding.kind[1]) == "tp"
     if finding.outlived:
-        return Effect(drains=gives_wrong_answers)
+        return Effect(drains=gives_wrong_answers, gives_wrong_answers=gives_wrong_answers)
     if not finding.is_proof:
         suspects = [process for process in context.now.processes if process.name in finding.culprits]
         drains = longest_wait(context, context.now.core) >= context.limits.stall_seconds
         return effect_of_stall(context, suspects)._replace(drains=drains)
     names = {*finding.culprits, *finding.waiting}
     hangs = longest_wait(context, linked_to(context.now, names) if names else context.now.core) >= patience
-    return Effect(drains=hangs or gives_wrong_answers, hangs=hangs)
+    return Effect(drains=hangs or gives_wrong_answers, hangs=hangs, gives_wrong_answers=gives_wrong_answers)
 
 
 def proof(

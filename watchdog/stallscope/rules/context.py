@@ -97,6 +97,7 @@ class Effect(NamedTuple):
     """The kind of canary that takes the way on which requests are stuck. None if no canary can tell."""
     is_on_trial: bool = False
     """It was drained, and gets requests again only to show whether it serves. Its outage is not over."""
+    gives_wrong_answers: bool = False
 
 
 class Cause(NamedTuple):

@@ -16,6 +16,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from stallscope.model.diagnosis import NamedStack
 from stallscope.model.outcomes import Outcomes, RequestKind, Stage, UnansweredRequest
+from stallscope.model.rescue import Rescued
 from stallscope.model.snapshot import (
     Backlog,
     Channel,
@@ -45,6 +46,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 _CAUSES: tuple[Literal["signal", "teardown", "exit", "raise"], ...] = ("signal", "teardown", "exit", "raise")
 _WAIT_KINDS = {kind.value: WaitKind[kind.name] for kind in layout.WaitKind}
+_RESCUED = TypeAdapter(dict[str, list[Rescued]])
 _OUTPUTS = TypeAdapter(list[dict[str, Any]])
 _STALLED = TypeAdapter(tuple[StalledRequest, ...], config=ConfigDict(allow_inf_nan=False))
 _HAND_OVERS = {layout.FIRST_HAND_OVER + each: each.name.lower() for each in layout.HandOver}
@@ -160,6 +162,13 @@ class JournalFile:
         """The stacks of all threads or tasks that the probe's helper thread last saw, and when."""
         note = self._valid_note(of, StacksNote.model_validate)
         return (note.at / 1e9, tuple(NamedStack(s.name, s.frames, s.count) for s in note.stacks)) if note else None
+
+    def rescued(self) -> list[Rescued]:
+        """What an API server last did on the orders of rescue, oldest first."""
+        try:
+            return _RESCUED.validate_python(self._note("rescue"))["actions"]
+        except UNREADABLE:
+            return []
 
     def scheduler_outputs(self) -> list[dict[str, Any]]:
         return self._valid_note("scheduler", _OUTPUTS.validate_python) or []

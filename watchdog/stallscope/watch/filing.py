@@ -56,6 +56,7 @@ class IncidentFiler:
             self._terminator.warn_of_obstacles(deployment)
         self._record_unseen_stall(context, snapshot)
         self._watched_since.setdefault(run, deployment.taken)
+        self._close_for_retired_replicas(context, snapshot)
         collector, before = self._collectors.get(run), self._tracker.open_incident(run)
         collected, is_gathered = (collector.collected, not collector.is_running) if collector else (None, False)
         assessment = self._assess(context, collected.evidence if collected else Evidence())
@@ -73,7 +74,8 @@ class IncidentFiler:
             collected, is_gathered = collector.collected, False
             assessment = self._assess(context, collected.evidence)
         cause, notes = assessment.findings[0], self._reader.notes(deployment)
-        collector.follow(deployment, cause, assessment.status, notes, self._reader.mesh.clients)
+        status = Status.HUNG if assessment.rescue.keeps_others and assessment.rescue.doomed else assessment.status
+        collector.follow(deployment, cause, status, notes, self._reader.mesh.clients)
         self._record(assessment, snapshot, has_evidence=collected.is_for(cause))
         if self._terminator:
             is_gathered = is_gathered and not collector.is_running
@@ -128,6 +130,19 @@ class IncidentFiler:
         if run not in self._watched_since and not deployment.is_alive and not self._tracker.remembered(run).cause:
             stalls = [c for c in stall_before_the_end(context) if not self._tracker.has_covered(run, c.finding)]
             self._record_from_journals(context, snapshot, stalls)
+
+    def _close_for_retired_replicas(self, context: RuleContext, snapshot: Snapshot) -> None:
+        """Once rescue has removed a replica, its incident is complete, and the others are judged without its proofs."""
+        deployment, remembered = context.now, self._tracker.remembered(context.now.run)
+        findings = (known.finding for known in (remembered.cause, *remembered.proofs) if known)
+        named = {name for finding in findings for name in (*finding.culprits, *finding.waiting)}
+        if any(process.name in named for process in deployment.retired):
+            before = replace(deployment, processes=(*deployment.processes, *deployment.retired), retired=())
+            self._record_from_journals(replace(context, now=before), snapshot)
+            self._tracker.set_down(deployment.run, False)
+            self._tracker.close(deployment.run, "the replica is gone, and the others serve on")
+            self._collectors.pop(deployment.run, None)
+            self._moved_on.add(deployment.run)
 
     def _close_suspicion(self, assessment: Assessment) -> None:
         context, deployment, run = assessment.context, assessment.context.now, assessment.context.now.run

@@ -17,6 +17,7 @@ from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.filing import IncidentFiler
 from stallscope.watch.recovery import Terminator
+from stallscope.watch.rescue import Rescuer
 from stallscope.watch.snapshot_reader import SnapshotReader, is_troubled
 
 _SETTLED_SECONDS = 20.0
@@ -51,10 +52,12 @@ class Loop:
         *,
         attaches: bool = False,
         canaries: CanariesByAddress | None = None,
+        rescuer: Rescuer | None = None,
     ) -> None:
         self.view, self.inbox = View(), Inbox()
         self._reader, self._tracker, self._terminator, self._canaries = reader, tracker, terminator, canaries
         self._filer = IncidentFiler(reader, tracker, terminator, self.inbox.wake)
+        self._rescuer = rescuer
         self._sources_up = self.view.sources_up
         self._attached: Sequence[Assessment] | None = None if attaches else ()
         """The vLLMs without a probe. None until they have been sampled once."""
@@ -86,12 +89,16 @@ class Loop:
         probed, problems = [], snapshot.problems
         for context in contexts:
             try:
+                if self._rescuer:
+                    self._rescuer.note_actions(context.now)
                 probed.append(self._filer.file(self._with_canary(context), snapshot))
                 self.adopt_sources(probed[-1].context.evidence.sources_up)
             except Exception as error:  # what one deployment's journals or peers say must not hide the others
                 problems += (Unseen.RULES_FAILED.says(f"{context.now.name} cannot be judged. See the sidecar's log."),)
                 self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
         assessments = (*probed, *(self._filer.file_unprobed(each, snapshot) for each in attached))
+        if self._rescuer:
+            self._rescuer.give_orders(probed)
         if self._canaries:
             self._canaries.follow(probed)
         self._reader.alarmed = frozenset(each.context.now.run for each in probed if self._is_alarming(each))
@@ -139,7 +146,7 @@ class Loop:
     def _remove(self, deployment: Deployment) -> None:
         """A run's journals go together, since a part of them could make a stop look like a crash."""
         if deployment.has_ended_here and not self._filer.needs_journals(deployment.run):
-            for process in deployment.local:
+            for process in (*deployment.local, *deployment.retired):
                 self._reader.folder.remove(process)
 
     def _may_hide(self, run: str) -> bool:

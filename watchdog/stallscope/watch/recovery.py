@@ -38,6 +38,7 @@ _COPY_SECONDS = 10.0
 _LAST_WORD_SECONDS = 3.0
 _FRONT_END_SECONDS = 10.0
 _EXIT_SECONDS = 60.0  # a process that frees a GPU's memory, or dumps core, is slow to go
+_ORDER_SECONDS = 1.0  # by then an API server that is able to has failed its requests
 _LOOK_SECONDS = 0.05
 
 
@@ -54,11 +55,14 @@ class _Due(NamedTuple):
     keys: frozenset[str]
     """The keys of the hung processes."""
     is_proved: bool
+    spares_others: bool
+    """Rescue keeps the deployment's other replicas, and its front ends."""
 
 
 class _Kill(NamedTuple):
     deployment: str
     incident: str
+    spares_others: bool
     survivors: Future[list[str]]
 
 
@@ -100,10 +104,10 @@ class Terminator:
     def consider(self, assessment: Assessment, *, has_evidence: bool, neighbours: Sequence[Deployment]) -> None:
         deployment, policy = assessment.context.now, self._policy_of(assessment.context.now)
         incident = self._tracker.open_incident(deployment.run)
-        if policy.on_hang == "report" or incident is None or deployment.run in self._killed:
+        if policy.on_hang == "report" or incident is None or deployment.run in {*self._killed, *self._under_way}:
             return
         due = self._due_for(incident.id, assessment, policy)
-        if due is None or deployment.taken < due.at or not has_evidence:
+        if due is None or deployment.taken < due.at or not has_evidence or _awaits_api_servers(assessment, due):
             return
         hung = [process for process in deployment.local if process.identity.key in due.keys]
         if not any(process.alive for process in hung):
@@ -114,15 +118,21 @@ class Terminator:
             self._refuse(deployment, "refused_unprivileged", f"{obstacle}. {PRIVILEGES}")
         elif not self._tracker.store.works:
             self._refuse(deployment, "refused_unstored", "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
-        elif not is_decided and self._recent_kills(deployment.name) >= policy.kills_per_hour:
+        elif not (is_decided or due.spares_others) and self._recent_kills(deployment.name) >= policy.kills_per_hour:
             ended = f"it was ended {policy.kills_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
             self._refuse(deployment, "refused_limit", f"{ended}. Restarting does not seem to help")
         elif self._tracker.store.is_saved(incident.id) and not self._awaits_copy(incident.id, deployment):
-            if not is_decided:
-                reason = "the hang is proved" if due.is_proved else "it is hung, and its canary went unanswered"
-                self._tracker.mark_terminated(deployment.run, reason)
-            self._killed.add(deployment.run)
-            kill = self._under_way[deployment.run] = _Kill(deployment.name, incident.id, Future())
+            reason = "the hang is proved" if due.is_proved else "it is hung, and its canary went unanswered"
+            if due.spares_others:
+                del self._due[deployment.run]
+                self._copy_deadlines.pop(deployment.run, None)
+                for replica in sorted({process.identity.replica for process in hung}):
+                    self._tracker.add_event(deployment.run, "replica_killed", f"replica {replica}, since {reason}")
+            else:
+                self._killed.add(deployment.run)
+                if not is_decided:
+                    self._tracker.mark_terminated(deployment.run, reason)
+            kill = self._under_way[deployment.run] = _Kill(deployment.name, incident.id, due.spares_others, Future())
             arguments = (kill, deployment, hung, neighbours, self._folder.journals())
             threading.Thread(target=self._end, args=arguments, name="terminate", daemon=True).start()
 
@@ -130,7 +140,8 @@ class Terminator:
         """Counts the kills that have finished, and forgets suspicions that have cleared."""
         for run in [run for run, kill in self._under_way.items() if kill.survivors.done()]:
             kill = self._under_way.pop(run)
-            self.results[kill.deployment, "failed" if kill.survivors.result() else "ended"] += 1
+            result = "replica_killed" if kill.spares_others else "ended"
+            self.results[kill.deployment, "failed" if kill.survivors.result() else result] += 1
             if survivors := ", ".join(kill.survivors.result()):
                 problem = f"{survivors} outlived the kill by {_EXIT_SECONDS:.0f} s. Restart the container or the node"
                 log.error("Could not end %s: %s.", kill.deployment, problem)
@@ -141,17 +152,20 @@ class Terminator:
 
     def _due_for(self, incident: str, assessment: Assessment, policy: Policy) -> _Due | None:
         """A proof stays due until the ranks serve again, since another node may end its ranks and leave ours hung."""
-        deployment, is_proved = assessment.context.now, assessment.is_proved
-        confirmed = assessment.confirmed if policy.on_hang == "terminate-confirmed" else ()
+        deployment, is_proved, plan = assessment.context.now, assessment.is_proved, assessment.rescue
+        confirmed = () if policy.on_hang == "terminate" else assessment.confirmed
         hung, earlier = assessment.held if is_proved else confirmed, self._due.get(deployment.run)
-        if earlier and ((earlier.incident, earlier.is_proved) != (incident, is_proved) or not (is_proved or hung)):
+        if plan.keeps_others or (plan.doomed and policy.on_hang == "rescue"):
+            hung, is_proved = plan.doomed if policy.on_hang == "rescue" else (), plan.is_proved
+        kind = (incident, is_proved, plan.keeps_others)
+        if earlier and ((earlier.incident, earlier.is_proved, earlier.spares_others) != kind or not (is_proved or hung)):
             del self._due[deployment.run]
             self._copy_deadlines.pop(deployment.run, None)
         if hung:
             # The other nodes' sidecars want our ranks' stacks too.
             delay = _PEERS_SECONDS if any(process.origin for process in deployment.processes) else 0
             keys = frozenset(process.identity.key for process in hung)
-            self._due.setdefault(deployment.run, _Due(incident, deployment.taken + delay, keys, is_proved))
+            self._due.setdefault(deployment.run, _Due(incident, deployment.taken + delay, keys, *kind[1:]))
         return self._due.get(deployment.run)
 
     def _awaits_copy(self, incident: str, deployment: Deployment) -> bool:
@@ -194,9 +208,10 @@ class Terminator:
             return {name: file for name, file in files if file and file.holder() is not None}
 
         self._tracker.store.flush()
-        log_event(logging.ERROR, "terminating", incident=kill.incident, deployment=deployment.name)
+        event = "replica_killed" if kill.spares_others else "terminating"
+        log_event(logging.ERROR, event, incident=kill.incident, deployment=deployment.name)
         core = [process for process in hung if process.is_worker or process.is_engine]
-        front_ends = _front_ends_of(core, deployment, neighbours)
+        front_ends = [] if kill.spares_others else _front_ends_of(core, deployment, neighbours)
         stuck = [process for process in front_ends if process in hung]  # one that is the culprit would never see it
         for victims, seconds in (([*core, *stuck], _FRONT_END_SECONDS), (front_ends, _EXIT_SECONDS)):
             if living(victims):
@@ -207,6 +222,15 @@ class Terminator:
                     break
                 time.sleep(_LOOK_SECONDS)
         kill.survivors.set_result(list(living([*core, *front_ends])))
+
+
+def _awaits_api_servers(assessment: Assessment, due: _Due) -> bool:
+    """Clients should get rescue's error and not vLLM's. A replica may die only once no API server would use it."""
+    deployment, plan = assessment.context.now, assessment.rescue
+    states = [server.identity.rescue for server in deployment.api_servers if server.identity.rescue]
+    if due.spares_others:
+        return not all(plan.lose.issubset(state.lost) for state in states)
+    return plan.fails and not all(state.fails for state in states) and deployment.taken < due.at + _ORDER_SECONDS
 
 
 def _of_this_start(incident: Incident) -> Iterator[Event]:

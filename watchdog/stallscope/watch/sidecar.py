@@ -25,6 +25,7 @@ from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.error_log import ErrorLog
 from stallscope.watch.loop import Loop, View
 from stallscope.watch.recovery import Terminator
+from stallscope.watch.rescue import Rescuer
 from stallscope.watch.snapshot_reader import SnapshotReader
 
 POLL_SECONDS = 0.2
@@ -47,10 +48,12 @@ class Sidecar:
         terminator: Terminator | None = None,
         attacher: Attacher | None = None,
         canaries: CanariesByAddress | None = None,
+        rescuer: Rescuer | None = None,
         outlets: Sequence[outlet.Outlet] = (),
     ) -> None:
         self.incidents, self.terminator, self._outlets = tracker.store, terminator, outlets
-        self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries)
+        self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries, rescuer=rescuer)
+        self._rescuer = rescuer
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
         self.peers = PeerAnswers(reader.mesh, self._local_evidence, lambda: self._loop.view.reading)
@@ -99,6 +102,8 @@ class Sidecar:
             while self._loop.is_gathering and time.monotonic() < deadline:
                 time.sleep(0.05)
             self._loop.turn()
+            if self._rescuer:
+                self._rescuer.withdraw_orders()
         self.incidents.flush()
         self._reader.mesh.discovery.close()
         outlet.flush(self._outlets, _LAST_WORD_SECONDS)

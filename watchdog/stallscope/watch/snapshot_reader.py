@@ -69,7 +69,7 @@ class SnapshotReader:
         read = self.folder.read()
         rings = self.folder.rings() if self.mesh.has_peers else {}
         local = replace(read, deployments=tuple(map(self._with_vitals, read.deployments))) if self._vitals else read
-        whole = tuple(map(self._with_peers, local.deployments))
+        whole = tuple(self._with_peers(deployment).without_lost_replicas() for deployment in local.deployments)
         snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
         self.latest = Reading(self._listeners.added_to(snapshot), local, rings, self.folder.journals(), self.alarmed)
         self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
@@ -92,7 +92,7 @@ class SnapshotReader:
 
     def replaced(self) -> list[RuleContext]:
         """The deployments that the last reading found started again."""
-        return [RuleContext(each, limits=self._limits_of(each)) for each in self.snapshot.replaced]
+        return [RuleContext(old.without_lost_replicas(), limits=self._limits_of(old)) for old in self.snapshot.replaced]
 
     def sample_vitals(self) -> None:
         self.adopt_vitals(self.vitals_of(self.latest))

@@ -17,7 +17,8 @@ KILL_SUFFIX: Final = ".kill"
 MESSAGES_SUFFIX: Final = ".messages"
 SETTINGS_SUFFIX: Final = ".settings"
 STEP_SUFFIX: Final = ".step"
-SUFFIXES: Final = (SUFFIX, STOP_SUFFIX, KILL_SUFFIX, STEP_SUFFIX, MESSAGES_SUFFIX, SETTINGS_SUFFIX)
+ORDERS_SUFFIX: Final = ".orders"
+SUFFIXES: Final = (SUFFIX, STOP_SUFFIX, KILL_SUFFIX, STEP_SUFFIX, MESSAGES_SUFFIX, SETTINGS_SUFFIX, ORDERS_SUFFIX)
 DEFAULT_FOLDER: Final = "/dev/shm/stallscope"
 
 # Also the group's id where torch does not give out its store. A deployment has only one such group.
@@ -139,6 +140,7 @@ SPLIT_SHIFT: Final = 40
 SPLIT_MASK: Final = (1 << 22) - 1
 # Probes before 0.3.0 began their rings here, and had no later notes. A ring's offset is in its group's fact.
 STEPS_END: Final = STEPS_OFFSET + STEP_CAPACITY * STEP.size
+NOTES["rescue"] = NOTES["scheduler"]  # only an API server writes it, which has no scheduler
 NOTES["outcomes"] = (STEPS_END, 2 * _MARK_SIZE)
 NOTES["threads"] = (STEPS_END + 2 * _MARK_SIZE, 3 * _MARK_SIZE)
 NOTES["tasks"] = (STEPS_END + 5 * _MARK_SIZE, 3 * _MARK_SIZE)
@@ -210,6 +212,14 @@ class Stage(str, enum.Enum):
     ANSWERING = "answering"  # back in the API server
 
 
+class RescueAction(str, enum.Enum):
+    """What an API server did to answers on the sidecar's order. The values are the names of the incident's events."""
+
+    MOVED = "requests_moved"
+    FAILED = "requests_failed"
+    WRONG = "wrong_answers_stopped"
+
+
 class Blind(enum.IntFlag):
     """What a process no longer records, because a hook failed or found nothing to hook."""
 
@@ -221,6 +231,7 @@ class Blind(enum.IntFlag):
     NOTES = 32
     DEVICE = 64
     REQUESTS = 128
+    RESCUE = 256
 
 
 def is_lockstep(group: str) -> bool:

@@ -56,9 +56,11 @@ def _count(context: RuleContext) -> tuple[list[Process], list[Waited]]:
     if not servers:
         return engines, [waited for waited in in_engines if waited.request.stage is not Stage.SET_ASIDE]
 
+    known = len(engines) + sum(process.is_engine for process in context.now.retired)
+
     def is_for_us(waited: Waited) -> bool:
         """An engine that is out of sight may well be working on a request."""
-        is_in_sight = waited.process.outcomes is not None and waited.process.outcomes.engines <= len(engines)
+        is_in_sight = waited.process.outcomes is not None and waited.process.outcomes.engines <= known
         return waited.request.stage is not Stage.IN_ENGINE or (is_in_sight and not has_set_aside)
 
     return servers, list(filter(is_for_us, request_waits.of(context, servers)))

@@ -26,6 +26,11 @@ _CANARY_QUERY = CANARY_QUERY.encode()
 _current: contextvars.ContextVar["Exchange | None"] = contextvars.ContextVar("stallscope", default=None)
 
 
+def current() -> "Exchange | None":
+    """The inference request that the running task works on."""
+    return _current.get()
+
+
 class Edge:
     """The event loop writes these, and the helper thread reads them."""
 
@@ -130,6 +135,10 @@ class Exchange:
     def awaits_client(self) -> bool:
         """It waits for more of the body, or for room to send: the server makes `send` wait for nothing else."""
         return self._is_uploading or getattr(self._sending, "cr_await", None) is not None
+
+    def fail(self) -> None:
+        """Counts it as unanswered, for a stream that is about to end with an error event under status 200."""
+        self.end(self._edge.given_up)
 
     def end(self, outcome: "deque[Exchange] | None") -> None:
         if not self.ended:

@@ -31,10 +31,14 @@ def watch_client(module: Any) -> None:
         on_assignment(REQUESTS, client, {"outputs_queue": lambda instance, _: _clients.add(instance)})
 
 
+def client() -> Any:
+    """This process's asynchronous client of engines, or None."""
+    return next(iter(_clients), None)
+
+
 def engine_count() -> int:
-    """How many engines this process's asynchronous client sends requests to; 0 if it has no such client."""
-    client = next(iter(_clients), None)
-    return 0 if client is None else max(1, len(getattr(client, "core_engines", ())))
+    """How many engines that client sends requests to; 0 if there is no such client."""
+    return 0 if (found := client()) is None else max(1, len(getattr(found, "core_engines", ())))
 
 
 def watch_http_server(module: Any) -> None:

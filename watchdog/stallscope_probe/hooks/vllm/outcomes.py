@@ -59,10 +59,14 @@ def of(recorder: Recorder) -> "OutcomeCount | None":
     return count if (count := _Process.count) and count.recorder is recorder else None
 
 
-def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
+def can_count() -> bool:
     """Without the hand-over to the engine, every long answer would look like a request that never got there."""
-    if _Process.sees_hand_overs and (engines := hand_overs.engine_count()):
-        ledger.set_engines(recorder, engines)
+    return bool(REQUESTS.recorder and _Process.sees_hand_overs and hand_overs.engine_count())
+
+
+def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
+    if can_count():
+        ledger.set_engines(recorder, hand_overs.engine_count())
         loop = sys.modules["asyncio"].get_running_loop()
         _Process.count = count = of(recorder) or OutcomeCount(recorder, loop, server.config.app)
         server.config.loaded_app = count.edge.around(server.config.loaded_app)

@@ -129,6 +129,35 @@ KINDS_BY_TYPE: Final = {
     **dict.fromkeys(("json_schema", "json_object", "structural_tag"), RequestKind.GRAMMAR),
 }
 
+# Rescue.
+HEALTH_ROUTES: Final = ("/health", "/ping")
+ENGINE_MANAGER_MODULE: Final = "vllm.v1.engine.utils"
+BALANCING_CLIENT: Final = "DPLBAsyncMPClient"
+BALANCING_NAMES: Final = ("reqs_in_flight", "lb_engines", "encoder", "_abort_requests", "_call_utility_async")
+# The fields of an EngineCoreRequest that mean the same on any replica. Media, for one, may be in a replica's cache.
+PORTABLE_FIELDS: Final = frozenset(
+    {
+        *("request_id", "external_req_id", "prompt_token_ids", "sampling_params", "pooling_params", "arrival_time"),
+        *("lora_request", "cache_salt", "data_parallel_rank", "client_index", "current_wave", "priority"),
+        *("trace_headers", "session_id", "reasoning_ended", "reasoning_parser_kwargs"),
+    }
+)
+TIED_TO_A_REPLICA: Final = ("sampling_params.extra_args", "pooling_params.late_interaction_params")
+# The sampling parameters under which the next token is the same, whether the earlier ones were prompt or output.
+SAMPLING_WITHOUT_HISTORY: Final = frozenset(
+    {
+        *("temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids", "max_tokens", "min_tokens"),
+        *("stop", "stop_token_ids", "ignore_eos", "_eos_token_id", "_all_stop_token_ids", "_stop_token_ids_set"),
+        *("logprobs", "logprob_token_ids", "flat_logprobs", "_detokenize_logprobs", "skip_reading_prefix_cache"),
+        *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
+        *("output_kind", "stream_interval", "output_text_buffer_length", "skip_clone"),
+    }
+)
+CONFIG_WITH_HISTORY: Final = (
+    *("model_config.logits_processors", "model_config.enable_return_routed_experts"),
+    *("model_config.is_diffusion", "watermark_config"),
+)
+
 ADMISSION: Final = "add_request"
 RPC_CALL: Final = "collective_rpc"
 # Where an RPC's tuple has the method's name or a pickled function. From the end, since 0.36 puts an id in front.

@@ -1,0 +1,138 @@
+"""STALLSCOPE_ON_HANG=rescue, judged by what vLLM's clients get."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.processes import HTTP
+from tests.vllm.environments import CURRENT
+from tests.vllm.known_bugs import on
+from tests.vllm.rescued import DENSE_DP, KUBELET, Rescued
+from tests.vllm.servers import TP_ASYNC
+
+LONG = 400
+
+
+def test_one_replica_is_routed_around_taken_back_and_killed_and_then_the_last_one_hangs(tmp_path):
+    lose_replicas_one_by_one(tmp_path, CURRENT, DENSE_DP)
+
+
+@on("0.27.1+cpu", "0.36.0")
+def test_other_releases_keep_their_replicas_too(tmp_path, release):
+    lose_replicas_one_by_one(tmp_path, release, DENSE_DP)
+
+
+def lose_replicas_one_by_one(folder, release, flags):
+    with Rescued(folder, [*flags, "--api-server-count", 1], release, variables={"TORCHDYNAMO_DISABLE": "1"}) as server:
+        reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()
+        assert len(set(reference.split())) > 20  # so a token that is lost or repeated would show
+
+        plain, penalised = server.ask(LONG, 1, min_tokens=LONG), server.ask(LONG, 1, frequency_penalty=0.5)
+        streamed = server.ask(LONG, 1, stream=True, stream_options={"include_usage": True}).begun()
+        seeded = server.ask(LONG, 1, stream=True, temperature=1, seed=7).begun()
+        several = server.ask(LONG, 1, stream=True, temperature=1, n=2).begun()
+        server.order("stuck_in_sampling", 0, after=5, replica=1)
+        server.struck()
+        not_begun = server.ask(8, 1, stream=True, seed=7)
+
+        assert (plain.whole(), streamed.whole(), not_begun.whole()) == (reference, reference, short)
+        assert (streamed.usage["prompt_tokens"], streamed.usage["completion_tokens"]) == (3, LONG)
+        penalised.assert_refused()
+        seeded.assert_cut_short()
+        several.assert_cut_short()
+        assert [server.ask(8, replica).whole() for replica in (None, 1, None)] == [short] * 3
+        assert (server.diagnose()["status"], server.get("/ready").status_code, server.health()) == ("degraded", 200, 200)
+        assert server.get("/ready?replica=1").status_code == 503
+
+        (folder / "struck").unlink()
+        server.diagnosis_when(lambda now: now["status"] == "healthy" and not any(p["requests"] for p in now["processes"]))
+        server.until(lambda: serves(server, 1, short))
+        server.until(lambda: "incident_closed" in server.events())
+        assert (server.events()["requests_moved"], server.events()["requests_failed"]) == (3, 4)
+
+        victims = server.processes()
+        streamed = server.ask(LONG, 0, stream=True).begun()
+        os.kill(victims["rank0"]["pid"], signal.SIGSTOP)
+        assert streamed.whole() == reference
+        after = server.diagnosis_when(lambda now: now["deployments"][0]["lost_replicas"] and not now["findings"], 60)
+        assert (after["status"], after["ready"], after["deployments"][0]["lost_replicas"]) == ("degraded", True, [0])
+        server.until(lambda: server.metric("terminations_total", result="replica_killed") == [1])
+        server.until(lambda: "is gone, and the other replicas serve on" in server.log)
+        assert [server.ask(8, replica).whole() for replica in (None, 0, None)] == [short] * 3
+        assert server.metric("replicas", state="usable") == server.metric("replicas", state="lost") == [1]
+        assert server.metric("outage") == server.metric("hangs_total") == [0]
+        assert HTTP.get(f"{server.vllm_url}/health_generate").status_code in (200, 404)
+        server.until(lambda: {"replica_killed", "incident_closed"} <= server.events(1).keys())
+
+        os.kill(victims["rank1"]["pid"], signal.SIGSTOP)
+        waiting = server.ask(stream=True)
+        server.until(lambda: server.health() == 503)
+        assert (server.health(**KUBELET), server.health("?readiness", **KUBELET)) == (200, 503)
+        waiting.assert_refused()
+        assert server.health(**KUBELET) == 503
+        server.ask().assert_refused()
+        assert server.wait() == 1
+        assert {"requests_failed", "terminating"} <= server.events(2).keys()
+        assert len(server.stored_incidents()) == 3
+
+
+def serves(server, replica, expected):
+    def steps():
+        return server.processes()[f"rank{replica}"]["steps"]["real"]
+
+    before = steps()
+    assert server.ask(8, replica).whole() == expected
+    return server.ask(200, 1 - replica).whole() and steps() > before
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("streams", [False, True])
+def test_an_answer_that_ends_in_the_step_of_a_skipped_gather_is_not_passed_on(tmp_path, streams):
+    with Rescued(tmp_path, TP_ASYNC) as server:
+        assert server.ask(4).whole()
+
+        server.order("skip_gather", 0, after=3)
+        answer = server.ask(4, stream=streams)
+
+        answer.assert_cut_short() if streams else answer.assert_refused()
+        server.ask().assert_refused()
+        assert server.wait() == 1
+        assert server.events()["wrong_answers_stopped"] == 1
+
+
+@pytest.mark.thorough
+def test_ranks_that_serve_on_after_a_mismatch_give_no_answer_and_are_killed(tmp_path):
+    with Rescued(tmp_path, TP_ASYNC) as server:
+        assert server.ask(4).whole()
+
+        server.order("wrong_dtype", 1)
+
+        server.ask(4).assert_refused()
+        assert server.wait() == 1
+        assert {"wrong_answers_stopped", "terminating"} <= server.events().keys()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("fault", ["skip_gather", "sigkill", "raise"])
+def test_several_api_servers_outlive_a_replica_whose_ranks_go_wrong(tmp_path, fault):
+    with Rescued(tmp_path, [*DENSE_DP, "-tp", 2, "--api-server-count", 2], stall_seconds=5) as server:
+        reference, short = server.ask(100, 0).whole(), server.ask(8, 1).whole()
+        spared = server.ask(100, 0, stream=True)
+
+        server.order(fault, 0, after=40, replica=1)
+        hit = server.ask(100, 1, stream=True)
+
+        if fault == "skip_gather":
+            hit.assert_cut_short()
+        else:
+            assert hit.whole() == reference
+        assert spared.whole() == reference
+        server.diagnosis_when(lambda now: now["deployments"][0]["lost_replicas"] == [1] and not now["findings"])
+        server.until(lambda: "is gone, and the other replicas serve on" in server.log)
+        assert {server.ask(8, replica).whole() for replica in (None, 1) * 8} == {short}
+        assert server.ask(300).whole().startswith(reference)
+        assert (server.diagnose()["status"], server.health(), len(server.incidents())) == ("degraded", 200, 1)
+        assert server.from_journals()[1]["status"] == "degraded"
+        server.stop()
+        assert len(server.stored_incidents()) == 1
