@@ -42,11 +42,17 @@ def lose_replicas_one_by_one(folder, release, flags):
         seeded.assert_cut_short()
         several.assert_cut_short()
         assert [server.ask(8, replica).whole() for replica in (None, 1, None)] == [short] * 3
-        assert (server.diagnose()["status"], server.get("/ready").status_code, server.health()) == ("degraded", 200, 200)
+        assert (server.diagnose()["status"], server.get("/ready").status_code, server.health()) == (
+            "degraded",
+            200,
+            200,
+        )
         assert server.get("/ready?replica=1").status_code == 503
 
         (folder / "struck").unlink()
-        server.diagnosis_when(lambda now: now["status"] == "healthy" and not any(p["requests"] for p in now["processes"]))
+        server.diagnosis_when(
+            lambda now: now["status"] == "healthy" and not any(p["requests"] for p in now["processes"])
+        )
         server.until(lambda: serves(server, 1, short))
         server.until(lambda: "incident_closed" in server.events())
         assert (server.events()["requests_moved"], server.events()["requests_failed"]) == (3, 4)

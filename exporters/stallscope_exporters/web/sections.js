@@ -6,6 +6,11 @@ const CALM = {
 const fact = (label, ...text) => make("p", {}, make("b", {}, `${label}: `), text);
 
 // `isCurrent` is false for a stored incident, and while the sidecar does not answer.
+function lostReplicas({ lost_replicas: lost = [], replicas }) {
+  const all = Object.keys(replicas).length;
+  return lost.length > 0 && fact("Replicas", `${all - lost.length} of ${all} are left, since rescue has given up the others. Restart vLLM to get them back.`);
+}
+
 function finding(diagnosis, cause, isCurrent) {
   const [deployment] = diagnosis.deployments;
   const readiness = isCurrent && deployment?.ready === false && fact("Traffic", "/ready answers 503, so load balancers send it no new requests.");
@@ -18,7 +23,7 @@ function finding(diagnosis, cause, isCurrent) {
     const hasStopped = diagnosis.status === "healthy" && deployment.phase.startsWith("stop");
     const isPassing = diagnosis.status === "healthy" && !hasStopped && deployment.phase !== "serving";
     const headline = hasStopped ? "vLLM was stopped." : CALM[diagnosis.status] ?? `vLLM is ${diagnosis.status}.`;
-    return [make("h1", {}, headline), isPassing && fact("Phase", deployment.phase), readiness];
+    return [make("h1", {}, headline), isPassing && fact("Phase", deployment.phase), lostReplicas(deployment), readiness];
   }
   const [first, ...more] = cause.summary.split(/(?<=\.) (?=[A-Z]|[a-z]+\d+ )/);
   const canary = deployment?.canary;

@@ -69,7 +69,9 @@ def _completed(stored: ProcessReport, now: ProcessReport) -> ProcessReport:
     return replace(stored, **lacking)
 
 
-def with_event(incident: Incident, event: str, status: Status | None = None, detail: str = "", requests: tuple[str, ...] = ()) -> Incident:
+def with_event(
+    incident: Incident, event: str, status: Status | None = None, detail: str = "", requests: tuple[str, ...] = ()
+) -> Incident:
     added = Event(_next_time(incident), event, status, detail=detail, requests=requests)
     return replace(incident, events=(*incident.events, added))
 

@@ -548,7 +548,9 @@ class Deployment:
     @cached_property
     def lost_replicas(self) -> frozenset[int]:
         """Those that rescue has given up for good."""
-        return frozenset(n for process in self.processes if process.identity.rescue for n in process.identity.rescue.lost)
+        return frozenset(
+            n for process in self.processes if process.identity.rescue for n in process.identity.rescue.lost
+        )
 
     def without_lost_replicas(self) -> "Deployment":
         """A lost replica stays in sight until it is dead or being killed, so that its evidence can be gathered."""

@@ -1,4 +1,4 @@
-"""What STALLSCOPE_ON_HANG=rescue should do about a deployment's faults, and the state that it is in once that is done."""
+"""What STALLSCOPE_ON_HANG=rescue should do about a deployment's faults, and the state that this leaves it in."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -158,7 +158,9 @@ class Terminator:
         if plan.keeps_others or (plan.doomed and policy.on_hang == "rescue"):
             hung, is_proved = plan.doomed if policy.on_hang == "rescue" else (), plan.is_proved
         kind = (incident, is_proved, plan.keeps_others)
-        if earlier and ((earlier.incident, earlier.is_proved, earlier.spares_others) != kind or not (is_proved or hung)):
+        if earlier and (
+            (earlier.incident, earlier.is_proved, earlier.spares_others) != kind or not (is_proved or hung)
+        ):
             del self._due[deployment.run]
             self._copy_deadlines.pop(deployment.run, None)
         if hung:

@@ -52,7 +52,9 @@ class Sidecar:
         outlets: Sequence[outlet.Outlet] = (),
     ) -> None:
         self.incidents, self.terminator, self._outlets = tracker.store, terminator, outlets
-        self._loop = Loop(reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries, rescuer=rescuer)
+        self._loop = Loop(
+            reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries, rescuer=rescuer
+        )
         self._rescuer = rescuer
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""

@@ -54,7 +54,7 @@ class Answers:
                 answer.requests.end()
                 with contextlib.suppress(ValueError):  # the garbage collector closes a task from another context
                     requests.of_this_task.reset(token)
-            return answer.failure and await answer.failure
+            return await answer.failure if answer.failure else None
 
         return hooked
 
@@ -102,7 +102,10 @@ class Answer:
         if message["type"] == "http.response.start":
             self._start = message
             return
-        if not self.failure and len(finished := [request for request in self.requests if not request.is_open]) > self._checked:
+        if (
+            not self.failure
+            and len(finished := [request for request in self.requests if not request.is_open]) > self._checked
+        ):
             self._checked = len(finished)
             await self._check(finished)
         if not self._has_begun and self._start and not self.failure:
@@ -124,9 +127,10 @@ class Answer:
             self._release.set()
 
     async def _send_error(self) -> None:
-        if not self._has_begun or self._start is None:
-            return await _refuse(self._send)
-        headers = {name.lower(): value for name, value in self._start.get("headers", ())}
-        if headers.get(b"content-type", b"").startswith(b"text/event-stream") and b"content-encoding" not in headers:
-            return await self._send({"type": "http.response.body", "body": b"event: error\ndata: %s\n\n" % _ERROR})
-        return self.release()  # any other body is left unfinished, and uvicorn then closes its connection
+        headers = {name.lower(): value for name, value in (self._start or {}).get("headers", ())}
+        if not self._has_begun:
+            await _refuse(self._send)
+        elif headers.get(b"content-type", b"").startswith(b"text/event-stream") and b"content-encoding" not in headers:
+            await self._send({"type": "http.response.body", "body": b"event: error\ndata: %s\n\n" % _ERROR})
+        else:  # any other body is left unfinished, and uvicorn then closes its connection
+            self.release()

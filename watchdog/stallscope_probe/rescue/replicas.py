@@ -1,6 +1,7 @@
 """Routes requests around data-parallel replicas, and moves requests from one replica to another."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -62,7 +63,7 @@ class Router:
         """This outlasts the orders, since a replica that was killed never comes back."""
         self.on_stray: Callable[[], None] = lambda: None
         """Called when vLLM has sent a request to a replica that is being left, as it does for some kinds."""
-        self._lost_at = -_LATE_NEWS_SECONDS
+        self._lost_at = -math.inf
         self._left_behind: dict[bytes, list[str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -120,7 +121,12 @@ class Router:
         since = time.monotonic() - _LATE_NEWS_SECONDS
         if self._lost_at < since and not self.order.has_spare:
             return False
-        asyncio.get_running_loop().call_later(survival.GRACE_SECONDS, lambda: self._lost_at > since or otherwise())
+
+        def decide() -> None:
+            if self._lost_at < since:
+                otherwise()
+
+        asyncio.get_running_loop().call_later(survival.GRACE_SECONDS, decide)
         return True
 
     async def _send(self, request: Request, rest: Any) -> None:

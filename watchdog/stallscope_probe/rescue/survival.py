@@ -38,7 +38,9 @@ def _outlive_lost_engines(recorder: Recorder, manager: Any) -> None:
                 return
             manager.processes = [engine for engine in manager.processes if engine is not dead]
             dead.join()
-            log.error("stallscope: %s is gone, and the other replicas serve on. Restart vLLM to get it back.", dead.name)
+            log.error(
+                "stallscope: %s is gone, and the other replicas serve on. Restart vLLM to get it back.", dead.name
+            )
 
 
 def _is_given_up(name: str, orders: OrderFile, manager: Any) -> bool:
