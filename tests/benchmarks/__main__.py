@@ -5,7 +5,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from tests.benchmarks import of_history, of_probe, of_recovery, of_requests, of_sidecar, of_speed
+from tests.benchmarks import of_history, of_probe, of_recovery, of_requests, of_rescue, of_sidecar, of_speed
 from tests.vllm import environments
 
 BENCHMARKS = {
@@ -23,13 +23,17 @@ BENCHMARKS = {
     "pid": of_speed.by_pid,
     "explain": of_speed.explain,
     "recovery": of_recovery.recovery,
+    "rescue-skew": of_rescue.skew,
+    "rescue-death": of_rescue.death,
+    "rescue-stall": of_rescue.stall,
+    "rescue-replicas": of_rescue.replicas,
     "history": of_history.history,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)
 if not BENCHMARKS.keys() >= set(names):
     sys.exit(f"Choose among: {' '.join(BENCHMARKS)}")
-if {"tokens", "hang", "pid", "recovery"} & set(names):
+if {"tokens", "hang", "pid", "recovery"} & set(names) or any(name.startswith("rescue") for name in names):
     environments.build(environments.CURRENT)
 print("| figure | measured | target | met |\n|---|---|---|---|")
 broken = []
