@@ -19,12 +19,15 @@ from tests.support.processes import Job, Sidecar, free_port, ranks
 from tests.support.receivers import Receiver
 from tests.vllm import environments
 from tests.vllm.offline_ray import Cluster
+from tests.vllm.rescued import DENSE_DP
 from tests.vllm.servers import DEV_MODE, DP, PP, RAY_TP, TRAINABLE, BareServer
 from tests.vllm.trainer import Trainer
 
 LAYOUTS = {"TP": ("llama", TRAINABLE), "PP": ("llama", PP), "DP": ("moe", DP), "Ray": ("llama", RAY_TP)}
+LAYOUTS["replicas"] = ("llama", DENSE_DP)
 LAYOUTS["clients"] = ("llama", awkward_clients.FLAGS)
 SECONDS = 450
+ORDERS_THAT_ACT = ("drains", "fails", "avoid", "leave", "lose", "wrong_since")
 # 50,000 steps in half an hour, so that a soak in which vLLM did little cannot pass.
 LEAST_STEPS_PER_SECOND = 50_000 / 1800
 
@@ -34,10 +37,12 @@ class Watch:
 
     def __init__(self, folder, webhook):
         self.folder, self.port, self.vllm_port = folder, free_port(), free_port()
-        self.settings = {"on_hang": "terminate-confirmed", "canary_url": f"http://127.0.0.1:{self.vllm_port}"}
+        self.settings = {"on_hang": "rescue", "canary_url": f"http://127.0.0.1:{self.vllm_port}"}
         self.settings |= {"port": self.port, "webhook_url": webhook.url, "bundle_url": (folder / "kept").as_uri()}
         self.sidecar = Sidecar(folder, **self.settings)
         self.seconds, self.findings, self.is_over = collections.Counter(), set(), False
+        self.orders = collections.Counter()
+        """How often an order was seen at all, and how often with each field that changes what clients get."""
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self):
@@ -51,6 +56,10 @@ class Watch:
                     has_served = any(rank["steps"]["real"] for rank in ranks(diagnosis))
                     status += ", drained" if has_served else ", yet to listen"
                 self.findings |= {(f["verdict"], f["confidence"], f["incident"]) for f in diagnosis["findings"]}
+            for file in self.folder.glob("journals/*.orders"):
+                with contextlib.suppress(FileNotFoundError):
+                    order = json.loads(file.read_text())
+                    self.orders.update(["seen", *(name for name in ORDERS_THAT_ACT if order[name])])
             self.seconds[status] += time.monotonic() - last
             last = time.monotonic()
             time.sleep(0.2)
@@ -130,7 +139,7 @@ def serve(watch, name, chance, seconds, more):
     folder, (model, flags), port, end = watch.folder, LAYOUTS[name], watch.vllm_port, time.monotonic() + seconds
     path = f"{folder / 'probe'}:{more.get('PYTHONPATH', environments.HERE / 'plugins')}"
     variables = {**more, "PYTHONPATH": path, "STALLSCOPE_DIR": folder / "journals", "FAULT_FOLDER": folder}
-    variables["STALLSCOPE_DEPLOYMENT"] = "soak"
+    variables |= {"STALLSCOPE_DEPLOYMENT": "soak", "STALLSCOPE_ON_HANG": "rescue"}
     if name == "PP":
         (folder / "order").write_text(json.dumps({"fault": "slow_start", "rank": 1, "after": 0}))
     with BareServer(folder, flags, model, variables=variables, port=port) as server:
@@ -184,6 +193,11 @@ def run(folder, seed, layouts, seconds):
     print(*(f"Incident: {each['summary']}" for each in stored), sep="\n")
     endings = watch.sidecar.log.count('"terminating"')
     print(f"{endings} endings, {len(webhook.asked)} posts to the webhook.")
+    print("Orders of rescue:", dict(watch.orders))
     outages = [status for status in watch.seconds if status.startswith(("hung", "crashed")) or "drained" in status]
     has_worked = steps >= LEAST_STEPS_PER_SECOND * seconds * len(layouts)
-    return has_worked and not (stored or proofs or monitoring.pages or outages or endings)
+    return (
+        has_worked
+        and list(watch.orders) == ["seen"]
+        and not (stored or proofs or monitoring.pages or outages or endings)
+    )

@@ -12,6 +12,7 @@ from stallscope.incidents.tracker import IncidentTracker
 from stallscope.rules import Limits
 from stallscope.sources.folder import JournalFolder
 from stallscope.watch.recovery import Policy, Terminator
+from stallscope.watch.rescue import Rescuer
 from stallscope.watch.sidecar import Sidecar
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.api import Access, create_app
@@ -29,6 +30,8 @@ class SteppedSidecar(Sidecar):
             dict(more(tracker.store) if more else {}),
         )
         policy = Policy("terminate-confirmed" if options.pop("ends_confirmed", False) else "terminate")
+        if options.pop("rescues", False):
+            policy, options["rescuer"] = Policy("rescue"), Rescuer(reader.folder, tracker, lambda deployment: True)
         terminator = Terminator(reader.folder, tracker, lambda deployment: policy, options.get("outlets", ()))
         super().__init__(reader, tracker, terminator=terminator if terminates else None, **options)
         self.http = TestClient(create_app(self, Access(token)), "http://localhost")

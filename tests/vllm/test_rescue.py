@@ -5,7 +5,9 @@ import signal
 
 import pytest
 
-from tests.support.processes import HTTP
+from stallscope.cli import probe_folder
+from tests.support.processes import HTTP, Job
+from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import on
 from tests.vllm.rescued import DENSE_DP, KUBELET, Rescued
@@ -142,3 +144,17 @@ def test_several_api_servers_outlive_a_replica_whose_ranks_go_wrong(tmp_path, fa
         assert server.from_journals()[1]["status"] == "degraded"
         server.stop()
         assert len(server.stored_incidents()) == 1
+
+
+@pytest.mark.thorough
+def test_vllm_preload_gets_no_journal_and_so_is_never_judged_or_killed(tmp_path):
+    """Its daemons need a GPU. It makes its config first, which is when a front end gets its journal."""
+    probe_folder.write(tmp_path / "probe")
+    env = {**environments.variables(CURRENT), "STALLSCOPE_DIR": str(tmp_path / "journals")}
+    env["PYTHONPATH"] += f":{tmp_path / 'probe'}"
+
+    with Job(["vllm", "preload", "--model", environments.models() / "llama"], tmp_path / "log", env) as job:
+        job.wait()
+
+    assert "does not support CUDA IPC" in job.log
+    assert not (tmp_path / "journals").exists()

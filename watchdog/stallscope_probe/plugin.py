@@ -30,7 +30,7 @@ from stallscope_probe.recording.state import NOTES, OPERATIONS, QUEUES, REQUESTS
 
 @functools.cache
 def install() -> None:
-    if process.stays_out_of_snapshot():
+    if process.stays_out_of_snapshot() or process.stays_out_of_preload():
         return
     with STOPS.guard():
         ray_actors.accept()

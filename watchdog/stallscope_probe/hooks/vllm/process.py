@@ -38,6 +38,14 @@ def stays_out_of_snapshot() -> bool:
     return True
 
 
+def stays_out_of_preload() -> bool:
+    """`vllm preload` keeps weights on the GPUs for restarts. It never serves, and no kill of ours may reach it."""
+    if os.path.basename(sys.argv[0]) != "vllm" or sys.argv[1:2] != ["preload"]:
+        return False
+    os.environ["STALLSCOPE_PROBE"] = "off"  # for its daemons
+    return True
+
+
 def claim_launch() -> None:
     """As soon as the plugin loads, since vLLM 0.6 spawns its engine before its front end has a role."""
     if _LAUNCH not in os.environ:
