@@ -8,6 +8,7 @@ from tests.vllm.environments import CURRENT
 from tests.vllm.servers import EAGER, ON_CPU_RUNNER, Server
 
 DENSE_DP = ["-dp", "2", "--dtype", "float32", *EAGER, *ON_CPU_RUNNER]
+CHAT_TEMPLATE = ["--chat-template", "{{ messages[0].content }}"]
 KUBELET = {"User-Agent": "kube-probe/1.34"}
 
 
@@ -42,7 +43,8 @@ class Answer:
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
         self.status = self.headers = self.error = self.finish_reason = self.usage = None
         self.text, self.is_done = "", False
-        self._reading = clients.submit(self._read, f"{url}/v1/completions", body | more, headers)
+        route = "/v1/chat/completions" if "messages" in more else "/v1/completions"
+        self._reading = clients.submit(self._read, url + route, body | more, headers)
 
     def _read(self, url, body, headers):
         with HTTP.stream("POST", url, json=body, headers=headers, timeout=90) as response:
@@ -52,7 +54,8 @@ class Answer:
                 part = json.loads(line) if line.startswith("{") else {}
                 self.error, self.usage = part.get("error", self.error), part.get("usage") or self.usage
                 for choice in part.get("choices", ()):
-                    self.text, self.finish_reason = self.text + choice["text"], choice["finish_reason"]
+                    self.text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+                    self.finish_reason = choice.get("finish_reason")
 
     def begun(self):
         until(lambda: self.text)

@@ -10,7 +10,7 @@ from tests.support.processes import HTTP, Job
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import on
-from tests.vllm.rescued import DENSE_DP, KUBELET, Rescued
+from tests.vllm.rescued import CHAT_TEMPLATE, DENSE_DP, KUBELET, Rescued
 from tests.vllm.servers import TP_ASYNC
 
 LONG = 400
@@ -26,7 +26,7 @@ def test_other_releases_keep_their_replicas_too(tmp_path, release):
 
 
 def lose_replicas_one_by_one(folder, release, flags):
-    with Rescued(folder, [*flags, "--api-server-count", 1], release, variables={"TORCHDYNAMO_DISABLE": "1"}) as server:
+    with Rescued(folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables={"TORCHDYNAMO_DISABLE": "1"}) as server:
         reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()
         assert len(set(reference.split())) > 20  # so a token that is lost or repeated would show
 
@@ -60,7 +60,7 @@ def lose_replicas_one_by_one(folder, release, flags):
         assert (server.events()["requests_moved"], server.events()["requests_failed"]) == (3, 4)
 
         victims = server.processes()
-        streamed = server.ask(LONG, 0, stream=True).begun()
+        streamed = server.ask(LONG, 0, stream=True, messages=[{"role": "user", "content": "w5 w6 w7"}]).begun()
         os.kill(victims["rank0"]["pid"], signal.SIGSTOP)
         assert streamed.whole() == reference
         after = server.diagnosis_when(lambda now: now["deployments"][0]["lost_replicas"] and not now["findings"], 60)

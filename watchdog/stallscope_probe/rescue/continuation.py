@@ -15,7 +15,7 @@ def of(request: Request, config: Any) -> Any:
     """vLLM's request for the rest of the answer, or None if that could differ from what the client would have got."""
     original, tokens = request.original, request.tokens
     others = (getattr(original, name) for name in original.__struct_fields__ if name not in releases.PORTABLE_FIELDS)
-    if request.left is not None or any(value is not None and value is not False for value in others):
+    if request.left is not None or any(_is_set(value, False) for value in others):
         return None
     if _has_any(original, releases.TIED_TO_A_REPLICA):
         return None
@@ -42,4 +42,11 @@ def _has_history(original: Any) -> bool:
         return True
     usual = type(sampling)()
     others = (name for name in sampling.__struct_fields__ if name not in releases.SAMPLING_WITHOUT_HISTORY)
-    return any(getattr(sampling, name) not in (getattr(usual, name), [], {}) for name in others)
+    return any(_is_set(getattr(sampling, name), getattr(usual, name)) for name in others)
+
+
+def _is_set(value: object, default: object) -> bool:
+    """An array or a tensor counts as set, and is not compared, since that gives no plain answer."""
+    if isinstance(value, list | dict | set | frozenset):
+        return bool(value)
+    return value != default if isinstance(value, int | float | str) else value is not None

@@ -151,6 +151,7 @@ SAMPLING_WITHOUT_HISTORY: Final = frozenset(
         *("logprobs", "logprob_token_ids", "flat_logprobs", "_detokenize_logprobs", "skip_reading_prefix_cache"),
         *("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"),
         *("output_kind", "stream_interval", "output_text_buffer_length", "skip_clone"),
+        *("watermarking", "_watermarking_skipped"),  # these mean nothing without `watermark_config`
     }
 )
 CONFIG_WITH_HISTORY: Final = (
