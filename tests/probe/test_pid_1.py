@@ -13,8 +13,8 @@ from tests.support.processes import Job
 KILLS = """
 import os, pathlib
 from stallscope.sources.journal import JournalFile
-from stallscope.watch import recovery
-recovery._kill([JournalFile(path) for path in pathlib.Path(os.environ["STALLSCOPE_DIR"]).glob("*.journal")])
+from stallscope.watch import signals
+signals.kill([JournalFile(path) for path in pathlib.Path(os.environ["STALLSCOPE_DIR"]).glob("*.journal")])
 """
 HOLDS_THE_GIL = f"""{JOINS}
 import ctypes, subprocess

@@ -74,3 +74,14 @@ def test_a_pause_while_replicas_serve_on_out_of_step_is_no_hang(a_job):
     job.ranks[0].dp_step(StepKind.REAL).waits()
 
     assert gist(job, after=2) == ("degraded", [("step_skew", True)])
+
+
+def test_a_peer_that_opens_the_failed_step_late_has_not_outlived_the_exception(a_job):
+    """Under async scheduling, the next step of the rank that raised pairs up with the step that it left."""
+    job = a_job(tp=2).warm()
+    job.ranks[0].opens().raises().real_step().awaits("rpc")
+    job.ranks[1].real_step().opens().issue(site="embedding").waits()
+
+    [cause, *_] = job.diagnose(2)[1]
+
+    assert (cause.verdict, cause.culprits, cause.outlived) == ("rank_failed", ("rank0",), False)

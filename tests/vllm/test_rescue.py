@@ -26,7 +26,9 @@ def test_other_releases_keep_their_replicas_too(tmp_path, release):
 
 
 def lose_replicas_one_by_one(folder, release, flags):
-    with Rescued(folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables={"TORCHDYNAMO_DISABLE": "1"}) as server:
+    with Rescued(
+        folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables={"TORCHDYNAMO_DISABLE": "1"}
+    ) as server:
         reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()
         assert len(set(reference.split())) > 20  # so a token that is lost or repeated would show
 
@@ -131,7 +133,8 @@ def test_several_api_servers_outlive_a_replica_whose_ranks_go_wrong(tmp_path, fa
         server.order(fault, 0, after=40, replica=1)
         hit = server.ask(100, 1, stream=True)
 
-        if fault == "skip_gather":
+        # After an exception, a token of the step before it may still arrive, and counts as suspect.
+        if fault == "skip_gather" or (fault == "raise" and hit.ended().error):
             hit.assert_cut_short()
         else:
             assert hit.whole() == reference

@@ -47,7 +47,7 @@ def test_a_sidecar_in_a_pid_namespace_of_its_own_says_that_it_cannot_kill(tmp_pa
     container = ["unshare", "--fork", "--pid", "--mount-proc"]
     with contextlib.ExitStack() as stack:
         sidecar = stack.enter_context(Sidecar(tmp_path, around=container, on_hang="terminate"))
-        assert "STALLSCOPE_ON_HANG cannot end" in sidecar.log
+        assert "STALLSCOPE_ON_HANG cannot kill" in sidecar.log
         bad = miniature.start(stack, sidecar, "bad")
 
         sidecar.until(lambda: sidecar.metric("terminations_total", result="refused_unprivileged") == [1], 90)

@@ -24,7 +24,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from stallscope.evidence.py_spy import Dump
 from stallscope.model.snapshot import Frame
-from stallscope.watch import recovery
+from stallscope.watch import signals
 from stallscope_probe.hooks.vllm import stops
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Phase
@@ -85,7 +85,7 @@ class Node(RuleBasedStateMachine):
         self.clocks, self.disk_is_full, numbers = Clocks(self.stack), False, itertools.count()
         for name, stand_in in {
             "os.fsync": self._fsync,
-            "stallscope.watch.recovery._kill_holder": functools.partial(and_await_death, recovery._kill_holder),
+            "stallscope.watch.signals._kill_holder": functools.partial(and_await_death, signals._kill_holder),
             "stallscope.evidence.py_spy.dump": lambda pid, native=False: Dump((Frame("f", "f.py", next(numbers)),), ()),
             "stallscope.evidence.gather._OUTPUT_WAIT_SECONDS": 0,
             "stallscope.watch.recovery._FRONT_END_SECONDS": 0,

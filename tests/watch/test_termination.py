@@ -119,7 +119,7 @@ def test_without_privileges_it_says_so_at_once_and_refuses(start, caplog, lack):
     hidden = mock.patch("stallscope.sources.journal.JournalFile.holder", return_value=0)
     with hidden if lack == "namespace" else mock.patch("os.kill", side_effect=PermissionError):
         sidecar.step()
-        assert caplog.text.count("STALLSCOPE_ON_HANG cannot end tiny") == 1
+        assert caplog.text.count("STALLSCOPE_ON_HANG cannot kill tiny") == 1
         hung(job)
         watch(watch(sidecar))
 
@@ -131,7 +131,7 @@ def test_without_privileges_it_says_so_at_once_and_refuses(start, caplog, lack):
 
 def test_a_kill_that_leaves_a_process_alive_counts_as_failed(start, monkeypatch):
     job = hung(start())
-    monkeypatch.setattr("stallscope.watch.recovery._kill_holder", lambda file: None)
+    monkeypatch.setattr("stallscope.watch.signals._kill_holder", lambda file: None)
     monkeypatch.setattr("stallscope.watch.recovery._EXIT_SECONDS", 0)
 
     sidecar = watch(watch(terminating(job)))

@@ -134,7 +134,7 @@ def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sidecar = start_sidecar(settings, attach=attach, is_autostarted=is_autostarted, problems=problems)
     if settings.on_hang != "report" and os.getpid() == 1:
-        log.error("STALLSCOPE_ON_HANG cannot end a vLLM outside this container's PID namespace. %s.", PRIVILEGES)
+        log.error("STALLSCOPE_ON_HANG cannot kill a vLLM outside this container's PID namespace. %s.", PRIVILEGES)
     try:
         if is_autostarted:
             threading.Thread(target=_end_after_vllm, args=(sidecar,), name="presence", daemon=True).start()

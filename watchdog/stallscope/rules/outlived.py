@@ -16,8 +16,12 @@ def difference(found: Difference, activities: Mapping[str, Activity]) -> bool:
 
 
 def failure(processes: Iterable[Process], at: float, activities: Mapping[str, Activity]) -> bool:
-    """Whether the workers have each run a whole step that began after `at`."""
-    firsts = [(p, next((step for step in p.steps if step.opened > at), None)) for p in processes if p.is_worker]
+    """Whether the workers have each run a whole step that no rank of their replica had begun at `at`."""
+    workers, begun = [process for process in processes if process.is_worker], dict[int, int]()
+    for worker in workers:
+        serials = (step.serial for step in worker.steps if step.opened <= at)
+        begun[worker.identity.replica] = max([begun.get(worker.identity.replica, 0), *serials])
+    firsts = [(p, next((step for step in p.steps if step.serial > begun[p.identity.replica]), None)) for p in workers]
     return bool(firsts) and all(
         step and _has_finished(process, activities[process.name], step.serial, step.opened) for process, step in firsts
     )

@@ -44,12 +44,13 @@ def plan(
     if not deployment.takes_orders:
         return Plan()
     proofs = [cause for cause in causes if cause.finding.holds_as_proof or cause.effect.gives_wrong_answers]
+    fatal = [c for c in proofs if c.effect.hangs or c.effect.gives_wrong_answers or c.effect.has_crashed]
     hung = involved_in(deployment, [c.finding for c in proofs if c.effect.hangs or c.effect.gives_wrong_answers])
     dead = involved_in(deployment, [cause.finding for cause in proofs if cause.effect.has_crashed])
     # An engine goes on serving after the death of a front end that was only its parent.
     beyond_help = (*hung, *confirmed, *(dead if any(not p.alive for p in deployment.core) else ()))
     lose = {process.identity.replica for process in beyond_help} | deployment.lost_replicas
-    wrong_since = _wrong_since(deployment, [cause for cause in proofs if cause.effect.gives_wrong_answers or hung])
+    wrong_since = _wrong_since(deployment, fatal)
     is_proved = bool(hung) or not confirmed
 
     usable = {number for number, state in replicas.items() if state.is_ready} - lose
@@ -91,10 +92,15 @@ def _can_route(deployment: Deployment, replicas: Mapping[int, State]) -> bool:
 
 def _wrong_since(deployment: Deployment, proofs: Sequence[Cause]) -> Mapping[int, float]:
     since: dict[int, float] = {}
-    for finding in (cause.finding for cause in proofs if cause.finding.kind[1] or cause.effect.gives_wrong_answers):
+    for at, finding, effect in proofs:
         workers = [process for process in involved_in(deployment, [finding]) if process.is_worker]
-        at = _start_of_divergence(finding, workers)
-        since |= {p.identity.replica: min(at, since.get(p.identity.replica, at)) for p in workers}
+        if finding.kind[1] or effect.gives_wrong_answers:
+            start = _start_of_divergence(finding, workers)
+        elif finding.failure and finding.failure.ending == "raised" and len(workers) > 1:
+            start = at if math.isfinite(at) else 0.0  # its next step may pair up with the step that its peers are in
+        else:
+            continue
+        since |= {p.identity.replica: min(start, since.get(p.identity.replica, start)) for p in workers}
     return since
 
 

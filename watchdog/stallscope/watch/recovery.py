@@ -1,31 +1,24 @@
 """Kills a deployment whose hang is proved or, if so asked, confirmed, so that its supervisor starts it again."""
 
-import contextlib
-import itertools
 import logging
-import os
-import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
-
-import psutil
 
 from stallscope.incidents import outlet
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import log_event
 from stallscope.incidents.outlet import Outlet
 from stallscope.incidents.tracker import IncidentTracker
-from stallscope.model.diagnosis import Event, Incident
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import Assessment
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.vllm import exposure
-from stallscope_probe.from_sidecar import EXIT_SIGNAL
+from stallscope.watch import signals
 
 log = logging.getLogger("stallscope")
 
@@ -96,8 +89,8 @@ class Terminator:
         is_new = deployment.run != self._warned_of.get(deployment.name) and deployment.identity.config
         if is_new and deployment.is_alive and self._policy_of(deployment).on_hang != "report":
             self._warned_of[deployment.name] = deployment.run
-            if obstacle := _obstacle(self._files(deployment.local)):
-                log.error("STALLSCOPE_ON_HANG cannot end %s, since %s. %s.", deployment.name, obstacle, PRIVILEGES)
+            if obstacle := signals.obstacle(self._files(deployment.local)):
+                log.error("STALLSCOPE_ON_HANG cannot kill %s, since %s. %s.", deployment.name, obstacle, PRIVILEGES)
             for warning in exposure.restart_warnings(exposure.of_deployment(deployment)):
                 log.warning("%s: %s", deployment.name, warning)
 
@@ -112,29 +105,30 @@ class Terminator:
         hung = [process for process in deployment.local if process.identity.key in due.keys]
         if not any(process.alive for process in hung):
             return
-        # An earlier sidecar may have decided on this kill, and been ended itself before it could act.
-        is_decided = any(event.event == "terminating" for event in _of_this_start(incident))
-        if obstacle := _obstacle(self._files(hung)):
+        # An earlier sidecar may have decided on this kill, and been stopped itself before it could act.
+        is_decided = any(event.event == "terminating" for event in incident.events_of_start())
+        if obstacle := signals.obstacle(self._files(hung)):
             self._refuse(deployment, "refused_unprivileged", f"{obstacle}. {PRIVILEGES}")
         elif not self._tracker.store.works:
             self._refuse(deployment, "refused_unstored", "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
         elif not (is_decided or due.spares_others) and self._recent_kills(deployment.name) >= policy.kills_per_hour:
-            ended = f"it was ended {policy.kills_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
-            self._refuse(deployment, "refused_limit", f"{ended}. Restarting does not seem to help")
+            killed = f"it was killed {policy.kills_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
+            self._refuse(deployment, "refused_limit", f"{killed}. Restarting does not seem to help")
         elif self._tracker.store.is_saved(incident.id) and not self._awaits_copy(incident.id, deployment):
             reason = "the hang is proved" if due.is_proved else "it is hung, and its canary went unanswered"
             if due.spares_others:
                 del self._due[deployment.run]
                 self._copy_deadlines.pop(deployment.run, None)
+                why = "its fault is proved" if due.is_proved else reason
                 for replica in sorted({process.identity.replica for process in hung}):
-                    self._tracker.add_event(deployment.run, "replica_killed", f"replica {replica}, since {reason}")
+                    self._tracker.add_event(deployment.run, "replica_killed", f"replica {replica}, since {why}")
             else:
                 self._killed.add(deployment.run)
                 if not is_decided:
                     self._tracker.mark_terminated(deployment.run, reason)
             kill = self._under_way[deployment.run] = _Kill(deployment.name, incident.id, due.spares_others, Future())
             arguments = (kill, deployment, hung, neighbours, self._folder.journals())
-            threading.Thread(target=self._end, args=arguments, name="terminate", daemon=True).start()
+            threading.Thread(target=self._kill, args=arguments, name="terminate", daemon=True).start()
 
     def follow_up(self) -> None:
         """Counts the kills that have finished, and forgets suspicions that have cleared."""
@@ -144,14 +138,14 @@ class Terminator:
             self.results[kill.deployment, "failed" if kill.survivors.result() else result] += 1
             if survivors := ", ".join(kill.survivors.result()):
                 problem = f"{survivors} outlived the kill by {_EXIT_SECONDS:.0f} s. Restart the container or the node"
-                log.error("Could not end %s: %s.", kill.deployment, problem)
+                log.error("Could not kill %s: %s.", kill.deployment, problem)
                 self._tracker.add_event(run, "termination_failed", problem)
         for run, due in list(self._due.items()):
             if not (due.is_proved or run in self._killed or due.incident in self._tracker.store.in_use):
                 del self._due[run]
 
     def _due_for(self, incident: str, assessment: Assessment, policy: Policy) -> _Due | None:
-        """A proof stays due until the ranks serve again, since another node may end its ranks and leave ours hung."""
+        """A proof stays due until the ranks serve again, since another node may kill its ranks and leave ours hung."""
         deployment, is_proved, plan = assessment.context.now, assessment.is_proved, assessment.rescue
         confirmed = () if policy.on_hang == "terminate" else assessment.confirmed
         hung, earlier = assessment.held if is_proved else confirmed, self._due.get(deployment.run)
@@ -189,13 +183,13 @@ class Terminator:
         if (deployment.run, result) not in self._refused:
             self._refused.add((deployment.run, result))
             self.results[deployment.name, result] += 1
-            log.error("Not ending the hung deployment %s, since %s.", deployment.name, reason)
+            log.error("Not killing the hung deployment %s, since %s.", deployment.name, reason)
             self._tracker.add_event(deployment.run, "termination_refused", reason)
 
     def _files(self, processes: Iterable[Process]) -> list[JournalFile]:
         return [file for process in processes if (file := self._folder.journal(process))]
 
-    def _end(
+    def _kill(
         self,
         kill: _Kill,
         deployment: Deployment,
@@ -213,12 +207,12 @@ class Terminator:
         event = "replica_killed" if kill.spares_others else "terminating"
         log_event(logging.ERROR, event, incident=kill.incident, deployment=deployment.name)
         core = [process for process in hung if process.is_worker or process.is_engine]
-        front_ends = [] if kill.spares_others else _front_ends_of(core, deployment, neighbours)
+        front_ends = [] if kill.spares_others else signals.front_ends_of(core, deployment, neighbours)
         stuck = [process for process in front_ends if process in hung]  # one that is the culprit would never see it
         for victims, seconds in (([*core, *stuck], _FRONT_END_SECONDS), (front_ends, _EXIT_SECONDS)):
             if living(victims):
                 outlet.flush(self._outlets, _LAST_WORD_SECONDS)  # the container may end, and this sidecar with it
-                _kill(living(victims).values())
+                signals.kill(living(victims).values())
             for _ in range(round(seconds / _LOOK_SECONDS)):
                 if not living([*core, *front_ends]):
                     break
@@ -233,72 +227,3 @@ def _awaits_api_servers(assessment: Assessment, due: _Due) -> bool:
     if due.spares_others:
         return not all(plan.lose.issubset(state.lost) for state in states)
     return plan.fails and not all(state.fails for state in states) and deployment.taken < due.at + _ORDER_SECONDS
-
-
-def _of_this_start(incident: Incident) -> Iterator[Event]:
-    return itertools.takewhile(lambda event: event.event != "restarted", reversed(incident.events))
-
-
-def _obstacle(files: Iterable[JournalFile]) -> str | None:
-    """Why this sidecar cannot signal the processes that hold these journals, or None if it can."""
-    for pid in (file.holder() for file in files):
-        if pid == 0:
-            return "its processes are in another PID namespace"
-        try:
-            if pid:
-                os.kill(pid, 0)
-        except PermissionError:
-            return "the sidecar may not signal its processes"
-        except ProcessLookupError:
-            continue
-    return None
-
-
-def _front_ends_of(hung: Sequence[Process], deployment: Deployment, neighbours: Sequence[Deployment]) -> list[Process]:
-    """A front end shares no group or queue, and its launch id may be inherited, so the kernel's process tree decides.
-
-    It is ended if it started a hung process and no engine or worker of another deployment. So are the API servers that
-    it started.
-    """
-    above_hung = _ancestors(hung)
-    above_others = _ancestors([p for other in neighbours if other.run != deployment.run for p in other.core])
-    fronts = [p for p in deployment.local if p.pid and not (p.is_worker or p.is_engine or p.pid in above_others)]
-    parents = {process.pid for process in fronts if process.pid in above_hung}
-    return [process for process in fronts if process.pid in parents or not parents.isdisjoint(_ancestors([process]))]
-
-
-def _ancestors(processes: Iterable[Process]) -> set[int]:
-    found: set[int] = set()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            found.update(parent.pid for parent in (psutil.Process(process.pid).parents() if process.pid else ()))
-    return found
-
-
-def _kill(files: Collection[JournalFile]) -> None:
-    """All are marked before any is killed, since the first death may take the others with it."""
-    reachable = [file for file in files if not _obstacle([file])]
-    for file in reachable:
-        file.mark_kill()
-    for file in sorted(reachable, key=lambda file: file.holder() == 1):  # PID 1 takes this sidecar with it
-        with contextlib.suppress(OSError):  # whoever survives is reported
-            _kill_holder(file)
-
-
-def _kill_holder(file: JournalFile) -> None:
-    """The lock is asked again once the process is pinned, so that a PID that was reused is never hit."""
-    if not (pid := file.holder()):
-        return
-    if pid == 1:  # the kernel would drop a SIGKILL, so the probe has set up a signal that ends it
-        os.kill(pid, EXIT_SIGNAL)
-        os.kill(pid, signal.SIGCONT)
-        return
-    with contextlib.ExitStack() as stack:
-        try:
-            pinned = os.pidfd_open(pid)
-            stack.callback(os.close, pinned)
-            if file.holder() == pid:
-                signal.pidfd_send_signal(pinned, signal.SIGKILL)
-        except (AttributeError, OSError):  # this Python, kernel or seccomp profile has no pidfd
-            if file.holder() == pid:
-                os.kill(pid, signal.SIGKILL)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from stallscope_probe.hooks.vllm import outcomes, releases, rust_front_end
+from stallscope_probe.hooks.vllm import outcomes, releases
 from stallscope_probe.imports import when_imported
 from stallscope_probe.recording.recorder import Recorder
 from stallscope_probe.recording.state import RESCUE, log
@@ -22,7 +22,7 @@ def install() -> None:
         (releases.CLIENT_MODULE, replicas.watch_client),
         (releases.ENGINE_MANAGER_MODULE, survival.watch_engine_manager),
         (releases.HTTP_SERVER_MODULE, _watch_http_server),
-        (rust_front_end.MODULE, _watch_rust_front_end),
+        (releases.RUST_FRONT_END_MODULE, _watch_rust_front_end),
     ):
         when_imported(module, RESCUE.guard()(hook))
 

@@ -85,7 +85,6 @@ class Answer:
     has_ended = False
     _start: Message | None = None
     _has_begun = False
-    _checked = 0
     _release: asyncio.Event | None = None
 
     def __init__(self, exchange: Exchange, receive: Function, send: Function, check: Check) -> None:
@@ -102,11 +101,7 @@ class Answer:
         if message["type"] == "http.response.start":
             self._start = message
             return
-        if (
-            not self.failure
-            and len(finished := [request for request in self.requests if not request.is_open]) > self._checked
-        ):
-            self._checked = len(finished)
+        if not self.failure and (finished := self.requests.take_finished()):
             await self._check(finished)
         if not self._has_begun and self._start and not self.failure:
             self._has_begun = True

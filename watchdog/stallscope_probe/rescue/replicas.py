@@ -42,7 +42,7 @@ def router() -> tuple["Router | None", str]:
     client = hand_overs.client()
     if len(getattr(client, "core_engines", ())) < 2:
         return None, ""
-    if identity.first_of(client, ["vllm_config.parallel_config.data_parallel_backend"]) == "ray":
+    if identity.first_of(client, [releases.DP_BACKEND_IN_CLIENT]) == "ray":
         return None, "Ray runs them"
     if not (_Process.fits and survival.fits() and all(hasattr(client, name) for name in releases.BALANCING_NAMES)):
         return None, "this release's code does not fit its hooks"

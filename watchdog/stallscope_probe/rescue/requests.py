@@ -17,8 +17,9 @@ class Request:
     """The replica that it was moved away from, whose outputs for it no longer count."""
     has_finished = False
 
-    def __init__(self, original: Any, processor: Any, *, has_siblings: bool) -> None:
-        """`original` is vLLM's EngineCoreRequest."""
+    def __init__(self, original: Any, processor: Any, news: set["Request"], *, has_siblings: bool) -> None:
+        """`original` is vLLM's EngineCoreRequest. It adds itself to `news` with each output."""
+        self.news = news
         self.id: str = original.request_id
         self.original, self._processor, self.has_siblings = original, processor, has_siblings
         self.tokens: list[int] = []
@@ -37,11 +38,19 @@ class Request:
 class Requests(list[Request]):
     """The requests of one HTTP answer."""
 
-    has_ended = False
+    def __init__(self) -> None:
+        self.has_ended, self.news = False, set[Request]()
+
+    def take_finished(self) -> list[Request]:
+        """Those that have finished since the last call. vLLM may have yet to look at the latest outputs."""
+        finished = [request for request in self.news if not request.is_open]
+        self.news.difference_update(finished) if _Process.is_handling_outputs else self.news.clear()
+        return finished
 
     def end(self) -> None:
         """A background response outlives its HTTP answer, and is not followed from here on."""
         self.has_ended = True
+        self.news.clear()
         for request in self:
             if tracked.get(request.id) is request:
                 del tracked[request.id]
@@ -53,6 +62,7 @@ tracked: dict[str, Request] = {}
 
 class _Process:
     hooks = 0
+    is_handling_outputs = False
     processor: Any = None
 
 
@@ -79,13 +89,16 @@ def _track(recorder: Recorder, processor: Any, *args: Any, **kwargs: Any) -> Non
     _Process.processor = processor
     if (own := of_this_task.get()) is not None and not own.has_ended:
         has_siblings = argument(args, kwargs, 2, "parent_req") is not None
-        own.append(request := Request(argument(args, kwargs, 0, "request"), processor, has_siblings=has_siblings))
+        request = Request(argument(args, kwargs, 0, "request"), processor, own.news, has_siblings=has_siblings)
+        own.append(request)
         tracked[request.id] = request
 
 
 def _noting_outputs(original: Function) -> Function:
     async def hooked(client: Any) -> Any:
+        _Process.is_handling_outputs = False
         outputs = await original(client)
+        _Process.is_handling_outputs = True
         try:
             _note(outputs)
         except Exception as error:
@@ -102,6 +115,7 @@ def _note(outputs: Any) -> None:
         if request := tracked.get(output.request_id):
             if request.left == replica:
                 continue
+            request.news.add(request)
             request.tokens += output.new_token_ids
             request.output_at[replica], request.has_finished = now, output.finish_reason is not None
         kept.append(output)
