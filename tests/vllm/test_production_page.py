@@ -45,13 +45,13 @@ class Production(Stack):
         self.until(self.completes, START_SECONDS)
         self.diagnosis_when(lambda found: found["status"] == "healthy")
 
-    def start_haproxy(self):
-        [backend] = blocks(PRODUCTION, "Step 2: Patch and drain", "haproxy")
+    def haproxy(self, step):
+        [backend] = blocks(PRODUCTION, step, "haproxy")
         head = "defaults\n mode http\n timeout connect 5s\n timeout client 60s\n timeout server 60s\n"
         head += "frontend clients\n bind 127.0.0.1:8080\n default_backend chat\n"
         (self._folder / "haproxy.cfg").write_text(head + filled_in(backend, self.own_values))
         command = ["haproxy", "-db", "-f", "haproxy.cfg"]
-        return self._stack.enter_context(self.engine.inside(Job, command, self._folder / "haproxy.log"))
+        return self.engine.inside(Job, command, self._folder / f"{step}.log")
 
     def balancer_status(self):
         answer = self.engine.request("GET", "http://127.0.0.1:8080/v1/models")
@@ -99,24 +99,31 @@ def follow_the_runbook(production):
 def patch_and_drain(production):
     production.change_settings(lambda settings: settings.replace("STALLSCOPE_PROBE=observe\n", ""))
     production.until(lambda: production.critical_alerts("resolved"))
-    haproxy = production.start_haproxy()
-    production.until(lambda: production.balancer_status() == 200)
+    with production.haproxy("Step 2: Patch and drain") as haproxy:
+        production.until(lambda: production.balancer_status() == 200)
 
-    production.hang()
+        production.hang()
 
-    production.until(lambda: production.balancer_status() == 503)
-    assert "code: 503" in haproxy.log
+        production.until(lambda: production.balancer_status() == 503)
+        assert "code: 503" in haproxy.log
 
 
-def kill(production):
-    [added] = blocks(PRODUCTION, "Step 3: Kill", "ini")
+def rescue(production):
+    [added] = blocks(PRODUCTION, "Step 3: Rescue", "ini")
     production.change_settings(lambda settings: settings + added)
+    with production.haproxy("Step 3: Rescue") as haproxy:
+        production.until(lambda: production.balancer_status() == 200)
+        production.faults.order("skip_gather", 1, after=3)
 
-    production.hang()
+        body = {"model": "tiny", "prompt": "w5 w6 w7", "max_tokens": 20, "ignore_eos": True}
+        answer = production.engine.request("POST", "http://127.0.0.1:8080/v1/completions", 30, json=body)
 
-    production.until(lambda: 'result="ended"} 1' in production.get("/metrics"))
-    production.until(production.completes, START_SECONDS)
-    production.until(lambda: production.balancer_status() == 200)
+        assert answer.status_code == 503
+        production.until(lambda: 'result="ended"} 1' in production.get("/metrics"))
+        assert "code: 503" in haproxy.log
+        production.until(production.completes, START_SECONDS)
+        production.until(lambda: production.balancer_status() == 200)
+    assert "requests_failed" in str(production.get("/incidents")["incidents"][0]["events"])
 
 
 @pytest.mark.needs("haproxy")
@@ -124,4 +131,4 @@ def test_the_production_set_up_from_its_first_step_to_its_last(production):
     observe(production)
     follow_the_runbook(production)
     patch_and_drain(production)
-    kill(production)
+    rescue(production)
