@@ -56,10 +56,15 @@ def test_the_containers_of_a_pod_load_the_probe_and_start_a_sidecar(tmp_path):
         (tmp_path / volume["name"]).mkdir()
         (tmp_path / volume["name"]).chmod(0o777)
 
+    in_memory = {volume["name"] for volume in spec["volumes"] if volume["emptyDir"].get("medium") == "Memory"}
+
     def flags(container):
         yield from ("docker", "run", "--rm", "--user=1000670000:0", "--cap-drop=ALL", "--entrypoint=")
         for mount in container["volumeMounts"]:
-            yield f"--volume={tmp_path / mount['name'] / mount.get('subPath', '')}:{mount['mountPath']}"
+            if mount["name"] in in_memory:
+                yield f"--tmpfs={mount['mountPath']}:mode=1777"
+            else:
+                yield f"--volume={tmp_path / mount['name'] / mount.get('subPath', '')}:{mount['mountPath']}"
         yield from (f"--env={found['name']}={found.get('value', 'given')}" for found in container.get("env", ()))
 
     with contextlib.ExitStack() as stack:
