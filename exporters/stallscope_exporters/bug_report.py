@@ -6,6 +6,7 @@ that may still hold a host name or a request's id, such as a summary or a file's
 """
 
 import html
+import itertools
 import re
 import shlex
 from collections import Counter
@@ -16,12 +17,13 @@ from stallscope.model.diagnosis import DeploymentReport, Diagnosis, Incident, Pr
 from stallscope.model.finding import Finding
 from stallscope.model.scheduled_request import ScheduledRequest
 from stallscope.model.snapshot import Frame, StalledRequest
-from stallscope_exporters import report, request_lines
+from stallscope_exporters import report
 
 _VERSIONS = {"vllm": "vLLM", "torch": "PyTorch", "cuda": "CUDA", "hip": "ROCm", "nccl": "NCCL", "python": "Python"}
 _SCHEDULED = {"total_num_scheduled_tokens": "tokens", "num_requests": "requests"}
 # GitHub refuses an issue of more than 65,536 characters.
 _MAX_STACKS, _MAX_FRAMES, _MAX_ROWS, _MAX_NAMES, _MAX_LINE = 6, 25, 24, 8, 200
+_MAX_COMMAND = 8000
 
 
 class _Redactor:
@@ -62,6 +64,7 @@ def markdown(whole: Diagnosis) -> str:
         "### 🐛 Describe the bug",
         *_causes(diagnosis, redact),
         *_launch(deployment, redact),
+        *_reproduction(diagnosis),
         *_folded("Processes", map(redact, _processes(diagnosis.processes, is_probed=_is_probed(diagnosis)))),
         *_stacks(diagnosis, redact),
         f"This report was written by stallscope {__version__}, a watchdog that compares the ranks' collectives. "
@@ -130,8 +133,6 @@ def _details(cause: Finding, redact: _Redactor) -> Iterator[str]:
     stalled = (request.state for request in cause.requests if isinstance(request, StalledRequest))
     for state, count in Counter(stalled).items():
         yield f"{count} request(s) in the state {state}"
-    scheduled = [request for request in cause.requests if isinstance(request, ScheduledRequest)]
-    yield from request_lines.listing(scheduled, with_ids=False)
     if cause.divergence is None:
         return
     if departure := cause.divergence.departure:
@@ -148,6 +149,21 @@ def _launch(deployment: DeploymentReport, redact: _Redactor) -> Iterator[str]:
         yield _fenced([redact(shlex.join(deployment.setup.command))], "sh")
     else:
         yield "The launch command was not recorded."
+
+
+def _reproduction(diagnosis: Diagnosis) -> Iterator[str]:
+    listed = (request for cause in diagnosis.findings[:1] for request in cause.requests)
+    options = [f"  --request {request.as_option()}" for request in listed if isinstance(request, ScheduledRequest)]
+    if not options:
+        return
+    fitting = sum(size <= _MAX_COMMAND for size in itertools.accumulate(map(len, options)))
+    yield (
+        "This command rebuilds the step at fault with made-up tokens, from the lengths and sampling parameters of its "
+        f"requests{f' (the first {fitting} of {len(options)})' * (fitting < len(options))}. "
+        "Start vLLM under `stallscope run --` first."
+    )
+    *continued, last = ["stallscope drill http://127.0.0.1:8000", *options[:fitting]]
+    yield _fenced([*(f"{line} \\" for line in continued), last], "sh")
 
 
 def _processes(processes: Sequence[ProcessReport], *, is_probed: bool) -> Iterator[str]:

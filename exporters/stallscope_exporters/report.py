@@ -140,7 +140,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
         "Fingerprint": finding.fingerprint,
         "Incident": finding.incident,
     }
-    listing = request_lines.listing(finding.requests, with_ids=True)
+    listing = request_lines.listing(finding.requests)
     for side in finding.divergence.sides if finding.divergence else ():
         listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)

@@ -118,10 +118,10 @@ def test_a_mismatch_that_does_not_hang_lists_the_requests_of_its_step(a_job, wat
     assert (bad["id"], bad["state"], bad["prompt_tokens"], bad["scheduled_tokens"]) == ("cmpl-bad", "prefill", 9, 9)
     assert bad["sampling_params"].items() >= {"num_stop": 1, "structured_outputs": "regex", "seed": 2**62}.items()
     assert str(SECRET) not in json.dumps(diagnosis["findings"]) + note_of(job.ranks[0])
-    line = "decode (prompt 5, computed 40, scheduled 1) max_tokens=16, temperature=0.0"
-    assert f"cmpl-old: {line}" in report.text(DIAGNOSIS.validate_python(diagnosis))
+    line = "cmpl-old: decode, prompt=5, computed=40, scheduled=1, max_tokens=16, temperature=0.0"
+    assert line in report.text(DIAGNOSIS.validate_python(diagnosis))
     public = bug_report.markdown(DIAGNOSIS.validate_python(diagnosis))
-    assert line in public
+    assert "  --request prompt=5,computed=40,scheduled=1,max_tokens=16,temperature=0.0 \\\n" in public
     assert "cmpl-" not in public
 
 

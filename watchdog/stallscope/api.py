@@ -4,9 +4,14 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from stallscope import settings
 from stallscope.client import Client
+from stallscope.drill import like as rebuilding
+from stallscope.drill import run as drilling
+from stallscope.drill.engine import Engine
+from stallscope.drill.result import DrillResult, Found, Skipped
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.canary import Canary
 from stallscope.model.diagnosis import (
@@ -38,8 +43,9 @@ from stallscope.model.scheduled_request import ScheduledRequest
 from stallscope.model.snapshot import Frame, Setup, StalledRequest
 from stallscope.probeless import explain as probeless
 from stallscope.probeless import sampling
-from stallscope.watch import once
+from stallscope.watch import local_socket, once
 from stallscope_probe.hooks.vllm import process
+from stallscope_probe.recording.state import threads
 
 __all__ = [
     "BlindSpot",
@@ -51,8 +57,10 @@ __all__ = [
     "DeploymentReport",
     "Diagnosis",
     "Divergence",
+    "DrillResult",
     "Event",
     "Finding",
+    "Found",
     "Frame",
     "Gpu",
     "IncidentSummary",
@@ -65,6 +73,7 @@ __all__ = [
     "Setup",
     "Side",
     "SidecarError",
+    "Skipped",
     "StackGroup",
     "StalledRequest",
     "StallscopeError",
@@ -72,6 +81,7 @@ __all__ = [
     "StepReport",
     "Verdict",
     "diagnose",
+    "drill",
     "explain",
 ]
 
@@ -96,6 +106,47 @@ def explain(paths: _Path | Iterable[_Path]) -> Diagnosis:
     if not names:
         raise InputError("no file was given. Give a log, a stack dump or an incident's bundle.")
     return probeless.of_files(names)
+
+
+def drill(
+    llm: Any,
+    *,
+    seed: int = 0,
+    shape: str | None = None,
+    like: _Path | None = None,
+    seconds: float | None = None,
+    sidecar: str | None = None,
+) -> DrillResult:
+    """As `stallscope drill`, for a `vllm.LLM` that has the probe. Under torchrun, every rank must call it alike.
+
+    It prints its progress and its result to standard error. It returns even if the engine hangs. After a finding, do
+    not use `llm` again, and leave with `os._exit`, since an ordinary exit may wait for the engine.
+    """
+    cause, requests = (None, []) if like is None else rebuilding.cause_of(explain(like))
+    plan = drilling.Plan(seed=seed, shape=shape, requests=requests, cause=cause, seconds=seconds, quiet_seconds=0)
+    chosen, engine = settings.load(), Engine(llm, lambda: setattr(threads.current, "foreground", True))
+
+    def of_this_node() -> Diagnosis:
+        answers = (answer for answer in local_socket.ask_all(chosen.dir) if answer.deployments)
+        return next(answers, None) or diagnose()
+
+    def has_this_process(diagnosis: Diagnosis, deployment: DeploymentReport) -> bool:
+        return any(report.pid == os.getpid() for report in diagnosis.only(deployment.name).processes)
+
+    def command(found_in: str) -> str:
+        arguments = f"shape={found_in!r}, seed={seed}" if like is None else f"like={os.fspath(like)!r}"
+        return f"stallscope.api.drill(llm, {arguments})"
+
+    def progress(text: str) -> None:
+        if engine.is_first_rank:
+            print(f"stallscope: {text}", file=sys.stderr, flush=True)
+
+    ask = of_this_node if sidecar is None else Client(sidecar, chosen.token).diagnose
+    result = drilling.run(
+        engine, ask, has_this_process, plan, command=command, progress=progress, shares_clock=sidecar is None
+    )
+    progress(f"The drill has ended.\n{result}")
+    return result
 
 
 def _in_another_process(chosen: settings.Settings) -> Diagnosis:

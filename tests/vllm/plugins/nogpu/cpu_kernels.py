@@ -47,6 +47,14 @@ def _store_sampled(slots, computed, last_sampled, _bins, sampled, counts, reject
         computed[slot] += scheduled - int(rejected[position])
 
 
+def _next_prompt_tokens(count, starts, slots, computed, tokens):
+    found = torch.zeros(count, dtype=torch.int64)
+    for _, slot, start, end in _requests(slots, starts):
+        following = tokens[slot, int(computed[slot]) + 1 :][: end - start]
+        found[start : start + len(following)] = following
+    return found
+
+
 def _nothing(*args, **kwargs):
     return None
 
@@ -60,7 +68,11 @@ _KERNELS = {
     "cpu_attention_with_kv_cache": lambda query, output, **_: output.copy_(query),
     "cpu_prepack_moe_weight": lambda weight, _: weight,
     "cpu_fused_moe": lambda output, hidden, *_, **__: output.copy_(hidden),
+    "get_prompt_logprobs_token_ids_cpu": _next_prompt_tokens,
     "apply_logit_bias_cpu": _nothing,
+    "cpu_topk_sampling": _nothing,
+    "cpu_topp_sampling": _nothing,
+    "cpu_topk_topp_sampling": _nothing,
     "gather_block_table_cpu": _nothing,
     "compute_slot_mapping_cpu": _nothing,
     "cpu_attn_reshape_and_cache": _nothing,

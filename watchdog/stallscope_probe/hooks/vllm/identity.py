@@ -34,6 +34,7 @@ def first_of(owner: Any, paths: Iterable[str]) -> Any:
 
 def config_of(config: Any) -> Config:
     found = {name: first_of(config, option.paths) for name, option in facts.OPTIONS.items()}
+    found |= {name: first_of(config, [path]) for name, path in _LIMITS.items()}
     return {name: _plain(value) for name, value in found.items() if value is not None}
 
 
@@ -72,9 +73,7 @@ def worker_fields(worker: Any) -> Config:
     """The config of a worker that has its model runner."""
     modules = {kind.__module__ for kind in type(runner_of(worker)).__mro__}
     runner = "v0" if not hasattr(worker, releases.READY_V1) else "v2" if modules & releases.V2_RUNNERS else "v1"
-    config = worker_config(worker)
-    limits = {name: limit for name, path in _LIMITS.items() if isinstance(limit := first_of(config, [path]), int)}
-    return {**config_of(config), **limits, "runner": runner}
+    return {**config_of(worker_config(worker)), "runner": runner}
 
 
 def _plain(value: object) -> bool | int | str:

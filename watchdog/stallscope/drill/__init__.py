@@ -1,0 +1,1 @@
+"""Sends a staging server the shapes of traffic that provoke hangs. Nothing here knows any bug."""
