@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from stallscope import __version__, settings
+from stallscope.cli.drill import drill
 from stallscope.cli.options import (
     Dir,
     Json,
@@ -189,6 +190,9 @@ def check(
     from stallscope.cli import check
 
     raise typer.Exit(check.run(command, vllm, ignore or (), as_json=as_json))
+
+
+app.command()(drill)
 
 
 @app.command()
