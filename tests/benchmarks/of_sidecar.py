@@ -164,9 +164,9 @@ def _milliseconds(scene, ranks):
     times = []
     for _ in range(5):
         wide = _widened(scene, ranks)
-        began = time.perf_counter()
+        began = time.process_time()
         rules.assess(wide)
-        times.append(1000 * (time.perf_counter() - began))
+        times.append(1000 * (time.process_time() - began))
     return statistics.median(times)
 
 

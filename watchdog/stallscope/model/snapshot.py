@@ -126,7 +126,10 @@ class Membership(NamedTuple):
     """If this is false, `issued` is not known, and `operations` holds at most the one that the process was seen in."""
 
     def at(self, number: int) -> Operation | None:
-        return next((operation for operation in reversed(self.operations) if operation.number == number), None)
+        for operation in reversed(self.operations):  # a loop, since the rules ask this for every rank
+            if operation.number == number:
+                return operation
+        return None
 
 
 class Channel(NamedTuple):
@@ -431,6 +434,17 @@ class Process(NamedTuple):
     @property
     def is_stopped(self) -> bool:
         return self.vitals is not None and self.vitals.is_stopped
+
+    def group(self, group_id: str | None) -> Membership | None:
+        for side in self.groups:
+            if side.id == group_id:
+                return side
+        return None
+
+    def operation_of(self, wait: Wait) -> Operation | None:
+        """The collective in which this wait is."""
+        side = self.group(wait.target) if wait.kind is WaitKind.COLLECTIVE else None
+        return side and side.at(wait.number)
 
     def held_since(self, hand_over: str) -> float | None:
         return self.hand_overs.get(hand_over)

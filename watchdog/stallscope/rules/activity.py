@@ -51,7 +51,9 @@ def of(
     process: Process, now: Deployment, before: Deployment | None, stall_seconds: float, *, is_one_shot: bool
 ) -> Activity:
     has_step, wait = process.runs_step, process.wait
-    among_vllm = _waits_among_vllm(process)
+    group = wait and _group_of_wait(process, wait)
+    # It waits in one of vLLM's own groups or queues, and not in a group that a script or a trainer made.
+    among_vllm = wait is not None and wait.kind is not WaitKind.RENDEZVOUS and (group is None or group.required)
     is_in_rpc = process.task_since is not None
     has_own_loop = process.identity.has_loop or not process.is_engine
     if not (has_own_loop or has_step or is_in_rpc or among_vllm or now.is_starting):
@@ -72,14 +74,15 @@ def of(
     computed = process.computed_at if may_compute and not among_vllm else -math.inf
     sampled = process.vitals.last_work if may_compute and process.vitals and not is_one_shot else -math.inf
     computes = (process.seen or now.taken) - max(computed, sampled) < stall_seconds
-    computes = computes or _is_in_long_pass(process, now)
+    if process.vitals:  # only a process that has been quiet has them
+        computes = computes or _is_in_long_pass(process, now) or _compiles(process, now)
     return Activity(
         doing,
         since,
         has_step,
         last_work=max(process.progress, computed),
-        is_at_work=not (process.is_stopped or now.is_starting) and (computes or _compiles(process, now)),
-        awaits_outsider=not (process.is_stopped or among_vllm) and _awaits_outsider(process, now),
+        is_at_work=computes and not (process.is_stopped or now.is_starting),
+        awaits_outsider=not (among_vllm or process.is_stopped) and _awaits_outsider(process, group, now),
         awaits_unseen_worker=process.is_engine and _awaits_unseen_worker(process, now, before),
     )
 
@@ -91,10 +94,8 @@ def is_idle(process: Process, wait: Wait | None) -> bool:
     if wait.kind is WaitKind.READ:
         return any(channel.id == wait.target and channel.is_queue for channel in process.channels)
     # Between steps, V0's workers wait for the driver's next broadcast.
-    operations = (side.at(wait.number) for side in process.groups if side.id == wait.target)
-    return wait.kind is WaitKind.COLLECTIVE and any(
-        operation and operation.call.kind == "broadcast_object" for operation in operations
-    )
+    operation = process.operation_of(wait)
+    return operation is not None and operation.call.kind == "broadcast_object"
 
 
 def phase(process: Process, now: Deployment) -> str:
@@ -131,21 +132,12 @@ def _compiles(process: Process, now: Deployment) -> bool:
     return process.is_compiling or (is_in_compiler and any(other.is_compiling for other in now.core))
 
 
-def _waits_among_vllm(process: Process) -> bool:
-    """Whether it waits in one of vLLM's own groups or queues, and not in a group that a script or a trainer made."""
-    if process.wait is None or process.wait.kind is WaitKind.RENDEZVOUS:
-        return False
-    side = _group_of_wait(process, process.wait)
-    return side is None or side.required
-
-
-def _awaits_outsider(process: Process, now: Deployment) -> bool:
+def _awaits_outsider(process: Process, group_of_wait: Membership | None, now: Deployment) -> bool:
     def has_outsiders(side: Membership) -> bool:
         return not side.required and len(now.groups.get(side.id or "", ())) < side.size
 
     if process.wait:
-        side = _group_of_wait(process, process.wait)
-        return side is None or has_outsiders(side)
+        return group_of_wait is None or has_outsiders(group_of_wait)
     if process.task_since is None:
         return False
     if process.vitals and process.vitals.state == Occupation.MEETING:
@@ -172,6 +164,6 @@ def _awaits_unseen_worker(engine: Process, now: Deployment, before: Deployment |
 
 def _group_of_wait(process: Process, wait: Wait) -> Membership | None:
     if wait.kind is WaitKind.COLLECTIVE:
-        return next((side for side in process.groups if side.id == wait.target), None)
+        return process.group(wait.target)
     pair = next((end.peer for end in process.channels if end.id == wait.target), None)
-    return next((side for side in process.groups if side.id == pair[0]), None) if pair else None
+    return process.group(pair[0]) if pair else None

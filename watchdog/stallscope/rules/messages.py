@@ -154,8 +154,7 @@ def coordinator_activity(parent: Process) -> str:
 def waiting_place(process: Process, wait: Wait) -> str:
     """To follow "waits"."""
     if wait.kind is WaitKind.COLLECTIVE:
-        side = next((side for side in process.groups if side.id == wait.target), None)
-        issued = side and side.at(wait.number)
+        side, issued = process.group(wait.target), process.operation_of(wait)
         place = f"in {kind(issued.call.kind) if issued else 'operation'} {wait.number}"
         return f"{place} of group {side.name}" if side else place
     if wait.kind is WaitKind.RENDEZVOUS:

@@ -73,7 +73,7 @@ class Graph:
 
     def _edges_of(self, process: Process) -> Iterator[Edge]:
         wait = self.waits.get(process.name)
-        if wait is None or (self.is_idle(process) and process.owes_reply):
+        if wait is None or (process.owes_reply and self.is_idle(process)):
             if self._activities[process.name].has_step or wait is not None:
                 yield from self.laggards(process)
         elif wait.kind is WaitKind.COLLECTIVE:
@@ -99,8 +99,7 @@ class Graph:
                 yield from (Edge(m.process.name, firm=False) for m in self._members_behind(side.id, side.issued))
 
     def _to_members(self, process: Process, wait: Wait) -> Iterator[Edge]:
-        side = next((side for side in process.groups if side.id is not None and side.id == wait.target), None)
-        if side is None or side.id is None:
+        if (side := process.group(wait.target)) is None or side.id is None:
             return
         operation = side.at(wait.number)
         kind, root = (operation.call.kind, operation.call.root) if operation else (None, None)

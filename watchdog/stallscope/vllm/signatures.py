@@ -79,9 +79,8 @@ def _was_in_a_step(process: Process) -> bool:
 
 def _is_in(process: Process, parts: tuple[str, ...], stacks: Mapping[str, Stack]) -> bool:
     """Until its stack is taken, the call site of the operation that it waits in stands for it."""
-    wait = process.wait
-    waited = (side.at(wait.number) for side in process.groups if wait and side.id == wait.target)
-    frames = [frame for operation in waited if operation for frame in operation.call.site]
+    operation = process.wait and process.operation_of(process.wait)
+    frames = list(operation.call.site if operation else ())
     frames += (*stacks.get(process.name, ()), *(process.observed.stack if process.observed else ()))
     return all(any(part in frame.function or part in frame.file for frame in frames) for part in parts)
 
