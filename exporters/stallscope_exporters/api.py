@@ -46,11 +46,17 @@ class Access:
             detail = "Send the sidecar's STALLSCOPE_TOKEN as `Authorization: Bearer TOKEN`."
             return HTTPException(401, detail, _ASK_FOR_TOKEN)
         if not self.is_on_loopback:
-            detail = "This sidecar listens beyond loopback and has no token. Restart it with STALLSCOPE_TOKEN set."
+            detail = (
+                "This sidecar can be reached from other machines and has no token. Restart it with STALLSCOPE_TOKEN "
+                "set."
+            )
             return HTTPException(401, detail, _ASK_FOR_TOKEN)
         # A web site can point its own name at 127.0.0.1, and its scripts then reach us from the operator's browser.
         if not self._is_own(request.headers.get("Host", "localhost")):
-            detail = "This sidecar has no token, so it answers only as localhost or as the host in STALLSCOPE_PAGE_URL."
+            detail = (
+                "This sidecar has no token, so it answers only requests that are addressed to localhost or to the "
+                "host in STALLSCOPE_PAGE_URL."
+            )
             return HTTPException(403, detail)
         return None
 
@@ -204,7 +210,7 @@ def _peer_routes(backend: Backend) -> APIRouter:
         try:
             return Response(await run_in_threadpool(reply, body), media_type="application/json")
         except ValueError:
-            raise HTTPException(400, "This route is for other sidecars, and this is no request of theirs.") from None
+            raise HTTPException(400, "This route is only for other sidecars, and the request is not valid.") from None
 
     @routes.get("/snapshot")
     async def snapshot() -> Response:

@@ -24,12 +24,12 @@ def text(incident: Incident, event: Event, link: str) -> str:
     lines = {
         "incident_opened": f"{name} is {event.status}: {_cause(incident)}. {_summary(incident)}",
         "status_changed": f"{name} is now {event.status}: {_cause(incident)}.",
-        "terminating": f"stallscope is ending {name} for a restart, since {event.detail}.",
-        "termination_refused": f"stallscope is not ending {name}, since {event.detail}.",
-        "termination_failed": f"stallscope could not end {name}: {event.detail}.",
-        "replica_killed": f"stallscope is killing one replica of {name}, and the others serve on: {event.detail}.",
-        "process_ended": f"The processes of {name} are ending, beginning with {event.process}.",
-        "restarted": f"{name} has been started again, and does not serve yet.",
+        "terminating": f"stallscope is killing {name} so that it can be restarted, because {event.detail}.",
+        "termination_refused": f"stallscope is not killing {name}, because {event.detail}.",
+        "termination_failed": f"stallscope could not kill {name}: {event.detail}.",
+        "replica_killed": f"stallscope is killing one replica of {name}, while the others serve: {event.detail}.",
+        "process_ended": f"The processes of {name} are exiting. The first was {event.process}.",
+        "restarted": f"{name} has been restarted, and is not serving yet.",
         "incident_closed": f"The incident of {name} closed after {event.time - incident.opened:.0f} s: {event.detail}.",
     }
     line = lines.get(event.event, f"{name}: {event.detail or event.event}.")
@@ -51,14 +51,16 @@ def short_report(incident: Incident) -> str:
     """The incident's report, cut to a length that suits a log."""
     lines = [line[:_MAX_LOG_LINE] for line in report.text(incident.with_events).splitlines() if line]
     rest = len(lines) - _MAX_LOG_LINES
-    return "\n".join(lines[:_MAX_LOG_LINES] + [f"... and {rest} more lines, which the incident has"] * (rest > 0))
+    return "\n".join(
+        lines[:_MAX_LOG_LINES] + [f"... and {rest} more lines. The stored incident has the whole report."] * (rest > 0)
+    )
 
 
 def _cause(incident: Incident) -> str:
     cause = incident.diagnosis.findings[0]
     culprits = ", ".join(cause.culprits[:_MAX_CULPRITS]) + " and others" * (len(cause.culprits) > _MAX_CULPRITS)
     known_bug = f", known bug {cause.known_bug}" if cause.known_bug else ""
-    return f"{cause.verdict} ({cause.confidence}), culprit {culprits or 'not settled'}{known_bug}"
+    return f"{cause.verdict} ({cause.confidence}), culprit {culprits or 'not known'}{known_bug}"
 
 
 def _summary(incident: Incident) -> str:

@@ -58,7 +58,7 @@ def test_errors_name_the_cause_and_print_nothing(hung, tmp_path, capsys):
         (api.InputError, "No such file", lambda: api.explain([tmp_path / "none"])),
         (api.InputError, "no file was given", lambda: api.explain([])),
         (api.InputError, "there is no process", lambda: api.diagnose(pid=-1)),
-        (api.SidecarError, "wants a token", api.Client(hung.url, "wrong").diagnose),
+        (api.SidecarError, "needs a token", api.Client(hung.url, "wrong").diagnose),
         (api.SidecarError, "has no incident", lambda: api.Client(hung.url, "secret").bundle("../metrics")),
         (api.SidecarError, "cannot reach", api.Client(f"127.0.0.1:{free_port()}").incidents),
     ):

@@ -31,7 +31,7 @@ def test_the_exit_status_survives_a_probe_folder_that_cannot_be_removed(env, tmp
     assert stallscope("run", "--port", 0, "--", "sh", "-c", script, env=env).returncode == 7
 
 
-@pytest.mark.swallows("last look failed")
+@pytest.mark.swallows("final check failed")
 def test_the_exit_status_survives_an_error_in_the_sidecars_last_look(env):
     broken = "from stallscope.watch.sidecar import Sidecar; Sidecar.stop = lambda self: 1 / 0"
     program = f"{broken}; import runpy; runpy.run_path({str(STALLSCOPE)!r}, run_name='__main__')"

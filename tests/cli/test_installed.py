@@ -70,7 +70,7 @@ def test_the_demo_runs_and_run_catches_a_hang(tmp_path, source):
     report = check(venv / "bin" / "stallscope", "demo", cwd=tmp_path)
 
     assert "rank1 skipped the all-reduce" in report
-    assert "the ranks part here" in report
+    assert "the ranks diverge here" in report
     assert str(ROOT / "watchdog") not in report
     assert hot_path_in(venv).startswith("HotPath(twins=<module")
 

@@ -49,7 +49,7 @@ def test_without_ptrace_the_probes_stack_stands_in(pid, tmp_path, monkeypatch):
     evidence = of(pid)
 
     assert (evidence.processes["rank0"].stack, evidence.processes["rank0"].stack_source) == (NOTED, "probe")
-    assert "add SYS_PTRACE" in evidence.problems[0].text
+    assert "the capability SYS_PTRACE" in evidence.problems[0].text
     assert evidence.sources_up == {"py-spy": False, "psutil": True, "scheduler": True}
 
 

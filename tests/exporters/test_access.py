@@ -65,7 +65,7 @@ def test_a_token_that_was_given_wins_and_is_not_for_the_log(tmp_path):
 def test_an_empty_token_file_does_not_open_the_routes(tmp_path):
     (tmp_path / "token").touch()
 
-    with pytest.raises(InputError, match="holds no usable token"):
+    with pytest.raises(InputError, match="contains no usable token"):
         settings.load(make_token=True, state_dir=tmp_path)
 
 

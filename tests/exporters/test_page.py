@@ -284,7 +284,7 @@ def test_an_open_incidents_link_says_how_long_it_has_hung_by_now(page, serve, wa
 
     page.goto(f"{sidecar.url}?incident={incident.id}")
 
-    expect(page.locator(".lane")).to_contain_text(["last moved 10 min ago"] * 2)
+    expect(page.locator(".lane")).to_contain_text(["last progress 10 min ago"] * 2)
     expect(page.get_by_role("alert")).to_contain_text("This incident has been open for 10 min.")
 
 
@@ -317,7 +317,9 @@ def test_a_closed_incident_looks_past_and_tells_its_story(page, serve, a_job):
 
     expect(page.get_by_role("alert")).to_contain_text("This incident is over")
     expect(badge(page)).to_have_text("closed")
-    expect(column(page, "events", "event")).to_contain_text(["It opened as", "rank0, rank1", "It closed"])
+    expect(column(page, "events", "event")).to_contain_text(
+        ["The incident opened as", "rank0, rank1", "The incident closed"]
+    )
     assert " ago" not in page.locator("main").inner_text()
     picture(page, "closed")
 
@@ -325,12 +327,12 @@ def test_a_closed_incident_looks_past_and_tells_its_story(page, serve, a_job):
 def test_when_the_sidecar_goes_away_the_cause_stays_and_each_button_says_that_it_failed(page, serve, a_job):
     sidecar = serve(hung(a_job(tp=2).warm()))
     page.goto(sidecar.url)
-    expect(headline(page)).to_contain_text("At operation")
+    expect(headline(page)).to_contain_text("At collective")
 
     sidecar.go_away()
 
     expect(badge(page)).to_have_text("unknown")
-    expect(headline(page)).to_contain_text("At operation")
+    expect(headline(page)).to_contain_text("At collective")
     expect(page.locator("#finding h2")).to_contain_text("as of")
     for label in ("Copy bug report", "Download bundle", "Take stacks"):
         page.get_by_role("button", name=label).click()
@@ -369,7 +371,7 @@ def test_a_link_to_an_unknown_incident_leads_on(page, serve, a_job):
     expect(badge(page)).to_have_text("unknown")
     picture(page, "unknown-incident")
     page.locator("#incidents a").click()
-    expect(headline(page)).to_contain_text("At operation")
+    expect(headline(page)).to_contain_text("At collective")
 
 
 def test_a_refresh_and_a_reload_keep_the_scroll_position_and_the_open_folds(page, serve, a_job):

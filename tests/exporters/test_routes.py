@@ -107,7 +107,7 @@ def test_a_deployment_narrows_every_route(sidecar):
     missing = get("/diagnose?deployment=typo").json()
     assert (missing["status"], missing["blind_spots"]) == (
         "unknown",
-        ["No deployment is called 'typo'. In sight: bad, good."],
+        ["No deployment is called 'typo'. The sidecar sees these: bad, good."],
     )
 
 

@@ -37,7 +37,7 @@ def test_when_both_hang_the_finding_and_the_stacks_still_come_and_ras_is_waited_
         assert not has_evidence(sidecar.diagnosis_when(lambda diagnosis: diagnosis["findings"]))
         spots = " ".join(sidecar.diagnosis_when(has_evidence)["blind_spots"])
         assert "NCCL RAS did not answer" in spots
-        assert "NVML hangs" in spots
+        assert "NVML has not returned" in spots
 
         ras.answers.set()
         diagnosis = sidecar.diagnosis_when(lambda diagnosis: diagnosis["deployments"][0]["nccl_ras"])

@@ -85,12 +85,12 @@ def test_a_stuck_kernel_on_a_single_gpu(watched, device):
 
 
 @ON_THE_STAND_IN
-@pytest.mark.swallows("CUDA refused a mark")
+@pytest.mark.swallows("CUDA refused a GPU progress mark")
 def test_a_gpu_that_is_stuck_and_then_refuses_a_mark(watched):
     sidecar = watched("stand-in", [*USUAL, Step(kernel_seconds=60, mishap="marks_refused")])
 
     assert gist(sidecar.first_finding()) == ("device_stalled", "suspected", ["rank0", "rank1"])
-    assert any("CUDA refused a mark" in spot for spot in sidecar.diagnose()["blind_spots"])
+    assert any("CUDA refused a GPU progress mark" in spot for spot in sidecar.diagnose()["blind_spots"])
 
 
 def test_a_gpu_that_waits_for_a_sleeping_peer_is_not_blamed(watched, device):

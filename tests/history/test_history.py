@@ -152,7 +152,7 @@ def test_a_sidecar_and_its_state_folder_give_the_same_and_the_default_is_this_no
 
     assert [(group["fingerprint"], group["count"]) for [group] in found] == [(cause["fingerprint"], 1)] * 3
     assert refused.exit_code == 2
-    assert "wants a token" in refused.stderr
+    assert "needs a token" in refused.stderr
 
 
 @pytest.mark.parametrize(

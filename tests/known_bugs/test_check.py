@@ -301,7 +301,7 @@ def test_the_release_is_that_of_the_commands_environment_and_no_vllm_is_imported
         ("-- vllm serve dense -tp 9999", "reads up to 4096"),
         ("-- vllm serve dense -sc {method:eagle}", "is not valid JSON"),
         ("-- vllm serve dense --config absent.yaml", "No such file"),
-        ("-- vllm serve dense --config /dev/zero", "is no config"),
+        ("-- vllm serve dense --config /dev/zero", "too large for a config"),
     ],
 )
 def test_bad_usage_says_what_to_do(line, words):
@@ -319,7 +319,7 @@ def test_a_sidecar_that_terminates_warns_once_of_a_restart_that_may_hang(a_job, 
     bugs = {each["id"]: each["exposure"] for each in sidecar.step()["deployments"][0]["known_bugs"]}
 
     assert bugs["flashinfer-autotune-cache"] == "possible"
-    assert caplog.text.count("a restart may hang on the known bug flashinfer-autotune-cache") == terminates
+    assert caplog.text.count("the restart may hang on the known bug flashinfer-autotune-cache") == terminates
 
 
 def test_the_docs_list_the_bugs_of_the_table():

@@ -243,7 +243,7 @@ def test_a_word_that_was_not_read_is_named(launch, word):
         ("speculative-config:\n  drafter: {method: eagle}\n", "drafter"),
         ("speculative-config:\n  2025-01-31: eagle\n", "2025-01-31"),
         ("revision: 2025-13-45\n", "not valid YAML"),
-        ("- port\n", "not one mapping"),
+        ("- port\n", "single YAML mapping"),
         pytest.param("[" * 1000, "not valid YAML", id="deep"),
     ],
 )

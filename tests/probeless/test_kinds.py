@@ -288,9 +288,9 @@ def test_where_it_cannot_tell_it_says_what_it_saw():
 
     told = [explain(*files_of(SAMPLES / "cases" / case))[1]["blind_spots"][0] for case in cases]
 
-    assert told[0].endswith("It is SGLang's.")
+    assert told[0].endswith("It is a log of SGLang.")
     assert told[1].endswith("vLLM 0.22.1 started, and has not served.")
-    assert told[2].endswith("engine0 is past an error.")
+    assert told[2].endswith("engine0 is not running, after an error.")
 
 
 def archive(members):
@@ -316,7 +316,7 @@ def archive(members):
         (lambda: START.replace("size=1", "size=9999").encode(), "the parallel sizes make"),
         (lambda: json.dumps([{**THREAD, "pid": pid} for pid in range(5000)]).encode(), "more than 4096 processes"),
         (lambda: json.dumps({"entries": [{"input_sizes": [[9] * 5000]}]}).encode(), "no tensor has"),
-        (lambda: b'{"version": "2.4", "entries": []}', "End its name in the rank"),
+        (lambda: b'{"version": "2.4", "entries": []}', "Rename it to end in the rank"),
     ],
 )
 def test_bad_input_gets_a_clear_message(tmp_path, content, words):

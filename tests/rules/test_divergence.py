@@ -102,7 +102,7 @@ def test_a_difference_that_the_ring_has_overwritten_is_still_proved(a_job):
     [finding] = job.diagnose()[1]
 
     assert (finding.verdict, finding.divergence) == ("collective_mismatch", None)
-    assert "longer ago than the journals reach" in finding.summary
+    assert "The journals no longer hold" in finding.summary
 
 
 def test_a_difference_that_was_seen_outlasts_the_ring(a_job):

@@ -50,5 +50,5 @@ def test_rdma_errors_that_rose_during_a_stall_are_named(a_job):
 
     [finding] = job.diagnose(after=6)[1]
 
-    assert "A kernel runs without any memory activity" in finding.summary
+    assert "A kernel is running without any memory activity" in finding.summary
     assert finding.summary.endswith("so suspect the network: mlx5_0:1 local_ack_timeout_err on node1 by 37.")

@@ -169,7 +169,7 @@ def test_a_blocked_pool_keeps_a_server_drained_without_traffic(job, server):
     server.gets(0, 10, 20, timeout=10).more = {"blocked_pool": {"thread": "tokenizer", "since": server.at(1) / SECOND}}
 
     assert state(job, 70, server) == unanswered("hung", False)
-    assert "Its thread tokenizer does not finish its job" in assessed(job, 70, server).findings[0].summary
+    assert "Its thread tokenizer is stuck in one job" in assessed(job, 70, server).findings[0].summary
 
 
 def test_one_api_server_of_two_does_not_drain(job, server):

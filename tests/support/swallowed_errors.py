@@ -28,7 +28,7 @@ _SIGNS = (
     r"stallscope: the patch \S+ is refused: .* it raised \w+",
 )
 # This patch logs the error of vLLM's for which it ends a worker.
-_NOT_OURS = "the patch worker-error-unreported ends this worker"
+_NOT_OURS = "the patch worker-error-unreported makes this worker exit"
 
 
 def found_in(text, expected=()):

@@ -74,7 +74,7 @@ def test_it_stays_drained_without_traffic_while_the_tokenizer_is_stuck(bench):
     assert not is_answered(bench, "completion", 1)  # so that each of the tokenizer's four threads has a job
     time.sleep(12)
     assert not is_ready(bench)
-    assert "does not finish its job" in bench.server.diagnose()["findings"][0]["summary"]
+    assert "is stuck in one job" in bench.server.diagnose()["findings"][0]["summary"]
 
     bench.places.release()
 

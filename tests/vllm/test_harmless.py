@@ -50,7 +50,7 @@ def test_an_unusable_journal_folder(tmp_path, mount, reason):
         assert "Set STALLSCOPE_DIR" in line
         diagnosis = server.diagnose()
         assert diagnosis["status"] == "unknown"
-        assert "No probe is in sight" in diagnosis["blind_spots"][0]
+        assert "cannot see any probe" in diagnosis["blind_spots"][0]
 
 
 @pytest.mark.swallows("no longer recording operations")

@@ -186,7 +186,7 @@ def test_a_restart_on_rank_0s_tuning(tmp_path, release):
     for name in ("patched", "patched-again"):
         with start(name, patches=f"auto,{bug}", on_hang="terminate") as server:
             assert_is_patched(server, bug)
-            assert "a restart may hang" not in server.log
+            assert "the restart may hang" not in server.log
 
 
 @on(CURRENT)

@@ -52,7 +52,7 @@ class TestOneEngine:
             ("block_loop", "frontend_stalled", "frontend0", "its event loop is blocked"),
             ("block_input", "engine_stalled", "engine0", "its input thread is stuck"),
             ("block_output", "engine_stalled", "engine0", "its output thread is stuck"),
-            ("block_admission", "engine_stalled", "engine0", "its loop does not take them up"),
+            ("block_admission", "engine_stalled", "engine0", "its main loop does not pass them"),
         ],
     )
     def test_a_blocked_hand_over(self, server, fault, verdict, culprit, words):

@@ -141,6 +141,6 @@ def test_a_rank_that_waits_on_a_dead_compilers_lock(server):
     server.order("dead_compiler", 1)
     request = server.complete_in_background(tokens=4)
 
-    assert gist(says(server, "a dead one's lock")) == [("rank_stalled", ["rank1"])]
+    assert gist(says(server, "a stale lock file")) == [("rank_stalled", ["rank1"])]
     server.status_becomes("hung")
     undo(server, request)

@@ -117,7 +117,7 @@ def test_names_that_are_not_utf8_reach_every_route(a_job):
     assert (finding["deployment"], {sidecar.http.get(f"/{route}").status_code for route in routes}) == ("caf?", {200})
 
 
-@pytest.mark.swallows("The rules hit an error")
+@pytest.mark.swallows("hit an internal error")
 def test_each_kind_of_error_in_the_rules_is_logged_once(a_job, caplog):
     sidecar = SteppedSidecar(a_job())
 

@@ -58,7 +58,7 @@ def test_a_kill_is_announced_before_it_is_made_and_its_deaths_are_one_post(start
     assert (opened["incident"], opened["status"], opened["culprits"]) == (incident.id, "hung", ["rank1"])
     assert opened["text"].startswith("&lt;!channel&gt;\\n is hung: collective_mismatch (proved), culprit rank1.")
     assert opened["text"].endswith(f" http://page.example/?incident={incident.id}")
-    assert "for a restart, since the hang is proved" in terminating["text"]
+    assert "can be restarted, because the hang is proved" in terminating["text"]
 
 
 def test_each_start_has_one_ending_however_late_its_last_death_is_seen(a_job, receiver):

@@ -31,7 +31,7 @@ class Client:
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def diagnose(self, deployment: str | None = None, *, stacks: bool = False) -> Diagnosis:
-        """Now. `stacks` has the sidecar take fresh ones first."""
+        """The current diagnosis. With `stacks`, the sidecar takes fresh stacks first."""
         return self._parse(DIAGNOSIS, self._get("diagnose", deployment=deployment, stacks="true" if stacks else None))
 
     def incidents(self, deployment: str | None = None) -> list[IncidentSummary]:
@@ -53,7 +53,7 @@ class Client:
         response = self._get(f"incidents/{quote(incident_id, safe='')}{part}")
         if response.status_code == 404:
             raise SidecarError(
-                f"{self._address!r} has no incident {incident_id!r}. `incidents()` lists those it keeps."
+                f"{self._address!r} has no incident {incident_id!r}. `incidents()` lists the stored ones."
             )
         return response
 
@@ -70,7 +70,7 @@ class Client:
             problem = f"cannot reach {self._address!r} ({error})"
             raise SidecarError(f"{problem}. Is `stallscope serve` running there?") from None
         if response.status_code == 401:
-            raise SidecarError(f"{self._address!r} wants a token. Set STALLSCOPE_TOKEN to the sidecar's.")
+            raise SidecarError(f"{self._address!r} needs a token. Set STALLSCOPE_TOKEN to that sidecar's token.")
         return response
 
     def _parse(self, kind: TypeAdapter[Answer], response: httpx.Response) -> Answer:

@@ -107,7 +107,7 @@ class _WithoutEnvironment(Settings):
 
 def check_for_a_sidecar(settings: Settings) -> None:
     if settings.on_hang in ("terminate-confirmed", "rescue") and not settings.canary_url:
-        raise InputError(f"{settings.on_hang} needs a canary. Set STALLSCOPE_CANARY_URL to vLLM's address.")
+        raise InputError(f"{settings.on_hang} needs a canary request. Set STALLSCOPE_CANARY_URL to vLLM's address.")
 
 
 def load(**flags: Any) -> Settings:
@@ -142,7 +142,7 @@ def of_variables(variables: Mapping[str, str]) -> tuple[Settings, list[str]]:
         mistakes.append(str(error))
     if mistakes:
         settings.on_hang = "report"
-        mistakes.append("Until that is corrected, stallscope watches this vLLM with the default, and never ends it.")
+        mistakes.append("Until you fix that, stallscope uses the default value and never kills this vLLM.")
     return settings, [*mistakes, *misspelled(variables)]
 
 
@@ -181,5 +181,5 @@ def _stored_token(file: Path) -> str:
         advice = "Set STALLSCOPE_STATE_DIR to a writable folder, or set STALLSCOPE_TOKEN"
         raise InputError(f"cannot keep a token in {file} ({error.strerror}). {advice}.") from None
     if not (token.isascii() and token.isalnum()):
-        raise InputError(f"{file} holds no usable token. Delete it, and a new one is made.")
+        raise InputError(f"{file} contains no usable token. Delete it, and stallscope will make a new one.")
     return token

@@ -47,7 +47,10 @@ def mistakes(variables: Mapping[str, str] = os.environ) -> Iterator[str]:
     for name, choices in _SETTINGS.items():
         if _normalised(given := variables.get(f"STALLSCOPE_{name}")) not in ("", *choices.values):
             advice = f"Use one of: {', '.join(choices.values)}"
-            yield f"STALLSCOPE_{name} has the unknown value {given!r}, and counts as {choices.if_mistyped}. {advice}."
+            yield (
+                f"STALLSCOPE_{name} has the unknown value {given!r}, so it is treated as {choices.if_mistyped}. "
+                f"{advice}."
+            )
 
 
 def _normalised(value: str | None) -> str:

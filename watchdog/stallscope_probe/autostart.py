@@ -91,7 +91,9 @@ def _start(journals: str, lock: int) -> None:
     """Starts it through a shell that leaves at once, since vLLM and Ray kill all that descends from their processes."""
     bundled = Path(__file__).parents[1] / SIDECAR
     if not bundled.exists() and not Path(__file__).parents[1].joinpath("stallscope").is_dir():
-        raise FileNotFoundError("the probe's folder has none; write it with `install-probe --with-sidecar`")
+        raise FileNotFoundError(
+            "the probe's folder contains no sidecar; add one with `stallscope install-probe --with-sidecar`"
+        )
     program = [str(bundled)] if bundled.exists() else [sys.executable, "-c", _WITHOUT_WORKING_FOLDER]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_PASSED_ON)}
     output = Path(journals, f"sidecar-{os.getuid()}.log")

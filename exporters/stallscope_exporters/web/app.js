@@ -67,8 +67,8 @@ function incidentNotice() {
   if (!askedIncident || !incident) return [];
   const state = incident.closed ? make("b", {}, `This incident is over: it closed at ${clock(incident.closed)}.`) :
     `This incident has been open for ${duration(content.now - incident.opened)}.`;
-  return make("p", {}, state, content.is_live ? " You see it as it is now." :
-    [` You see it as it was stored at ${clock(content.diagnosis.taken)}. `, make("a", { href: "./" }, "See the present.")]);
+  return make("p", {}, state, content.is_live ? " This is its current state." :
+    [` This is how it was stored at ${clock(content.diagnosis.taken)}. `, make("a", { href: "./" }, "See the current state.")]);
 }
 
 function neighbourNotices() {
@@ -79,9 +79,9 @@ function neighbourNotices() {
 
 const missingIncident = () => [
   make("h1", {}, `This sidecar has no incident ${askedIncident}.`),
-  make("p", {}, "It may be another node's, or have gone with an earlier pod, or have made room for newer ones. ",
+  make("p", {}, "It may belong to another node, or it may have been lost with an earlier pod or deleted to make room for newer incidents. ",
     "If STALLSCOPE_BUNDLE_URL is set, its bundle is there. The incidents that this sidecar has are listed below."),
-  make("p", {}, make("a", { href: "./" }, "See the present.")),
+  make("p", {}, make("a", { href: "./" }, "See the current state.")),
 ];
 
 // Only one refresh is under way at a time, so that an old answer cannot overtake a newer one.
@@ -155,7 +155,7 @@ onClick("bundle", "Downloading…", async () => {
   const href = URL.createObjectURL(await (await get(`${incidentPath()}/bundle`)).blob());
   make("a", { href, download }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
-  return `Your browser has the bundle, ${download}.`;
+  return `The bundle was downloaded as ${download}.`;
 });
 onClick("stacks", "Taking stacks…", async () => {
   takenStacks = await (await get("diagnose", { deployment: shownName(), stacks: true })).json();

@@ -3,7 +3,7 @@ const INNERMOST_FRAMES = 8, SHOWN_REQUESTS = 10, SHOWN_CULPRITS = 8;
 const SOURCES = { "py-spy": "py-spy", probe: "the probe's own thread", exception: "its exception", "last collective": "its last collective's call site" };
 
 const frame = (call, parts) => make("li", { class: parts && "parts", title: call.file }, call.function,
-  make("span", { class: "dim" }, ` ${call.file.split("/").pop()}:${call.line}`), parts && "  ← the ranks part here");
+  make("span", { class: "dim" }, ` ${call.file.split("/").pop()}:${call.line}`), parts && "  ← the ranks diverge here");
 
 function stackColumns(diagnosis, cause) {
   const byName = new Map(diagnosis.processes.map((process) => [process.name, process]));
@@ -76,7 +76,7 @@ function gpus(diagnosis, cause) {
   const ras = diagnosis.deployments[0]?.nccl_ras;
   return [
     (rows.length > 0 || ras) && make("h2", {}, "GPUs"),
-    rows.length > 0 && table(["process", "busy", "memory active", "power", "marks behind", "trouble", "GPU"], rows),
-    ras && fold("NCCL RAS, which does not count graph replays", make("pre", {}, ras)),
+    rows.length > 0 && table(["process", "busy", "memory active", "power", "progress marks behind", "trouble", "GPU"], rows),
+    ras && fold("NCCL RAS (its counts leave out CUDA graph replays)", make("pre", {}, ras)),
   ];
 }

@@ -16,8 +16,8 @@ function timeline(diagnosis, cause, isCurrent) {
   const legend = [
     `The ${duration(axis.seconds)} up to the last step. Blue: real steps. Grey: dummy steps.`,
     axis.pauses.length > 0 && `Dotted, and not to scale: no step began for ${range(axis.pauses, duration)}.`,
-    parted && `Red: the first divergence, at operation ${parted.number} of group ${parted.group}.`,
-    groups.length < ranks.length && "A lane of several ranks draws the one that has run the most steps.",
+    parted && `Red: the first divergence, at collective ${parted.number} of group ${parted.group}.`,
+    groups.length < ranks.length && "A row for several ranks shows the rank that has run the most steps.",
   ];
   return [
     make("h2", {}, "Steps"),
@@ -69,5 +69,5 @@ function lane(group, side, axis, lastMoved, cause) {
     make("svg", { role: "img", "aria-label": `The latest steps of ${drawn.name}` }, bars,
       parted && mark(parted.left + (side.opens_step ? 0 : 0.8) * (parted.right - parted.left), side.operation ?? "never issues it"),
       side && steps.length > 0 && side.step < steps[0].step && mark(0.5, `Earlier, in step ${side.step}`)),
-    make("span", { class: "dim" }, steps.length > 0 && `step ${range(group.map(lastStep))}, `, `last moved ${lastMoved}`));
+    make("span", { class: "dim" }, steps.length > 0 && `step ${range(group.map(lastStep))}, `, `last progress ${lastMoved}`));
 }

@@ -6,6 +6,8 @@ Each process listens on a socket in $SWITCH_FOLDER.
 import contextlib
 import ctypes
 import functools
+import gc
+import inspect
 import os
 import socket
 import sys
@@ -50,11 +52,23 @@ def set_hooks(on, packages):
         setattr(owner, name, functions[on])
 
 
+@functools.cache
+def _asgi_wrappers():
+    """Each uvicorn config, with its app without and with the probe's wrapper. A new connection takes the one set."""
+    configs = (found for found in gc.get_objects() if type(found).__module__ == "uvicorn.config")
+    wrapped = (config for config in configs if inspect.isfunction(getattr(config, "loaded_app", None)))
+    return [
+        (config, (inspect.getclosurevars(config.loaded_app).nonlocals["app"], config.loaded_app)) for config in wrapped
+    ]
+
+
 def _obey(listener):
     while True:
         with listener.accept()[0] as connection:
             [on] = connection.recv(1)
             set_hooks(on, ("vllm", "torch"))
+            for config, apps in _asgi_wrappers():
+                config.loaded_app = apps[on]
             connection.sendall(b".")
 
 

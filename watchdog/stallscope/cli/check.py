@@ -45,7 +45,7 @@ class Result:
 
 def run(command: Sequence[str], version: str | None, ignored: Sequence[str] = (), *, as_json: bool) -> int:
     if version is not None and release_of(version) is None and not _DEVELOPMENT_BUILD.fullmatch(version):
-        raise InputError(f"--vllm is {version[:80]!r}. Give all three numbers of a release, such as 0.27.1")
+        raise InputError(f"--vllm is {version[:80]!r}. Give all three numbers of a version, such as 0.27.1")
     ignored = [bug_id for word in ignored for bug_id in word.replace(",", " ").split()]
     if unknown := sorted(set(ignored).difference(bug.id for bug in BUGS)):
         raise InputError(f"--ignore has {unknown[0][:80]!r}. Use some of: {', '.join(bug.id for bug in BUGS)}")
@@ -79,10 +79,10 @@ def _launches(command: Sequence[str]) -> list[Launch]:
         found = list(commands.in_script(text.lstrip()[2:], start))
     if not found:
         raise InputError(
-            f"{text.strip()[:80]!r} holds no `vllm serve` command. Try: stallscope check -- vllm serve MODEL -tp 2"
+            f"{text.strip()[:80]!r} contains no `vllm serve` command. Try: stallscope check -- vllm serve MODEL -tp 2"
         )
     if len(found) > _MAX_LAUNCHES:
-        raise InputError(f"the text holds more than {_MAX_LAUNCHES} launches. Check them in parts")
+        raise InputError(f"the text contains more than {_MAX_LAUNCHES} launches. Check them in parts")
     return found
 
 
@@ -146,7 +146,9 @@ def _merged(results: Sequence[Result]) -> Result:
     doubts = dict.fromkeys(doubt for result in results for doubt in result.doubts)
     notes = dict.fromkeys(note for result in results for note in result.notes)
     versions = ", ".join(dict.fromkeys(result.version for result in results if result.version))
-    several = [f"The text holds {len(results)} launches. Each bug is listed at its worst."] * (len(results) > 1)
+    several = [
+        f"The text contains {len(results)} launches. Each bug is listed with its worst exposure in any of them."
+    ] * (len(results) > 1)
     return Result(versions or None, [*worst.values()], [*doubts], [*notes, *several])
 
 
@@ -163,7 +165,7 @@ def _lines(result: Result, ignored: Sequence[str]) -> Iterator[str]:
     yield f"vLLM {result.version or 'of an unknown release'}, of {len(BUGS)} known bugs: {', '.join(tally)}."
     yield from result.notes
     if result.doubts:
-        yield "Cannot tell whether this list is complete:"
+        yield "This list may be incomplete, for these reasons:"
         yield from (f"  {doubt}" for doubt in result.doubts)
 
 
@@ -185,7 +187,9 @@ def _read(name: str | Path) -> str:
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot read {str(name)[:200]!r} ({reason}). Run this where that file is") from None
     if len(content) > 8 * shell.MAX_TEXT:
-        raise InputError(f"{name} has more than {8 * shell.MAX_TEXT >> 20} MB, and so is no config. Check its name")
+        raise InputError(
+            f"{name} has more than {8 * shell.MAX_TEXT >> 20} MB, which is too large for a config file. Check its name"
+        )
     return str(webencodings.decode(content, "utf-8")[0])
 
 
@@ -205,7 +209,9 @@ def _on_this_host(launch: Launch, path: str) -> str:
 def _read_config(launch: Launch, name: str) -> Mapping[Any, Any]:
     [content, *others] = manifests.load(_read(_on_this_host(launch, name)), name) or [None]
     if others or not isinstance(content, dict):
-        raise InputError(f"{name} is not one mapping of options. Write one to a line, as in `tensor-parallel-size: 2`")
+        raise InputError(
+            f"{name} must be a single YAML mapping. Write one option on each line, as in `tensor-parallel-size: 2`"
+        )
     return content
 
 
@@ -230,7 +236,7 @@ def _read_model(launch: Launch, model: str) -> Mapping[str, Any] | None:
 
 def patches(settings: Settings, *, as_json: bool) -> str:
     deployments = JournalFolder(settings.dir).read().deployments
-    living = [each for each in deployments if each.is_alive]
+    living = [deployment for deployment in deployments if deployment.is_alive]
     states = [patch for deployment in living for patch in reports.patches(deployment)]
     entries, lines = [], []
     for bug, does in ((bug, bug.patch.does) for bug in BUGS if bug.patch):

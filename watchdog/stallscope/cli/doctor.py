@@ -62,7 +62,7 @@ def _folders(settings: Settings) -> Iterator[Check]:
     kind = max(mounts, key=lambda disk: len(disk.mountpoint)).fstype
     problem = None
     if kind not in ("tmpfs", "ramfs"):
-        problem = f"is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which device marks need."
+        problem = f"is on {kind}. Set STALLSCOPE_DIR to a tmpfs, which stallscope needs to see a GPU's progress."
     elif kind == "tmpfs" and (free := shutil.disk_usage(nearest).free) < _LEAST_ROOM:
         problem = f"has {free >> 20} MB free. Each process needs up to 2 MB; enlarge it."
     yield Check("FAIL" if problem else "ok", "tmpfs", f"{settings.dir} {problem or 'is on a tmpfs with room.'}")
@@ -119,7 +119,7 @@ def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
         return "Its STALLSCOPE_PROBE is off."
     theirs = variables.get("STALLSCOPE_DIR") or layout.DEFAULT_FOLDER
     if variables and folder.resolved(theirs) != str(settings.dir):
-        return f"Its STALLSCOPE_DIR is {theirs}, and ours {settings.dir}: they must be one folder."
+        return f"Its STALLSCOPE_DIR is {theirs}, and the sidecar's is {settings.dir}. They must be the same folder."
     if time.time() - root.create_time() < 60:
         return "It has only just started; try again in a minute."
     return "Start it with `stallscope run`, or put `stallscope install-probe`'s folder on its PYTHONPATH."
@@ -128,10 +128,10 @@ def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
 def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]:
     """Both privileges are optional, so the lack of one fails only where a setting needs it."""
     if not processes:
-        yield Check("skip", "ptrace", "There is no process to try it on.")
+        yield Check("skip", "ptrace", "There is no vLLM process to try py-spy on.")
         return
     pid = next((process.pid for process in processes if process.pid), None)
-    apart = "" if pid else " vLLM is in another PID namespace, which the sidecar would have to see."
+    apart = "" if pid else " vLLM is in another PID namespace, so the sidecar would also have to run in that one."
     try:
         if pid is None:
             raise SourceFailed("py-spy cannot reach vLLM")
@@ -142,13 +142,13 @@ def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]
         adds = "SYS_PTRACE would add native frames, and the stack of a rank that is stopped or holds the GIL."
         yield Check("skip", "ptrace", f"{error}, so stacks come from the probe. {adds}{apart}")
     if _may_signal(pid):
-        yield Check("ok", "terminate", "The sidecar may end vLLM.")
+        yield Check("ok", "terminate", "The sidecar is allowed to kill vLLM.")
     else:
-        adds = "vLLM's UID, or the capability KILL, would let STALLSCOPE_ON_HANG end a hang."
+        adds = "For STALLSCOPE_ON_HANG, run it with vLLM's UID or give it the capability KILL."
         yield Check(
             "skip" if settings.on_hang == "report" else "FAIL",
             "terminate",
-            f"The sidecar may not end vLLM. {adds}{apart}",
+            f"The sidecar is not allowed to kill vLLM. {adds}{apart}",
         )
 
 
@@ -173,14 +173,14 @@ def _nvml(processes: Sequence[Process]) -> Iterator[Check]:
     found = gather.gpus(processes)
     yield from (Check("FAIL", "NVML", problem.text) for problem in found.problems)
     if found.processes and not found.problems:
-        yield Check("ok", "NVML", "It reads each rank's GPU.")
+        yield Check("ok", "NVML", "NVML can read each rank's GPU.")
     elif not found.problems:
-        yield Check("skip", "NVML", "No rank in sight uses a GPU.")
+        yield Check("skip", "NVML", "No rank that stallscope sees uses a GPU.")
 
 
 def _peers(settings: Settings) -> Iterator[Check]:
     if not settings.peers:
-        yield Check("skip", "peers", "None is configured, which is right for one node.")
+        yield Check("skip", "peers", "No peers are configured, which is right for a single node.")
     for name in discovery.parse(settings.peers):
         try:
             addresses = sorted(discovery.resolve(name))

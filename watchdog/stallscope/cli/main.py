@@ -60,7 +60,7 @@ def _print_version(wanted: bool) -> None:
 def main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """A watchdog for vLLM that proves which rank left the others behind."""
+    """A watchdog for vLLM. It detects a hang, and tells you which rank caused it."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names come from anywhere, and the locale may be ASCII
 
@@ -68,9 +68,12 @@ def main(
 @app.command(context_settings={"allow_interspersed_args": False})
 @with_sidecar_options
 def run(
-    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2")], options: Settings
+    command: Annotated[
+        list[str], typer.Argument(help="The command that starts vLLM, such as `vllm serve MODEL -tp 2`.")
+    ],
+    options: Settings,
 ) -> None:
-    """Start COMMAND with the probe, and the sidecar beside it."""
+    """Start vLLM with the probe, and a sidecar beside it."""
     from stallscope.cli.run import run
 
     raise typer.Exit(run(command, options))
@@ -80,10 +83,12 @@ def run(
 @with_sidecar_options
 def serve(
     options: Settings,
-    attach: Annotated[bool, typer.Option("--attach", help="Also sample vLLMs that have no probe.")] = False,
+    attach: Annotated[
+        bool, typer.Option("--attach", help="Also watch vLLMs that have no probe, by sampling their stacks.")
+    ] = False,
     autostarted: Annotated[bool, typer.Option("--autostarted", hidden=True)] = False,
 ) -> None:
-    """Run the sidecar alone."""
+    """Run only the sidecar, for a vLLM that is started separately."""
     from stallscope.cli import serving
 
     serving.run_alone(options, attach=attach, is_autostarted=autostarted)
@@ -91,10 +96,12 @@ def serve(
 
 @app.command()
 def install_probe(
-    folder: Annotated[Path, typer.Argument(help="Made if it does not exist.")],
-    with_sidecar: Annotated[bool, typer.Option("--with-sidecar", help="Add what STALLSCOPE_AUTOSTART needs.")] = False,
+    folder: Annotated[Path, typer.Argument(help="Where to write the probe. The folder is created if it is missing.")],
+    with_sidecar: Annotated[
+        bool, typer.Option("--with-sidecar", help="Also copy the sidecar, for STALLSCOPE_AUTOSTART.")
+    ] = False,
 ) -> None:
-    """Write the folder that goes on vLLM's PYTHONPATH."""
+    """Copy the probe into a folder for vLLM's PYTHONPATH."""
     from stallscope.cli import probe_folder
 
     try:
@@ -114,14 +121,19 @@ def install_probe(
 @app.command()
 def diagnose(
     url: Url = None,
-    pid: Annotated[int | None, typer.Option(min=1, max=1 << 22, help="Any PID of a vLLM that has no probe.")] = None,
+    pid: Annotated[
+        int | None, typer.Option(min=1, max=1 << 22, help="Diagnose a vLLM without the probe, by any of its PIDs.")
+    ] = None,
     as_json: Json = False,
     deployment: Only = None,
     folder: Dir = None,
     stall_seconds: Stall = None,
     token: Token = None,
 ) -> None:
-    """Give one diagnosis. Exits with 0 (nothing wrong), 1 (a finding), 2 (bad usage) or 3 (cannot tell)."""
+    """Diagnose a running vLLM once, and print the report.
+
+    The exit status is 0 if nothing is wrong, 1 for a finding, 2 for bad usage, and 3 if stallscope cannot tell.
+    """
     chosen = settings.load(dir=folder, stall_seconds=stall_seconds, token=token)
     if url is not None and pid is not None:
         raise InputError("give --url or --pid, not both.")
@@ -148,7 +160,10 @@ def explain(
         bool, typer.Option("--bug-report", help="Print a bug report for vLLM, in Markdown.")
     ] = False,
 ) -> None:
-    """Diagnose a hang from its files. Exits as `diagnose` does."""
+    """Diagnose a past hang from logs, stack dumps or a bundle.
+
+    The exit status is 0 if nothing is wrong, 1 for a finding, 2 for bad usage, and 3 if stallscope cannot tell.
+    """
     from rich import console, progress
 
     from stallscope.probeless.explain import of_files
@@ -165,13 +180,19 @@ def explain(
 def history(
     sources: Annotated[
         list[str] | None,
-        typer.Argument(help="State folders, bundles or folders of them, buckets or sidecars. By default, this node's."),
+        typer.Argument(
+            help="Where to read incidents: state folders, bundles, folders of bundles, bucket URLs or sidecar URLs. "
+            "The default is this node's state folder."
+        ),
     ] = None,
     as_json: Json = False,
     state_dir: StateDir = None,
     token: Token = None,
 ) -> None:
-    """Group stored incidents by their cause. Exits with 0, or with 2 if a source cannot be read."""
+    """Group stored incidents by their cause.
+
+    The exit status is 0, or 2 if a source cannot be read.
+    """
     from stallscope.cli import history
 
     raise typer.Exit(history.run(sources or (), settings.load(state_dir=state_dir, token=token), as_json=as_json))
@@ -179,14 +200,26 @@ def history(
 
 @app.command(cls=SeveralIgnored, context_settings={"allow_interspersed_args": False})
 def check(
-    command: Annotated[list[str], typer.Argument(help="Such as: vllm serve MODEL -tp 2. Or a file, or - for stdin.")],
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            help="The launch command, such as `vllm serve MODEL -tp 2`. You can also give a script or manifest, or "
+            "- for standard input."
+        ),
+    ],
     vllm: Annotated[
-        str | None, typer.Option(help="Its release. By default, that of the command's environment.")
+        str | None, typer.Option(help="The vLLM version. The default is the one that the command would run.")
     ] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="ID", help="Bugs that do not count for the exit.")] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Known bugs that should not affect the exit status.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """List a launch's known bugs. Exits with 0 (none, or patched), 1 (exposed), 2 (bad usage) or 3 (cannot tell)."""
+    """List the known hang bugs that affect a launch command.
+
+    The exit status is 0 if there is none or all are patched, 1 if the launch is exposed to one, 2 for bad usage, and
+    3 if stallscope cannot tell.
+    """
     from stallscope.cli import check
 
     raise typer.Exit(check.run(command, vllm, ignore or (), as_json=as_json))
@@ -199,7 +232,10 @@ app.command()(drill)
 def doctor(
     folder: Dir = None, state_dir: StateDir = None, token: Token = None, peers: Peers = None, on_hang: OnHang = None
 ) -> None:
-    """Check this node's set-up, and say what to change. Exits with 1 if a check fails."""
+    """Check this node's set-up, and say what to change.
+
+    Run it where the sidecar runs, with the sidecar's settings. The exit status is 1 if a check fails.
+    """
     from stallscope.cli import doctor
 
     chosen = settings.load(dir=folder, state_dir=state_dir, token=token, peers=peers, on_hang=on_hang)
@@ -209,12 +245,17 @@ def doctor(
 @app.command()
 def demo(
     scenario: Annotated[
-        str, typer.Argument(help="skipped-all-reduce, medusa, eagle or empty-step.")
+        str, typer.Argument(help="The hang to stage: skipped-all-reduce, medusa, eagle or empty-step.")
     ] = "skipped-all-reduce",
     as_json: Json = False,
-    stay: Annotated[bool, typer.Option("--stay", help="Serve and hang over and over, for your own sidecar.")] = False,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Keep serving and hanging, for a sidecar that you run yourself.")
+    ] = False,
 ) -> None:
-    """Hang a miniature engine on real gloo, diagnose it, and clean up. Needs torch, but no vLLM and no GPU."""
+    """Stage a hang in a miniature engine, and diagnose it.
+
+    It needs torch, but no vLLM and no GPU.
+    """
     from stallscope.cli import demo
 
     if stay:
@@ -227,7 +268,10 @@ def demo(
 
 @app.command()
 def selftest(as_json: Json = False) -> None:
-    """In vLLM's environment: try the probe on this machine's GPUs, or on gloo. Exits with 1 if a check fails."""
+    """Test the probe on this machine's GPUs.
+
+    Run it in vLLM's environment. Without a GPU it uses gloo. The exit status is 1 if a check fails.
+    """
     from stallscope.cli import selftest
 
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -237,7 +281,10 @@ def selftest(as_json: Json = False) -> None:
 
 @app.command()
 def patches(as_json: Json = False, folder: Dir = None) -> None:
-    """List the bundled patches, with the releases and configs that each applies to, and their state on this node."""
+    """List the bundled patches for vLLM's known bugs.
+
+    It shows the releases and configs that each patch applies to, and the patch's state on this node.
+    """
     from stallscope.cli import check
 
     print(check.patches(settings.load(dir=folder), as_json=as_json))

@@ -15,34 +15,71 @@ from typer.core import TyperCommand
 from stallscope import settings
 
 Host = Annotated[
-    str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default. [env: STALLSCOPE_HOST]")
+    str | None,
+    typer.Option(
+        metavar="HOST", help="The address that the sidecar listens on. The default is 127.0.0.1. [env: STALLSCOPE_HOST]"
+    ),
 ]
-Port = Annotated[int | None, typer.Option(help="The port to listen on; 9828 by default. [env: STALLSCOPE_PORT]")]
+Port = Annotated[
+    int | None,
+    typer.Option(
+        metavar="PORT", help="The port that the sidecar listens on. The default is 9828. [env: STALLSCOPE_PORT]"
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Dir = Annotated[Path | None, typer.Option("--dir", help="The folder of journals. [env: STALLSCOPE_DIR]")]
-StateDir = Annotated[Path | None, typer.Option(help="Where incidents are kept. [env: STALLSCOPE_STATE_DIR]")]
+Dir = Annotated[
+    Path | None,
+    typer.Option(
+        "--dir", metavar="FOLDER", help="The folder in which the probe writes its journals. [env: STALLSCOPE_DIR]"
+    ),
+]
+StateDir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="The folder in which incidents are stored. [env: STALLSCOPE_STATE_DIR]"),
+]
 Stall = Annotated[
-    float | None, typer.Option(help="The least wait before a stall is suspected. [env: STALLSCOPE_STALL_SECONDS]")
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        help="Seconds without progress before a stall is suspected. The default is 5. [env: STALLSCOPE_STALL_SECONDS]",
+    ),
 ]
 Hang = Annotated[
-    float | None, typer.Option(help="The least wait before a suspicion is `hung`. [env: STALLSCOPE_HANG_SECONDS]")
+    float | None,
+    typer.Option(
+        metavar="SECONDS",
+        help="Seconds without progress before a stall is a hang. The default is 60. [env: STALLSCOPE_HANG_SECONDS]",
+    ),
 ]
-Token = Annotated[str | None, typer.Option(help="The sidecar's bearer token. [env: STALLSCOPE_TOKEN]")]
+Token = Annotated[str | None, typer.Option(metavar="TOKEN", help="The sidecar's bearer token. [env: STALLSCOPE_TOKEN]")]
 Peers = Annotated[
     str | None,
     typer.Option(
-        help="The other nodes' sidecars, as HOST:PORT,... A name may have many addresses. [env: STALLSCOPE_PEERS]"
+        metavar="LIST",
+        help="The other nodes' sidecars, as HOST:PORT,... A host name may resolve to several sidecars. [env: "
+        "STALLSCOPE_PEERS]",
     ),
 ]
 OnHang = Annotated[
     str | None,
-    typer.Option(help="`report`, `terminate`, `terminate-confirmed` or `rescue`. [env: STALLSCOPE_ON_HANG]"),
+    typer.Option(
+        metavar="ACTION",
+        help="What to do about a hang. `report`, the default, only reports it. `terminate` kills a deployment whose "
+        "hang is proved. `terminate-confirmed` also kills one whose canary request goes unanswered. `rescue` "
+        "tries milder steps before a kill; see docs/recovery.md. [env: STALLSCOPE_ON_HANG]",
+    ),
 ]
 Kills = Annotated[
-    int | None, typer.Option(help="How often `terminate` may end one deployment. [env: STALLSCOPE_KILLS_PER_HOUR]")
+    int | None,
+    typer.Option(
+        metavar="COUNT",
+        help="The most kills of one deployment in an hour. The default is 3. [env: STALLSCOPE_KILLS_PER_HOUR]",
+    ),
 ]
-Url = Annotated[str | None, typer.Option(help="Ask this sidecar instead of reading the journals.")]
-Only = Annotated[str | None, typer.Option(help="Only this deployment.")]
+Url = Annotated[
+    str | None, typer.Option(metavar="URL", help="Ask the sidecar at this URL instead of reading this node's journals.")
+]
+Only = Annotated[str | None, typer.Option(metavar="NAME", help="Show only the deployment with this name.")]
 
 _OF_A_SIDECAR = {
     "host": Host,

@@ -78,9 +78,13 @@ def _start_sidecar(settings: Settings, supervisor: str) -> Sidecar | None:
         threading.Thread(target=serving.serve, args=(sidecar, settings, listener), name="http", daemon=True).start()
     except OSError as error:
         address = f"{settings.host}:{settings.port}"
-        log.error("Cannot listen on %s (%s), so there is no HTTP. Choose another --port.", address, error.strerror)
+        log.error(
+            "Cannot listen on %s (%s), so the sidecar runs without its HTTP routes. Choose another --port.",
+            address,
+            error.strerror,
+        )
     except Exception:
-        log.exception("The sidecar did not start; vLLM runs on. Please report this.")
+        log.exception("The sidecar did not start, so vLLM runs unwatched. Please report this.")
     return sidecar
 
 
@@ -90,4 +94,4 @@ def _stop_sidecar(sidecar: Sidecar) -> None:
         sidecar.stop()
         sidecar.remove_stopped()
     except Exception:
-        log.exception("The sidecar's last look failed, so the newest incident may be missing. Please report this.")
+        log.exception("The sidecar's final check failed, so the newest incident may be missing. Please report this.")

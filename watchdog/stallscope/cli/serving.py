@@ -129,7 +129,9 @@ def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None
         problem = f"cannot listen on {settings.host}:{settings.port} ({error.strerror})"
         if not is_autostarted:
             raise InputError(f"{problem}. Choose another --host or --port.") from None
-        problems.append(f"The sidecar {problem}, so it has no HTTP. Change STALLSCOPE_HOST or STALLSCOPE_PORT.")
+        problems.append(
+            f"The sidecar {problem}, so it runs without its HTTP routes. Change STALLSCOPE_HOST or STALLSCOPE_PORT."
+        )
     # uvicorn raises the signal again once it has stopped, which must leave us time to store what is pending.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     sidecar = start_sidecar(settings, attach=attach, is_autostarted=is_autostarted, problems=problems)
@@ -173,7 +175,7 @@ def _end_after_vllm(sidecar: Sidecar) -> None:
     while time.monotonic() - last_seen < _LINGER_SECONDS:
         time.sleep(1)
         last_seen = time.monotonic() if sidecar.sees_a_living_process else last_seen
-    log.info("The last vLLM has ended, and so does this sidecar.")
+    log.info("The last vLLM has exited, so this sidecar stops.")
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -200,8 +202,8 @@ def serve(sidecar: Sidecar, settings: Settings, listener: socket.socket) -> None
         log.info("The web page is at %s/#token=%s", page, settings.token)
     elif not settings.token and not access.is_on_loopback:
         log.warning(
-            "Listening beyond loopback with no STALLSCOPE_TOKEN, so only the metrics and the health routes answer. "
-            "The web page, the diagnosis and peers need a token."
+            "The sidecar can be reached from other machines and has no STALLSCOPE_TOKEN, so only the metrics and the "
+            "health routes answer. The web page, the diagnosis and peers need a token."
         )
     config = uvicorn.Config(
         create_app(sidecar, access, settings.page_url and page),

@@ -63,7 +63,7 @@ def _fill(target: Path) -> None:
 
 
 def _dependencies() -> list[metadata.Distribution]:
-    """Those that are installed, with the extra for buckets."""
+    """The installed distributions that stallscope needs, including the extra for buckets."""
     found, wanted = {}, ["stallscope", "obstore"]
     while wanted:
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -18,7 +18,7 @@ _STYLES = {Status.HEALTHY: "green", Status.DEGRADED: "yellow", Status.HUNG: "red
 
 
 def show(read: Callable[[], Diagnosis]) -> None:
-    """Until Ctrl-C in a terminal; once into a pipe."""
+    """Refreshes the table until Ctrl-C in a terminal. Into a pipe, it prints the table once."""
     console, diagnosis = Console(), read()
     if not console.is_terminal:
         time.sleep(_REFRESH_SECONDS / 2)
@@ -33,7 +33,7 @@ def show(read: Callable[[], Diagnosis]) -> None:
 
 
 def render(diagnosis: Diagnosis, earlier: Diagnosis | None) -> Group:
-    before = {(each.deployment, each.name): each for each in earlier.processes} if earlier else {}
+    before = {(process.deployment, process.name): process for process in earlier.processes} if earlier else {}
     seconds = (diagnosis.taken or 0) - (earlier.taken or 0) if earlier else 0
     parts: list[Text | Table] = []
     for deployment in diagnosis.deployments:

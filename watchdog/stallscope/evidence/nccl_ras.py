@@ -44,13 +44,15 @@ class _Report(BaseModel):
 
 
 def status(pids: Collection[int] = (), seconds: float = DEADLINE_SECONDS) -> str:
-    """Of the job that has one of `pids`, or of any job if none is given."""
+    """NCCL's report on the job that has one of `pids`, or on any job if none is given."""
     address = os.environ.get("NCCL_RAS_ADDR") or "localhost:28028"
     host, _, port = address.rpartition(":")
     try:
         return asyncio.run(_first_of_ours(host.strip("[]"), int(port), set(map(_in_own_namespace, pids)), seconds))
     except (OSError, ValueError, OverflowError):
-        advice = "it needs NCCL 2.24, and the sidecar in vLLM's network namespace or NCCL_RAS_ADDR set for both"
+        advice = (
+            "it needs NCCL 2.24 or later. Run the sidecar in vLLM's network namespace, or set NCCL_RAS_ADDR for both"
+        )
         raise SourceFailed(f"NCCL RAS does not listen on {address}; {advice}") from None
 
 

@@ -59,12 +59,14 @@ def use(uuid: str) -> GpuUse | None:
 @contextlib.contextmanager
 def _library() -> Iterator[None]:
     if not _turn.acquire(timeout=_WAIT_SECONDS):
-        raise SourceFailed("NVML hangs in an earlier call, which points to the driver; see `dmesg`")
+        raise SourceFailed("an earlier call to NVML has not returned, which suggests a driver fault; see `dmesg`")
     try:
         _initialise()
         yield
     except pynvml.NVMLError_LibraryNotFound:
-        raise SourceFailed("NVML is not in the sidecar's reach; give it the GPUs' `utility` capability") from None
+        raise SourceFailed(
+            "the sidecar cannot load NVML; give its container the NVIDIA driver capability `utility`"
+        ) from None
     except pynvml.NVMLError_GpuIsLost:  # while it looks a GPU up, NVML says this if any GPU of the node is lost
         raise SourceFailed("a GPU of this node has fallen off the bus; `dmesg` names it, with Xid 79") from None
     except pynvml.NVMLError as error:

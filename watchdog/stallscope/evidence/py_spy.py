@@ -105,7 +105,9 @@ def _run(command: list[str], seconds: float, **options: Any) -> "subprocess.Comp
 def _complaint(stderr: bytes) -> str:
     complaint = stderr.decode(errors="replace").strip().partition("\n")[0][:200]
     if "ermission" in complaint or "not permitted" in complaint:
-        raise SourceFailed("py-spy may not read the process; add SYS_PTRACE to the sidecar, or run this as root")
+        raise SourceFailed(
+            "py-spy is not allowed to read the process; give the sidecar the capability SYS_PTRACE, or run this as root"
+        )
     return complaint
 
 

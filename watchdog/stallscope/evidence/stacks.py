@@ -13,7 +13,7 @@ def without_probe(stack: Stack) -> Stack:
 
 
 def all_without_probe(stacks: Iterable[NamedStack]) -> tuple[NamedStack, ...]:
-    """Without the probe's own threads, too."""
+    """The stacks without the probe's frames, and without the probe's own threads."""
     foreign = (named for named in stacks if not named.name.startswith("stallscope"))
     return tuple(replace(named, stack=stack) for named in foreign if (stack := without_probe(named.stack)))
 

@@ -194,4 +194,4 @@ def _unpacked(stream: IO[bytes]) -> bytes:
 
 def _check_size(size: int) -> None:
     if size > MAX_INCIDENT_BYTES:
-        raise InputError(f"it holds more than {MAX_INCIDENT_BYTES >> 20} MB, which no incident does")
+        raise InputError(f"it holds more than {MAX_INCIDENT_BYTES >> 20} MB, which is too large for an incident")

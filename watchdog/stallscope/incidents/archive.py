@@ -81,7 +81,7 @@ def check_url(url: str) -> None:
     if parts.scheme != "file" and (parts.scheme not in ("s3", "gs") or not parts.hostname):
         raise ValueError("give file:///FOLDER, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX")
     if parts.scheme != "file" and importlib.util.find_spec("obstore") is None:
-        raise ValueError("a bucket needs stallscope's extra: pip install 'stallscope[buckets]'")
+        raise ValueError("a bucket needs an extra package. Install it with: pip install 'stallscope[buckets]'")
 
 
 def _open(url: str) -> Callable[[str, bytes], object]:

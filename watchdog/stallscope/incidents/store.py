@@ -63,7 +63,7 @@ class IncidentStore:
         return incident_id in self._index and incident_id not in self._unsaved
 
     def is_on_disk(self, incident_id: str) -> bool:
-        """In any version, if not the latest."""
+        """Whether some version of the incident is on disk, even if it is not the latest."""
         return os.path.exists(self._folder / incident_id / _FILE)
 
     def note(self, incident_id: str, name: str) -> str | None:

@@ -73,7 +73,7 @@ class IncidentTracker:
         """Finds the incident that each finding belongs to, and returns the findings with their incidents' ids."""
         run, joined = assessment.context.now.run, assessment.joined
         if joined.ends_incident:
-            self._close(self._open.pop(run), "the suspicion cleared")
+            self._close(self._open.pop(run), "the suspected stall cleared")
         elif joined.is_later_fault:
             self._outlived.setdefault(run, []).append(self._open.pop(run))
         if not assessment.findings:
@@ -149,7 +149,7 @@ class IncidentTracker:
             incident = case.incident
             is_next = incident.deployment == deployment.name and deployment.run not in incident.runs
             if incident.down_since and is_next and is_gone(earlier):
-                self.close(earlier, "the deployment was started again")
+                self.close(earlier, "the deployment was restarted")
                 self._open[deployment.run] = self._open.pop(earlier)
                 case.cause = None
                 self._put(case, record.restarted(incident, Restart(deployment.run, deployment.shared_run)))
@@ -163,7 +163,7 @@ class IncidentTracker:
                 last = case.incident.events[-1].time if case.incident.events else case.incident.opened
                 if is_back or time.time() - last > _GONE_SECONDS:
                     self.set_down(run, False)
-                self.close(run, "the deployment was started again" if is_back else "the deployment is gone")
+                self.close(run, "the deployment was restarted" if is_back else "the deployment is gone")
 
     def _resume(self, incident: Incident) -> None:
         run, found = incident.runs[-1], [] if incident.restarts else _remembered(incident.diagnosis)

@@ -90,7 +90,7 @@ class ProcessReport(ProcessEvidence):
     oldest_request_seconds: float | None = None
     rpc: str | None = None
     hand_overs: Mapping[str, float] = field(default_factory=dict)
-    """Those on a request's way that are watched, each with the seconds for which it has been held."""
+    """The watched places on a request's way, each with the seconds for which it has been stuck."""
     hot_path: str | None = None
     """The probe's: `compiled` or `python`."""
     node: str | None = None
@@ -114,7 +114,7 @@ class PatchReport:
     state: str
     reason: str
     code: str = "other"
-    """Of the reason."""
+    """The reason as a code, for programs."""
 
 
 @dataclass(frozen=True)
@@ -197,7 +197,7 @@ class Diagnosis:
     """From `explain`: the lines that it relies on."""
     next_steps: tuple[str, ...] = ()
     events: tuple[Event, ...] = ()
-    """Of a stored incident."""
+    """What has happened to a stored incident."""
     blind_spot_details: tuple[BlindSpot, ...] = ()
     """`blind_spots` with their codes."""
     ready: bool | None = None
@@ -211,9 +211,9 @@ class Diagnosis:
         """The part about one deployment, or the whole if none is named."""
         if name is None:
             return self
-        deployments = tuple(each for each in self.deployments if each.name == name)
-        known = ", ".join(each.name for each in self.deployments) or "none"
-        missing = Unseen.NO_SUCH_DEPLOYMENT.says(f"No deployment is called {name!r}. In sight: {known}.")
+        deployments = tuple(deployment for deployment in self.deployments if deployment.name == name)
+        known = ", ".join(deployment.name for deployment in self.deployments) or "none"
+        missing = Unseen.NO_SUCH_DEPLOYMENT.says(f"No deployment is called {name!r}. The sidecar sees these: {known}.")
         # If there is no deployment at all, this diagnosis's own blind spots say why.
         about = deployments[0] if deployments else Diagnosis(status=self.status) if self.deployments else self
         return replace(

@@ -59,5 +59,5 @@ class PeerAnswers:
 def _in_brief(deployment: Deployment) -> list[Process]:
     own = {side.id for process in deployment.local for side in process.groups}
     found = {key: first_difference(members, math.inf) for key, members in deployment.groups.items() if key in own}
-    parted_at = {key: difference.number for key, difference in found.items() if difference}
-    return [protocol.in_brief(process, parted_at) for process in deployment.local]
+    diverged_at = {key: difference.number for key, difference in found.items() if difference}
+    return [protocol.in_brief(process, diverged_at) for process in deployment.local]

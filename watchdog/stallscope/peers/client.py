@@ -139,7 +139,7 @@ class PeerClient:
             reason = re.sub(r"^\[Errno -?\d+\] ", "", str(error)[:100]) or type(error).__name__
             raise PeerFailed(f"cannot be reached ({reason}); check that it listens with --host 0.0.0.0") from None
         if response.status_code == 401:
-            raise PeerFailed("refuses our token; give every sidecar the same STALLSCOPE_TOKEN")
+            raise PeerFailed("refuses this sidecar's token; give every sidecar the same STALLSCOPE_TOKEN")
         if response.status_code != 200:
             raise PeerFailed(f"answered {response.status_code}; check that it is a sidecar")
         return b"".join(chunks)
@@ -150,5 +150,7 @@ def _parse(kind: type[Answer], body: bytes) -> Answer:
         return kind.model_validate_json(body)
     except ValidationError as error:
         if any(problem["loc"] == ("version",) for problem in error.errors()):
-            raise PeerFailed("speaks another format; run the same release of stallscope on every node") from None
+            raise PeerFailed(
+                "uses another protocol version; run the same release of stallscope on every node"
+            ) from None
         raise PeerFailed("sent something that is not valid; check that it is a sidecar of this release") from None

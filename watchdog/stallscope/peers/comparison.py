@@ -70,7 +70,7 @@ class CrossReader(GroupReader):
             if ring.issued > anchor.issued and alarmed:
                 self._compare(ring, leader)
 
-        end = self.parted_at
+        end = self.diverged_at
         if end is None and alarmed and counts == before and min(counts) < leader.issued:
             end = min(counts) + 1
         if end is None:
@@ -85,8 +85,8 @@ class CrossReader(GroupReader):
 
     def _compare(self, ring: Ring, other: Ring) -> None:
         number = min(ring.issued, other.issued)
-        if self.parted_at is not None:
-            number = min(number, self.parted_at - 1)
+        if self.diverged_at is not None:
+            number = min(number, self.diverged_at - 1)
         if ring is other or self._agreed.get(ring.key) == (other.key, number):
             return
         ours, theirs = ring.at(number), other.at(number)

@@ -37,7 +37,7 @@ class _Remote:
     processes: tuple[Process, ...] = ()
     operations: Mapping[tuple[str, str], Window] = field(default_factory=dict)
     steps: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
-    parted: frozenset[str] = frozenset()
+    diverged: frozenset[str] = frozenset()
 
 
 Comparison = Mapping[str, _Remote]
@@ -61,14 +61,14 @@ class Mesh:
     @property
     def problems(self) -> tuple[BlindSpot, ...]:
         lost = (client for client in self.clients.values() if not self._is_in_touch(client, time.monotonic()))
-        failures = (f"The peer {client.name} {client.failure or 'has not given a current reading'}." for client in lost)
+        failures = (f"The peer {client.name} {client.failure or 'has not sent any recent data'}." for client in lost)
         return (*self.discovery.problems, *map(Unseen.PEER_UNAVAILABLE.says, failures))
 
     @property
     def keeps_slow_pace(self) -> bool:
         """Whether there are many peers, and none of them is alarmed or differs from this node."""
         pollers = self.discovery.pollers.values()
-        if len(pollers) <= MANY_PEERS or any(remote.parted for remote in self._remote.values()):
+        if len(pollers) <= MANY_PEERS or any(remote.diverged for remote in self._remote.values()):
             return False
         return not any(poller.client.view and poller.client.view.alarmed for poller in pollers)
 
@@ -124,7 +124,7 @@ class Mesh:
             """A difference is held back until it has been traced to its first operation, here or by its nodes."""
             fetched = added.operations.get((process.identity.key, side.id or ""))
             operations = merged(fetched, side.operations) if fetched else side.operations
-            is_traced = not (process.origin and side.id) or side.id in added.parted or len(origins[side.id]) == 1
+            is_traced = not (process.origin and side.id) or side.id in added.diverged or len(origins[side.id]) == 1
             kept, agreed_up_to = [], 0
             for operation in operations:
                 place, digest = (side.id, operation.number), (operation.digest, operation.openings)
@@ -228,7 +228,7 @@ def _compared(
                 theirs.setdefault(side.id, {})[process.identity.key] = RemoteRing(
                     client, process, side, readers[side.id]
                 )
-    operations, parted = {}, set()
+    operations, diverged = {}, set()
     for group, others in theirs.items():
         keys = (member.process.identity.key for member in deployment.groups[group])
         ours = {key: rings[key, group] for key in keys if (key, group) in rings}
@@ -239,7 +239,7 @@ def _compared(
         except PeerFailed:
             continue  # the client has noted it, and is left out until it answers again
         operations.update({(key, group): found.get(ring.key, ()) for key, ring in {**ours, **others}.items()})
-        if readers[group].parted_at is not None:
-            parted.add(group)
+        if readers[group].diverged_at is not None:
+            diverged.add(group)
     steps = {key: fetched for reader in readers.values() for key, fetched in reader.steps.items()}
-    return _Remote(tuple(remote), operations, steps, frozenset(parted))
+    return _Remote(tuple(remote), operations, steps, frozenset(diverged))

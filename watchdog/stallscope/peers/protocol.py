@@ -168,11 +168,11 @@ def operations(found: Mapping[str, Sequence[Operation]], steps: Mapping[str, Seq
 _RECENT_STEPS = 40  # more than lie between two meetings of the DP engines
 
 
-def in_brief(process: Process, parted_at: Mapping[str, int]) -> Process:
+def in_brief(process: Process, diverged_at: Mapping[str, int]) -> Process:
     """Keeps a process's newest operations, and those at which its groups diverged, for nodes with no member there."""
 
     def briefly(side: Membership) -> Membership:
-        number = parted_at.get(side.id or "", 0)
+        number = diverged_at.get(side.id or "", 0)
         around = (operation for operation in side.operations[:-2] if operation.number in (number - 1, number))
         return side._replace(operations=(*around, *side.operations[-2:]))
 

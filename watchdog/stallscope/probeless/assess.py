@@ -141,7 +141,9 @@ class Explainer:
         aborted = [process.name for process in self.topology.processes if process.ending == "sizes_differ"]
         if aborted and not (cause and cause.verdict in (Verdict.COLLECTIVE_MISMATCH, Verdict.RANK_FAILED)):
             names = words.names(name for name in aborted if not name.startswith("process")) or "a process"
-            summary = f"gloo ended {names} because a peer's operation had another size. Either may be at fault."
+            summary = (
+                f"gloo aborted {names} because another rank's collective had a different size. Either may be at fault."
+            )
             cause = causes.proof(context, Verdict.COLLECTIVE_MISMATCH, at=UNTIMED, summary=summary, blamed=()).finding
         cause = self._as_observed(cause) if cause else self._stalled_start() or self._without_culprit()
         return known_bugs.name(self.deployment, [cause])[0] if cause and self.deployment.processes else cause
@@ -213,7 +215,7 @@ class Explainer:
     def _without_tokens(self, finding: Finding) -> Finding:
         names = words.names(finding.culprits)
         if self._observations.sampled_seconds:
-            return replace(finding, summary=f"{names} never rests, so it has requests, yet no worker runs the model.")
+            return replace(finding, summary=f"{names} is never idle, so it has requests, but no worker runs the model.")
         throughput = max(self._observations.throughput.values(), key=lambda throughput: throughput.starved_seconds)
         if not throughput.last.running:
             return finding
@@ -267,7 +269,8 @@ class Explainer:
         )
         if ranks:
             summary = (
-                f"{words.names(ranks)} timed out waiting for a peer. Suspect the ranks that did not, and the network."
+                f"{words.names(ranks)} timed out waiting for a peer. Suspect the ranks that did not time out, and the "
+                "network."
             )
             verdict = Verdict.STARTUP_STALLED if self._is_in_start_up else Verdict.RANK_STALLED
             return self._finding(verdict, summary, messages.FIND_THE_RANK, ranks)
@@ -279,7 +282,7 @@ class Explainer:
             if gave_up
             else (f"waited {messages.duration(seconds)} for a worker's reply")
         )
-        summary = f"{words.names(names)} {waited}. A worker or a GPU hangs, and no line says which."
+        summary = f"{words.names(names)} {waited}. A worker or a GPU hangs, and the log does not say which."
         return self._finding(Verdict.RANK_STALLED, summary, messages.FIND_THE_RANK, names)
 
     def _finding(self, verdict: Verdict, summary: str, advice: str, waiting: Iterable[str] = ()) -> Finding:
@@ -356,7 +359,7 @@ def _suspicions(context: RuleContext) -> list[Cause]:
         return []
     absent = [process for process in stall.holders if process.wait is None or process.is_stopped]
     first = (absent or stall.holders)[0]
-    summary = f"The start shows no progress; {first.name} {words.doing(first, context.activities[first.name])}."
+    summary = f"The start makes no progress; {first.name} {words.doing(first, context.activities[first.name])}."
     blamed, effect = [process.name for process in absent], Effect(drains=True)
     cause = causes.suspicion(
         context, Verdict.STARTUP_STALLED, effect, at=stall.since, summary=summary, blamed=blamed, waiting=stall.waiting

@@ -85,7 +85,7 @@ class DeploymentBuilder:
     def _add_placed(self, key: str, name: str, members: Sequence[ObservedProcess]) -> None:
         """A group that stacks show. Those of its members that are in a collective are taken to be in the same one."""
         inside = {each.name for each in members if each.place.doing == "collective" and each.place.group == name}
-        on_device = name == "tp" and any(each.place.doing == "device" for each in members)
+        on_device = name == "tp" and any(member.place.doing == "device" for member in members)
         if len(members) < 2 or not (inside or on_device):
             return
         for position, process in enumerate(members):
@@ -133,8 +133,8 @@ class DeploymentBuilder:
             if worker.place.doing == "awaits_rpc":
                 self._waits[worker.name] = _wait(WaitKind.READ, rpc)
         # A stack does not say whose reply is awaited.
-        at_work = [each for each in workers if each.place.doing != "awaits_rpc" or _is_stopped(each)] or workers
-        is_turning = any(each.place.doing == "moving" for each in workers) and not any(map(_is_held, workers))
+        at_work = [worker for worker in workers if worker.place.doing != "awaits_rpc" or _is_stopped(worker)] or workers
+        is_turning = any(worker.place.doing == "moving" for worker in workers) and not any(map(_is_held, workers))
         if engine.place.doing == "awaits_reply" and at_work and not is_turning:
             self._channels[at_work[0].name].append(_end_of(reply, writes=True))
             self._waits[engine.name] = _wait(WaitKind.READ, reply)

@@ -51,7 +51,7 @@ def _stored(diagnoses: Sequence[Diagnosis], *, has_other_files: bool) -> Diagnos
             f"This shows only {incident} of the {len(diagnoses)} given. `stallscope history FILE...` compares them."
         )
     if has_other_files:
-        texts.append("Logs and dumps are not read beside an incident. Give them by themselves.")
+        texts.append("The logs and dumps were not read, since an incident was given too. Give them without it.")
     details = (*chosen.blind_spot_details, *map(Unseen.INPUT_LEFT_OUT.says, texts))
     return replace(chosen, blind_spots=(*chosen.blind_spots, *texts), blind_spot_details=details)
 

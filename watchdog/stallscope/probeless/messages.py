@@ -22,7 +22,7 @@ _DOINGS = {
     "awaits_rpc": "waiting for the engine's next RPC",
     "awaits_reply": "waiting for a worker's reply",
     "idle": "idle",
-    "busy": "standing still",
+    "busy": "not making progress",
     "moving": "at work",
     "unknown": "silent",
 }
@@ -45,8 +45,8 @@ _OTHER_STACKS = "Run `py-spy dump --pid PID` for each of its ranks while it hang
 _EVERYTHING = (TAKE_STACKS, TAKE_LOG, USE_PROBE)
 
 STACKS_ONLY = Unseen.STACKS_ONLY.says(
-    "This vLLM has no probe, so only its stacks are compared. They prove nothing, and miss a mismatch that does "
-    "not hang."
+    "This vLLM has no probe, so stallscope can only compare its stacks. Stacks cannot prove a cause, and they miss a "
+    "mismatch that does not hang."
 )
 NO_WORKER = Unseen.NO_WORKER.says("No worker is in this process tree. Under Ray, give a worker's PID.")
 
@@ -74,7 +74,8 @@ START_UP_STALLS = {
 # Why the files do not settle it, and what to collect next.
 DOUBTS = {
     Unseen.ONLY_VICTIMS: (
-        "A process hung or ended, but these lines do not show which. They come from those that waited, or are cut off.",
+        "A process hung or exited, but the log does not show which. It has lines only from the processes that waited "
+        "for it, or it is cut off.",
         (TAKE_LOG, TAKE_STACKS, USE_PROBE),
     ),
     Unseen.SLOW_OR_HUNG: (
@@ -82,11 +83,11 @@ DOUBTS = {
         _EVERYTHING,
     ),
     Unseen.NO_TOKENS_SINCE: (
-        "vLLM had requests, and no later line shows that it answered them. Its health checks and the 200 of a stream "
-        "come during a hang too.",
+        "vLLM had requests, and no later line shows that it answered them. vLLM answers health checks, and begins a "
+        "stream with a 200, even while it hangs.",
         _EVERYTHING,
     ),
-    Unseen.USUAL_STACKS: ("A healthy server can give these stacks too.", (TAKE_STACKS, TAKE_LOG)),
+    Unseen.USUAL_STACKS: ("A healthy server can have these stacks too.", (TAKE_STACKS, TAKE_LOG)),
     Unseen.ENDS_IN_START_UP: ("The log ends during start-up, which can take 40 minutes.", _EVERYTHING),
     Unseen.COLLECTIVES_AGREE: (
         "The recorded collectives agree, but vLLM's own communicators and CUDA graphs bypass the Flight Recorder.",
@@ -94,7 +95,7 @@ DOUBTS = {
     ),
     Unseen.NO_SIGN: ("These lines do not show whether vLLM serves or hangs.", _EVERYTHING),
     Unseen.OTHER_ENGINE: (
-        "This is not vLLM's log, and stallscope cannot read those of other engines.",
+        "This is not vLLM's log, and stallscope cannot read the logs of other engines.",
         (_OTHER_STACKS,),
     ),
     Unseen.FAILS_REQUESTS: ("The log ends with an error or an exit, and no line gives the cause.", (TAKE_LOG,)),
@@ -119,7 +120,7 @@ def activity(process: ObservedProcess) -> str:
         op = min((op for op in numbered if op.is_pending), default=max(numbered))
         return f"{'in' if op.is_pending else 'past'} {messages.kind(op.kind)} {op.number}"
     if place.doing == "unknown" and ending:
-        return "gone" if ending.kind == "died" else "past an error"
+        return "gone" if ending.kind == "died" else "not running, after an error"
     return _DOINGS[place.doing] + where
 
 
@@ -158,7 +159,7 @@ def quotes(processes: Iterable[ObservedProcess], observations: Observations) -> 
 
 def what_was_seen(topology: Topology, observations: Observations) -> str:
     """What the files do show, for a reader whom they leave without an answer."""
-    told = [f"It is {observations.other_engine}'s."] if observations.other_engine else []
+    told = [f"It is a log of {observations.other_engine}."] if observations.other_engine else []
     if observations.has_start:
         told.append(
             f"vLLM {observations.version} started, and {'served' if observations.has_served else 'has not served'}."

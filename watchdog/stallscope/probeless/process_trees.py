@@ -39,7 +39,7 @@ def root_of(process: psutil.Process) -> psutil.Process:
 
 
 def members(root: psutil.Process) -> list[psutil.Process]:
-    """Those that may be a front end, an engine or a worker. Ranks that were started by hand share a rendezvous."""
+    """The processes that may be a front end, an engine or a worker. Ranks started by hand share a rendezvous."""
     roots = [root]
     if (meeting := _rendezvous(root)) is not None:
         roots += (each for each in psutil.process_iter() if _is_python(each) and _rendezvous(each) == meeting)
@@ -52,7 +52,7 @@ def members(root: psutil.Process) -> list[psutil.Process]:
     lacks_owner = is_actor(root)
     # Actors are no children of their owner. On a node without that owner, they talk only to each other.
     while joined := connected(actors, [each for each in own if lacks_owner or not _is_worker(each)]):
-        actors = [each for each in actors if each not in joined]
+        actors = [actor for actor in actors if actor not in joined]
         own += joined
         for actor in joined:
             with contextlib.suppress(psutil.Error):

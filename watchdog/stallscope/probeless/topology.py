@@ -170,7 +170,7 @@ def _guess_ranks(
             process.name = f"pid{process.pid}" if process.pid else f"process{position}"
         _add(named, process)
     if len(unranked) > 1 and is_whole:
-        text = "Some workers do not give their rank, so it is guessed from the order of their PIDs."
+        text = "Some workers do not log their rank, so it is guessed from the order of their PIDs."
         topology.notes.append(Unseen.RANKS_GUESSED.says(text))
 
 

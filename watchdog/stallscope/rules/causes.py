@@ -115,8 +115,8 @@ def proof_of_difference(
         [(usual, count)] = Counter(digests.values()).most_common(1)
         blamed = tuple(name for name in digests if 2 * count <= len(digests) or digests[name] != usual)
         divergence, names = None, list(digests)
-        summary = f"The members of group {group} diverged before operation {difference.number}, "
-        summary += "longer ago than the journals reach."
+        summary = f"The members of group {group} diverged before collective {difference.number}. "
+        summary += "The journals no longer hold the collective at which they diverged."
     return proof(
         context,
         Verdict.COLLECTIVE_MISMATCH if difference.operations_differ else Verdict.STEP_SKEW,

@@ -13,30 +13,37 @@ _NEEDED_FOR_HEALTH = frozenset({"operations", "queues", "steps", "scheduler", "s
 def gaps(deployment: Deployment) -> Iterator[BlindSpot]:
     for process in deployment.processes:
         if unseen := process.blind & _NEEDED_FOR_HEALTH:
-            text = f"{process.name} does not record {' or '.join(sorted(unseen))}, so it cannot be vouched for."
+            text = (
+                f"{process.name} does not record {' or '.join(sorted(unseen))}, so stallscope cannot tell whether it "
+                "is healthy."
+            )
             yield Unseen.NOT_RECORDED.says(text)
     if deleted := [process.name for process in deployment.processes if "journal" in process.blind]:
         yield Unseen.JOURNAL_DELETED.says(
-            f"The journal of {messages.names(deleted)} was deleted, so only this sidecar still sees it. "
-            "Restart vLLM, and keep whatever cleans up away from STALLSCOPE_DIR."
+            f"The journal of {messages.names(deleted)} was deleted, so only this sidecar still sees it. Restart vLLM, "
+            "and make sure that no cleanup job deletes files in STALLSCOPE_DIR."
         )
     # A worker has its journal before its engine first writes to it.
     has_called = not deployment.is_starting or any(process.channels for process in deployment.core)
     if has_called and not any(process.is_worker for process in deployment.core):
         yield Unseen.NO_WORKER.says(
-            f"No worker is in sight. {messages.how_to_see_workers((*deployment.core, *deployment.processes)[0])}"
+            "stallscope cannot see any worker. "
+            f"{messages.how_to_see_workers((*deployment.core, *deployment.processes)[0])}"
         )
     if deployment.is_starting:
         return
     for process in deployment.core:
         for side in process.groups:
             if side.required and side.id is None:
-                text = f"{process.name} has no id for its group {side.name}, so that group cannot be compared."
+                text = (
+                    f"{process.name} has no id for its group {side.name}, so its collectives cannot be compared with "
+                    "the other ranks'."
+                )
                 yield Unseen.GROUP_WITHOUT_ID.says(text)
     incomplete = {
-        f"Only {len(members)} of the {members[0].side.size} members of group {members[0].side.name} are in sight. "
-        "The others run without the probe or with another release of it, or on a node whose sidecar is not among the "
-        "--peers that answer."
+        f"stallscope sees only {len(members)} of the {members[0].side.size} members of group {members[0].side.name}. "
+        "The others may run without the probe, or with another release of it. If they run on another node, check that "
+        "its sidecar is in --peers and answers."
         for members in _incomplete_groups(deployment)
     }
     yield from map(Unseen.MEMBERS_MISSING.says, sorted(incomplete))
@@ -63,7 +70,9 @@ def _incomplete_groups(deployment: Deployment) -> Iterator[tuple[Member, ...]]:
 def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
     """What the probes say that they cannot see, and the patches over which they differ."""
     if deployment.is_port_taken:
-        yield Unseen.NO_PROBE.says("It has ended, and a server that runs without the probe now listens on its port.")
+        yield Unseen.NO_PROBE.says(
+            "This deployment has exited, and a server without the probe now listens on its port."
+        )
     by_text: dict[str, list[str]] = {}
     for process in deployment.processes:
         for text in process.identity.blind_spots:
@@ -74,11 +83,11 @@ def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
     has_api_server = any("accept" in process.hand_overs for process in deployment.processes)
     if not has_api_server and any(process.outcomes and process.backlog.schedules for process in deployment.core):
         yield Unseen.COUNTED_AT_ENGINE.says(
-            "No Python API server is in sight, so requests are counted at the engine. A request that is stuck before "
-            "it gets there, or after its tokens have left, is not seen."
+            "stallscope sees no Python API server, so it counts requests at the engine. It cannot see a request that "
+            "is stuck before it reaches the engine, or after its tokens have left the engine."
         )
     states = {(patch.id, patch.state) for process in deployment.core for patch in process.identity.patches}
     for patch_id, count in sorted(Counter(patch_id for patch_id, _ in states).items()):
         if count > 1:
-            advice = "Give all of them the same vLLM and STALLSCOPE_PATCHES."
-            yield Unseen.PATCHES_DIFFER.says(f"The ranks differ over the patch {patch_id}. {advice}")
+            advice = "Give every rank the same vLLM release and STALLSCOPE_PATCHES."
+            yield Unseen.PATCHES_DIFFER.says(f"The patch {patch_id} is not in the same state on every rank. {advice}")

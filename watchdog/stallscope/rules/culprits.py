@@ -162,7 +162,7 @@ def _odd_size(own: Sequence[_StepOperations], earlier: Sequence[_StepOperations]
         if run.step and operation.number < number and operation.call == last.call
     ]
     # One call may send several tensors, as a MoE's dispatch does. Then only its place in the step tells them apart.
-    in_place = [each for each in samples if each[0] == len(own[-1].operations)]
+    in_place = [sample for sample in samples if sample[0] == len(own[-1].operations)]
     fits = _fits(last, step, samples) or (_fits(last, step, in_place) if len(in_place) > 2 else [])
     return Departure("changed", last.call.kind, number, last.call.site, last.step) if fits and not any(fits) else None
 

@@ -84,7 +84,7 @@ def place_in_step(side: Side, spec_tokens: object) -> str:
 def doing(process: Process, activity: Activity) -> str:
     """What a process is doing, to follow its name."""
     if not process.alive:
-        return "has ended"
+        return "has exited"
     if process.is_stopped:
         return "is stopped by a signal"
     if process.vitals and process.vitals.state == "disk-sleep":
@@ -94,7 +94,7 @@ def doing(process: Process, activity: Activity) -> str:
     if process.wait:
         return f"waits {waiting_place(process, process.wait)}"
     if process.vitals and process.vitals.state == Occupation.IN_COMPILER:
-        return "is in a compiler that shows no work, as when it waits for a dead one's lock"
+        return "is in a compiler that makes no progress, perhaps because of a stale lock file"
     if process.task_since is not None:
         return f"is in the RPC {process.rpc or 'that it read last'}"
     if activity.doing is Doing.ON_DEVICE:
@@ -135,9 +135,9 @@ def _rdma_errors(deployment: Deployment) -> str:
 
 
 def how_to_see_workers(engine: Process) -> str:
-    elsewhere = "run on a node whose sidecar is not among the --peers that answer"
+    elsewhere = "run on a node whose sidecar is missing from --peers or does not answer"
     if "ray" not in str(engine.identity.config.get("executor")).lower():
-        return f"The workers {elsewhere}, or without the probe."
+        return f"The workers may run without the probe, or they {elsewhere}."
     return (
         "Ray's workers do not inherit the server's PYTHONPATH, so they may lack the probe. Run `stallscope "
         "install-probe FOLDER` on each node, and put FOLDER on the PYTHONPATH of `ray start` or of the runtime_env. "
@@ -147,15 +147,15 @@ def how_to_see_workers(engine: Process) -> str:
 
 def coordinator_activity(parent: Process) -> str:
     if parent.identity.coordinator_pid is None:
-        return "has ended"
+        return "has exited"
     return "is stopped by a signal" if parent.held_since("coordinate") else "runs"
 
 
 def waiting_place(process: Process, wait: Wait) -> str:
-    """To follow "waits"."""
+    """Where the process waits, in words that follow "waits"."""
     if wait.kind is WaitKind.COLLECTIVE:
         side, issued = process.group(wait.target), process.operation_of(wait)
-        place = f"in {kind(issued.call.kind) if issued else 'operation'} {wait.number}"
+        place = f"in {kind(issued.call.kind) if issued else 'collective'} {wait.number}"
         return f"{place} of group {side.name}" if side else place
     if wait.kind is WaitKind.RENDEZVOUS:
         return "at the rendezvous"

@@ -49,7 +49,7 @@ class Graph:
         return is_idle(process, self.waits.get(process.name))
 
     def sinks(self, start: str) -> set[str]:
-        """Those that `start` waits for in the end, and that wait for no peer themselves."""
+        """The processes at the ends of the chains of waits that begin at `start`."""
         found, seen, stack = set(), {start}, [start]
         while stack:
             process = self._deployment.by_name[stack.pop()]

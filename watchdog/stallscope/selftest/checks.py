@@ -62,12 +62,12 @@ class Checks:
             return
         holds, seen = self._await(lambda now: _has_reached_its_marks(now) or not _has_marks(now))
         if holds and _has_marks(seen):
-            yield Check("device marks", "ok", "Each GPU wrote all of its marks into the journal.")
+            yield Check("device marks", "ok", "Each GPU wrote all of its progress marks into the journal.")
         else:
             yield Check(
                 "device marks",
                 "FAIL",
-                f"The marks stand at {[p.device_marks for p in seen.processes]}. {_describe(seen)}",
+                f"The GPUs' progress marks are at {[p.device_marks for p in seen.processes]}. {_describe(seen)}",
             )
 
     def _stuck_kernel(self) -> Check:
@@ -78,7 +78,9 @@ class Checks:
             return Check("stuck kernel", "FAIL", f"device_stalled was expected. {_describe(seen)}")
         has_cleared, later = self._await(lambda now: now.status is Status.HEALTHY)
         if not has_cleared:
-            return Check("stuck kernel", "FAIL", f"The suspicion outlasted the kernel. {_describe(later)}")
+            return Check(
+                "stuck kernel", "FAIL", f"The finding did not clear when the kernel finished. {_describe(later)}"
+            )
         return Check("stuck kernel", "ok", "It was suspected as device_stalled, which cleared when the kernel ended.")
 
     def _skip(self) -> Iterator[Check]:
@@ -114,7 +116,7 @@ def _evidence(name: str, success: str, diagnosis: Diagnosis) -> Check:
     return (
         Check(name, "ok", success)
         if success
-        else Check(name, "warn", " ".join(["It gave nothing.", *diagnosis.blind_spots]))
+        else Check(name, "warn", " ".join(["No data came from it.", *diagnosis.blind_spots]))
     )
 
 

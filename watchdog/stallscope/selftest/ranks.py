@@ -57,7 +57,7 @@ class Ranks(contextlib.ExitStack):
                 raise RanksFailed(f"rank{min(pending.values())} did not answer in time")
             rank = pending.pop(ready[0])
             if not (line := ready[0].readline()):
-                raise RanksFailed(f"rank{rank} ended")
+                raise RanksFailed(f"rank{rank} exited")
             answers[rank] = json.loads(line)
         return answers[0]
 

@@ -16,7 +16,7 @@ _NOTHING = Snapshot((), 0.0, 0.0)
 @dataclass(frozen=True)
 class Reading:
     snapshot: Snapshot = _NOTHING
-    """With the processes of other nodes."""
+    """All processes, including those of other nodes."""
     local: Snapshot = _NOTHING
     rings: Rings = field(default_factory=dict)
     """Only on a node that has peers."""

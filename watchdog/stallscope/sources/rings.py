@@ -49,7 +49,7 @@ class OperationRing:
             self._newest = next(iter(self._expand(found[0], self.issued, self.issued)), None) if found else None
 
     def between(self, first: int, last: int) -> list[Operation]:
-        """Those of the operations `first` to `last` that the ring still holds."""
+        """The operations from `first` to `last`, as far as the ring still holds them."""
         last = min(last, self.issued)
         if first > last:
             return []

@@ -40,7 +40,7 @@ class Gpus(Protocol):
 
 
 class _Usage(NamedTuple):
-    """Of a process, and of its descendants that are not watched themselves."""
+    """What a process has used, and what its descendants without a probe have used."""
 
     cpu: float = 0.0
     io: float = 0.0

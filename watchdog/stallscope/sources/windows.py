@@ -34,7 +34,7 @@ class GroupReader:
 
     def __init__(self, name: str) -> None:
         self._recent = 2 if name == ENGINE_GROUP else 1
-        self.parted_at: int | None = None
+        self.diverged_at: int | None = None
         self._kept: dict[Hashable, tuple[tuple[int, int], Window]] = {}
 
     def read(self, rings: Sequence[Ring], *, standing: bool, may_cross: bool = False) -> list[Window]:
@@ -52,7 +52,7 @@ class GroupReader:
                 self.note_difference(ring, leader)
         windows[rings.index(leader)] = tuple(sorted(reference.values(), key=lambda operation: operation.number))
 
-        end, behind = self.parted_at, min(ring.issued for ring in rings)
+        end, behind = self.diverged_at, min(ring.issued for ring in rings)
         if end is None and (may_cross or (standing and behind < leader.issued)):
             end = behind + 1
         elif end is not None and standing and behind > end:  # they went on, and may have diverged again
@@ -73,10 +73,10 @@ class GroupReader:
             return differ(ring.at(number), leader.at(number))
 
         last = min(ring.issued, leader.issued)
-        last = last if self.parted_at is None else min(last, self.parted_at - 1)
+        last = last if self.diverged_at is None else min(last, self.diverged_at - 1)
         if differs(last):
             numbers = range(min(max(ring.oldest, leader.oldest), last), last)
-            self.parted_at = numbers.start + bisect.bisect_left(numbers, True, key=differs)
+            self.diverged_at = numbers.start + bisect.bisect_left(numbers, True, key=differs)
 
     def history(self, ring: Ring, end: int, purpose: str = "first") -> Window:
         """Read once, and kept: the ring will overwrite it if the ranks go on."""

@@ -12,8 +12,8 @@ from stallscope_probe.journal.codes import PatchReason
 
 ORDER = ("exposed", "possible", "note", "patched")
 _IS_PATCHED = {
-    "applied": "stallscope's patch is on.",
-    "expected": "stallscope's patch ends it, provided that vLLM runs with the probe.",
+    "applied": "stallscope's patch is applied.",
+    "expected": "stallscope's patch fixes it, provided that vLLM runs with the probe.",
 }
 
 
@@ -50,7 +50,7 @@ def in_order(found: Iterable[BugExposure]) -> list[BugExposure]:
 def restart_warnings(found: Iterable[BugExposure]) -> list[str]:
     """For a deployment that STALLSCOPE_ON_HANG may end."""
     hanging = {bug.id for bug in bugs.BUGS if bug.hangs_a_restart}
-    warning = "STALLSCOPE_ON_HANG ends a hang for a restart, but a restart may hang on the known bug"
+    warning = "STALLSCOPE_ON_HANG kills a hung vLLM so that it is restarted, but the restart may hang on the known bug"
     return [f"{warning} {bug.id}. {bug.workaround}" for bug in found if bug.id in hanging and bug.exposure != "patched"]
 
 
@@ -66,7 +66,7 @@ def _exposure(bug: Bug, config: Config, version: str | None, patch: tuple[str, s
         unknown.append("the model runner")
     state, why = patch or ("", "")
     if state == "unknown":
-        unknown.append(f"whether stallscope's patch goes on ({why})")
+        unknown.append(f"whether stallscope's patch will be applied ({why})")
     reason, advice = f"It affects vLLM {bug.releases}. It needs {bug.needs}.", bug.workaround
     exposure: Literal["exposed", "possible", "note", "patched"]
     if state in _IS_PATCHED:
@@ -76,11 +76,11 @@ def _exposure(bug: Bug, config: Config, version: str | None, patch: tuple[str, s
     elif unknown:
         exposure, reason = "possible", f"{reason} Not known: {'; '.join(dict.fromkeys(unknown))}."
     else:
-        exposure, reason = "exposed", f"{reason} All of that holds here."
+        exposure, reason = "exposed", f"{reason} This launch meets all of these conditions."
     if state == "refused":
-        advice += f" stallscope's patch stays off here: {why}."
+        advice += f" stallscope's patch is not applied here: {why}."
     elif bug.patch and state in ("", "off"):
-        advice += f" stallscope has a patch, which goes on with {bug.patch_setting}."
+        advice += f" stallscope has a patch. Set {bug.patch_setting} to apply it."
     return BugExposure(bug.id, exposure, reason, advice, bug.fixed_in, bug.title, bug.signs, bug.link, bug.how_known)
 
 

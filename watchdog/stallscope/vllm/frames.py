@@ -100,7 +100,7 @@ def is_in_engine_loop(stack: Stack) -> bool:
 
 
 def awaits_a_request(threads: Sequence[Stack]) -> bool:
-    """Of an engine: it blocks on its input queue, which it does only while it has no request."""
+    """Whether an engine blocks on its input queue, which it does only while it has no request."""
     return of(threads).doing == "idle" and "get" in map(bare, threads[0])
 
 
@@ -114,7 +114,7 @@ def operation_kind(name: str) -> str:
 
 
 def own_frames(stack: Stack) -> Stack:
-    """Without the frames that a forked process still has of its parent's."""
+    """The stack without the frames that a forked process inherited from its parent."""
     forked = next((i for i, frame in enumerate(stack) if frame.file.endswith("popen_fork.py")), len(stack))
     return stack[:forked]
 
@@ -137,7 +137,7 @@ def roles(stack: Stack) -> set[str]:
 
 def main_thread(threads: Sequence[Stack]) -> Stack:
     """V0's server and Ray run steps off the main thread."""
-    return next((each for each in threads if "execute_model" in map(bare, own_frames(each))), threads[0])
+    return next((thread for thread in threads if "execute_model" in map(bare, own_frames(thread))), threads[0])
 
 
 def of(threads: Sequence[Stack]) -> Place:
@@ -222,8 +222,8 @@ def _is_between_jobs(stack: Stack, names: list[str]) -> bool:
 
 def call_site(stack: Stack) -> Stack:
     """As the probe has it: the innermost frame that is not plumbing, and its nearest caller in another file."""
-    callers = [each for each in stack if not _is_plumbing(each)]
-    return (*callers[:1], *[each for each in callers if each.file != callers[0].file][:1])
+    callers = [frame for frame in stack if not _is_plumbing(frame)]
+    return (*callers[:1], *[frame for frame in callers if frame.file != callers[0].file][:1])
 
 
 def own_work(stack: Stack) -> Stack:

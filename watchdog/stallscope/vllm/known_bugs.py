@@ -24,7 +24,7 @@ def name(
             continue
         process = deployment.by_name.get(culprits[0]) if culprits else None
         identity = process.identity if process else deployment.identity
-        patches = (*identity.patches, *(patch for each in deployment.core for patch in each.identity.patches))
+        patches = (*identity.patches, *(patch for process in deployment.core for patch in process.identity.patches))
         patch = next((patch for patch in patches if patch.id == bug.id), None)
         is_absent = bug.exposure(identity.versions.get("vllm"), config.get("runner")) is Exposure.UNAFFECTED
         if not (is_absent or bug.is_ruled_out_by(config) or (patch and patch.state in ("applied", "not_needed"))):
@@ -38,7 +38,7 @@ def name(
 
 
 def possible(config: Config, version: str | None) -> list[Bug]:
-    """Those that this release and config are known to have, and that could be a hang's first cause."""
+    """The bugs that this release and config are known to have, and that could be a hang's first cause."""
     config = facts.derived(config, version)
     affected = (bug for bug in bugs.BUGS if bug.exposure(version, config.get("runner")) is Exposure.AFFECTED)
     return [bug for bug in affected if bug.fits(config) and not bug.follows_a_failure]

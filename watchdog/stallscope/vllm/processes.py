@@ -11,7 +11,7 @@ BYSTANDER = re.compile(
 )
 """Its children that are no front end, engine or worker."""
 RAY_ACTOR = re.compile(r"^(?:VLLM::|ray::(?:RayWorker|\w*EngineCoreActor))")
-"""Of the children of Ray's node manager, those that are vLLM's."""
+"""Matches the children of Ray's node manager that are vLLM's."""
 RAY_NODE_MANAGER = "raylet"
 LIBRARY = "/vllm/_"
 """In the memory map of any process that has imported vLLM."""

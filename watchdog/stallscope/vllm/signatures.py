@@ -55,16 +55,16 @@ def _shows(sign: Sign, blamed: list[Process], deployment: Deployment, config: Co
         case Sign.NOTHING_RUNS:
             return any(each.backlog.starved_since is not None and not each.backlog.remote_kv for each in blamed)
         case Sign.ONLY_PREEMPTS:
-            return any(each.backlog.thrashing_since is not None for each in blamed)
+            return any(process.backlog.thrashing_since is not None for process in blamed)
         case Sign.DRIVER_ALONE_IN_GATHER:
-            last = {each.name: side.operations[-1] for each in workers for side in each.groups if side.operations}
+            last = {worker.name: side.operations[-1] for worker in workers for side in worker.groups if side.operations}
             return list(last) == ["rank0"] and last["rank0"].call.kind == "gather"
 
 
 def _sleeps_on_a_message(process: Process, deployment: Deployment) -> bool:
     """A stopped process leaves its messages unread too."""
     wait = process.wait
-    writers = (end for each in deployment.core for end in each.channels if end.writes)
+    writers = (end for process in deployment.core for end in process.channels if end.writes)
     is_written = wait is not None and any(end.id == wait.target and end.passed >= wait.number > 0 for end in writers)
     return (
         is_written and process.observed is None and not process.is_stopped and process.heartbeat > process.progress + 2

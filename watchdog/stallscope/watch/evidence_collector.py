@@ -127,7 +127,7 @@ def _stored_evidence(incident: Incident) -> Evidence:
             process.name: ProcessEvidence(**{field: getattr(process, field) for field in vars(ProcessEvidence())})
             for process in incident.diagnosis.processes
         },
-        nccl_ras=next((each.nccl_ras for each in incident.diagnosis.deployments), None),
+        nccl_ras=next((deployment.nccl_ras for deployment in incident.diagnosis.deployments), None),
     )
 
 

@@ -105,10 +105,14 @@ class IncidentFiler:
                 if (findings and not self._tracker.has_covered(run, findings[0])) or self._tracker.open_incident(run):
                     self._record_from_journals(context, snapshot)
             except Exception as error:
-                self._errors.add(error, "The rules hit an error in a deployment that has ended. Please report this.")
+                self._errors.add(
+                    error,
+                    "stallscope hit an internal error while it diagnosed a deployment that has exited. Please report "
+                    "this.",
+                )
             filed[run] = incident.id if (incident := self._tracker.open_incident(run)) else None
             self._note_if_it_has_served(context.now)
-            self._tracker.close(run, "the deployment was started again")
+            self._tracker.close(run, "the deployment was restarted")
         self._filed = filed
 
     def forget(self, assessments: Sequence[Assessment]) -> None:
@@ -148,7 +152,7 @@ class IncidentFiler:
         context, deployment, run = assessment.context, assessment.context.now, assessment.context.now.run
         if not deployment.is_alive or context.stopped_at < math.inf:
             self._note_if_it_has_served(deployment)
-            self._tracker.close(run, "the deployment has ended")
+            self._tracker.close(run, "the deployment has exited")
             return
         # A sidecar that has only just started has yet to sample what a stored suspicion rests on.
         has_sampled = deployment.taken - self._watched_since[run] > context.limits.stall_seconds + _SAMPLING_SECONDS
@@ -168,7 +172,7 @@ class IncidentFiler:
         if assessment.state.is_ready:
             self._tracker.set_down(run, False)
         self._tracker.close(
-            run, "the deployment serves again" if incident and incident.restarts else "the suspicion cleared"
+            run, "the deployment serves again" if incident and incident.restarts else "the suspected stall cleared"
         )
 
     def _record_from_journals(

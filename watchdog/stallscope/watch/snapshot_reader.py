@@ -72,7 +72,7 @@ class SnapshotReader:
         whole = tuple(self._with_peers(deployment).without_lost_replicas() for deployment in local.deployments)
         snapshot = replace(local, deployments=whole, problems=(*local.problems, *self.mesh.problems))
         self.latest = Reading(self._listeners.added_to(snapshot), local, rings, self.folder.journals(), self.alarmed)
-        self._arrivals = {each.run: self._add_arrivals(each) for each in self.snapshot.deployments}
+        self._arrivals = {deployment.run: self._add_arrivals(deployment) for deployment in self.snapshot.deployments}
         return [
             RuleContext(each, before.get(each.run), self._limits_of(each), tuple(self._arrivals[each.run]))
             for each in self.snapshot.deployments
@@ -98,9 +98,9 @@ class SnapshotReader:
         self.adopt_vitals(self.vitals_of(self.latest))
 
     def vitals_of(self, reading: Reading) -> Mapping[str, Vitals]:
-        """Of the deployments that start, or in which something has stood still. A busy or idle one costs nothing."""
+        """Samples the deployments that are starting or make no progress. A busy or idle one costs nothing."""
         deployments = reading.snapshot.deployments
-        probed = {process.pid for each in deployments for process in each.local if process.pid}
+        probed = {process.pid for deployment in deployments for process in deployment.local if process.pid}
         with self._sampling:
             if reading.journals is not self._sampled_journals:  # otherwise it is the same reading as last time
                 self._starting = [p for each in deployments if each.has_yet_to_serve for p in each.local if p.alive]
@@ -120,10 +120,10 @@ class SnapshotReader:
     def no_probe(self) -> BlindSpot:
         found = "has no journal" if self.folder.path.is_dir() else "does not exist"
         return Unseen.NO_PROBE.says(
-            f"No probe is in sight: {self.folder.path} {found}. Either vLLM has not got far enough, or it runs without "
-            "the probe (start it with `stallscope run`, or put `stallscope install-probe`'s folder on its PYTHONPATH), "
-            "or VLLM_PLUGINS is set and leaves out `stallscope`, or STALLSCOPE_PROBE is off, or vLLM has another "
-            "STALLSCOPE_DIR or cannot write there, which its log would say."
+            f"stallscope cannot see any probe: {self.folder.path} {found}. If vLLM is only just starting, wait a "
+            "moment. Otherwise start it with `stallscope run`, or put the folder from `stallscope install-probe` on "
+            "its PYTHONPATH. Also check that VLLM_PLUGINS, if set, lists `stallscope`, that STALLSCOPE_PROBE is not "
+            "off, and that vLLM has the same STALLSCOPE_DIR and can write to it."
         )
 
     def _noted_stack(self, process: Process) -> tuple[float, tuple[Frame, ...]] | None:

@@ -25,10 +25,12 @@ BUGS = (
         conditions={"uses_queues": bool, "ranks": above_one},
         workaround="Lower VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, so that vLLM gives up sooner.",
         patch=Patch(
-            does="ends a worker whose exception nobody would hear of, so that vLLM stops at once",
+            does="makes a worker exit if its exception would not reach the engine, so that vLLM stops at once",
             stages=("worker",),
             is_optional=True,
-            obstacle=lambda config: facts.groups_may_change(config) and "vLLM is set up to outlive a failed rank",
+            obstacle=lambda config: (
+                facts.groups_may_change(config) and "vLLM is set up to keep running after a rank fails"
+            ),
         ),
         follows_a_failure=True,
         signs="One rank logs an exception, the other ranks wait for it, and the RPC times out 300 s later.",

@@ -34,7 +34,7 @@ class Journal:
         self.words = memoryview(self.memory)[: layout.WORDS_SIZE].cast("Q")
         self._lock = threading.RLock()
         self._facts: dict[Hashable, bytes] = {}
-        """Those that still hold, by their subjects."""
+        """The facts that still hold, by their subjects."""
         self._fact_bytes, self._fact_room = 0, layout.FACTS_STEP
         self._lanes, self._free_lanes = 0, deque[int]()
         self._rings_end, self._free_rings = layout.RINGS_OFFSET, list[tuple[int, int]]()

@@ -134,7 +134,7 @@ def _count_votes(host: Any) -> list[tuple[Bug, Decision]]:
                 _code_of(bug).apply(host)
                 decisions.append((bug, vote))
             else:
-                advice = "give all the same vLLM and STALLSCOPE_PATCHES"
+                advice = "give every rank the same vLLM release and STALLSCOPE_PATCHES"
                 reason = f"only {in_favour} of {voters} ranks would apply it; {advice}"
                 decisions.append((bug, Decision("refused", PatchReason.RANKS_DIFFER, reason)))
         except Exception as error:

@@ -25,7 +25,8 @@ def apply(worker: Any) -> None:
                 return step(*args, **kwargs)
             except Exception:
                 log.exception(
-                    "stallscope: the patch worker-error-unreported ends this worker, or its peers would hang."
+                    "stallscope: the patch worker-error-unreported makes this worker exit, since the other ranks "
+                    "would otherwise hang."
                 )
                 os._exit(1)  # an orderly exit would wait for those peers
 

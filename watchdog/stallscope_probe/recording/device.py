@@ -32,7 +32,9 @@ def set_up_marks(recorder: Recorder) -> None:
         return
     if setting("DEVICE_MARKS") == "off":
         cause = "STALLSCOPE_PROBE=observe" if setting("PROBE") == "observe" else "STALLSCOPE_DEVICE_MARKS=off"
-        recorder.blind_spot(Unrecorded.DEVICE_MARKS_OFF, f"has {cause}, so a stuck GPU is not told apart")
+        recorder.blind_spot(
+            Unrecorded.DEVICE_MARKS_OFF, f"has {cause}, so stallscope cannot tell a stuck GPU from a stuck rank"
+        )
     else:
         vars(recorder)["mark_device"] = _Marks(recorder, cuda).fastest().queue
 
@@ -83,7 +85,7 @@ class _Marks:
                 return  # marks on two streams could land out of order, and an idle GPU would look stuck
             self._stream = stream
             if code := self._write(stream, self._target, issued + 1, 0):
-                raise NoMarks(f"CUDA refused a mark with code {code}")
+                raise NoMarks(f"CUDA refused a GPU progress mark with code {code}")
             words[MARKS_ISSUED] = issued + 1
         except Exception as error:
             DEVICE.fail(error)

@@ -31,7 +31,7 @@ Content = LogFile | Observations | Diagnosis
 
 
 class _NotText(UnreadableInput):
-    """Such a file in an archive hides no line of a log."""
+    """An empty or binary file. Leaving one out of an archive loses no line of a log."""
 
 
 class _Entry(BaseModel):
@@ -148,7 +148,7 @@ def _flight_recorder_dump(document: Any, name: str) -> Observations:
     rank = re.search(r"(\d{1,6})(?:\.json|\.txt)?(?:\.gz)?$", name)
     if rank is None:
         raise UnreadableInput(
-            "is a Flight Recorder dump, which does not hold its rank. End its name in the rank: trace_3.json"
+            "is a Flight Recorder dump, which does not say its rank. Rename it to end in the rank, as in trace_3.json"
         )
     observations = Observations()
     record = observations.record(ProcessId(rank=int(rank[1])))

@@ -85,7 +85,7 @@ class SurroundingsReader:
 
 
 def _is_only_a_date(text: str) -> bool:
-    """Not any line behind a wrapper's stamp: it is written as `date` does, or has nothing beside an ISO time."""
+    """Whether the line is the output of `date` or a bare ISO time, and not a log line with a time stamp."""
     return bool(
         re.search(r"\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? |^\W{0,9}20\d\d-\d\d-\d\d[T ][\d:.,+Z-]+\W{0,9}$", text)
     )

@@ -83,7 +83,7 @@ class Line(NamedTuple):
 
 
 def rejoined(pieces: Iterable[str]) -> Iterator[str]:
-    """With the lines that a wrapper split made whole."""
+    """The same text, in which the lines that a container runtime or a terminal split are whole again."""
     begun: dict[str, str] = {}
     for position, piece in enumerate(pieces):
         whole = piece

@@ -24,7 +24,7 @@ def find(context: RuleContext) -> Iterator[Cause]:
 def _mismatch(context: RuleContext, difference: Difference, is_outlived: bool) -> Cause:
     def describe(divergence: Divergence) -> str:
         sides = " while ".join(map(messages.issues, divergence.sides))
-        summary = f"At operation {difference.number} of group {divergence.group}, {sides}."
+        summary = f"At collective {difference.number} of group {divergence.group}, {sides}."
         splits = {operation.split for operation in difference.operations.values()}
         return summary + " They disagree on how many tokens each rank has." * (len(splits) > 1)
 

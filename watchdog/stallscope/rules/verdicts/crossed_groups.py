@@ -60,7 +60,7 @@ def _fork(groups: list[tuple[Member, Member]]) -> tuple[_Issued, _Issued] | None
         for path, member in zip(paths, pair, strict=True):
             if member.side.issued > common and (alone := member.side.at(common + 1)):
                 path.append(_Issued(member, alone))
-        known = [{each.number: each for each in member.side.operations} for member in pair]
+        known = [{operation.number: operation for operation in member.side.operations} for member in pair]
         for number in range(common, 0, -1):
             one, other = (each.get(number) for each in known)
             if one is None or other is None or one.replayed or other.replayed:  # a replay keeps no order among groups
@@ -73,18 +73,18 @@ def _fork(groups: list[tuple[Member, Member]]) -> tuple[_Issued, _Issued] | None
 
 def _is_proof(context: RuleContext, fork: tuple[_Issued, _Issued]) -> bool:
     """Two waits on the host are a cycle of waits. c10d gives each group a stream, so two of its own may cross."""
-    transports = {each.operation.call.transport for each in fork}
+    transports = {issued.operation.call.transport for issued in fork}
     if transports <= HOST_TRANSPORTS or transports == {C10D_DEVICE}:
         return False
-    is_in_time = max(each.operation.entered for each in fork) < min(context.stopped_at, context.graph.ended_at)
-    return is_in_time and all(each.operation.step and each.operation.call.kind in NEED_EVERYONE for each in fork)
+    is_in_time = max(issued.operation.entered for issued in fork) < min(context.stopped_at, context.graph.ended_at)
+    return is_in_time and all(issued.operation.step and issued.operation.call.kind in NEED_EVERYONE for issued in fork)
 
 
 def _cause(context: RuleContext, fork: tuple[_Issued, _Issued]) -> Cause:
     found, words = [], []
     for ((process, side), operation), other in (fork, fork[::-1]):
         members = comparable(context.now.groups[side.id or ""])
-        operations = {each.process.name: each.side.at(operation.number) for each in members}
+        operations = {member.process.name: member.side.at(operation.number) for member in members}
         found.append(causes.divergence_of(members, operation.number, operations | {other.member.process.name: None}))
         kind = messages.kind(operation.call.kind)
         words.append(f"{process.name} issued {kind} {operation.number} of group {side.name}")
@@ -93,7 +93,7 @@ def _cause(context: RuleContext, fork: tuple[_Issued, _Issued]) -> Cause:
     return causes.proof(
         context,
         Verdict.COLLECTIVE_MISMATCH,
-        at=max(each.operation.entered for each in fork),
+        at=max(issued.operation.entered for issued in fork),
         summary=summary + messages.departure(blamed, divergence.departure),
         blamed=blamed,
         waiting=(name for side in divergence.sides for name in side.processes),

@@ -55,7 +55,10 @@ def _deadlock(context: RuleContext, cycle: list[str]) -> Cause:
         f"{name} waits for {following} {messages.waiting_place(processes[name], waits[name])}"
         for name, following in zip(cycle, (*cycle[1:], cycle[0]), strict=True)
     ]
-    summary = f"A cycle of waits: {'; '.join(told[:_MAX_TOLD])}{'; and so on' if len(told) > _MAX_TOLD else ''}."
+    summary = (
+        "These processes wait for each other: "
+        f"{'; '.join(told[:_MAX_TOLD])}{'; and so on' if len(told) > _MAX_TOLD else ''}."
+    )
     blamed, divergence = _blame(context, cycle)
     return causes.proof(
         context,
@@ -69,7 +72,7 @@ def _deadlock(context: RuleContext, cycle: list[str]) -> Cause:
 
 
 def _blame(context: RuleContext, cycle: list[str]) -> tuple[tuple[str, ...], Divergence | None]:
-    """Of the groups in the cycle, the one whose history best tells who is at fault."""
+    """The culprits, by the group in the cycle whose history shows them best."""
     waits, found = context.graph.waits, []
     for group, number in {
         (waits[n].target, waits[n].number): None for n in cycle if waits[n].kind is WaitKind.COLLECTIVE

@@ -14,14 +14,16 @@ def explain(context: RuleContext, stall: Stall | None) -> Cause | None:
         return None
     since = max(process.progress for process in stuck)
     summary = (
-        f"The {messages.agree(names, 'GPU', 'GPUs')} of {messages.who(names, 'has')} "
-        f"not finished the work issued {context.age(since):.0f} s ago, and no rank in sight lags."
+        f"The {messages.agree(names, 'GPU', 'GPUs')} of {messages.who(names, 'has')} not finished the work issued "
+        f"{context.age(since):.0f} s ago, and no rank that stallscope sees is behind."
     )
     uses = {process.vitals and process.vitals.gpu for process in stuck}
     if GpuUse.WORKING in uses:
-        summary += " There is memory activity, but the pass has lasted far longer than one of its size should."
+        summary += " The GPU's memory is active, but the forward pass has taken far longer than one of its size should."
     elif GpuUse.SPINNING in uses:
-        summary += " A kernel runs without any memory activity, as one does that waits."
+        summary += (
+            " A kernel is running without any memory activity, which is typical of a kernel that waits for another GPU."
+        )
     waiting = stall.waiting if stall else ()
     effect = causes.effect_of_stall(context, stuck)
     return causes.suspicion(

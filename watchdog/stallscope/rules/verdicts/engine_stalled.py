@@ -8,8 +8,8 @@ from stallscope.rules import causes, messages, stalls
 from stallscope.rules.context import Cause, RuleContext
 from stallscope.rules.stalls import Held
 
-_THREADS = {"receive": "its input thread is stuck or has ended", "send": "its output thread is stuck or has ended"}
-_LOOP = {"admit": "requests wait, and its loop does not take them up"}
+_THREADS = {"receive": "its input thread is stuck or has exited", "send": "its output thread is stuck or has exited"}
+_LOOP = {"admit": "requests are waiting, and its main loop does not pass them to the scheduler"}
 
 
 def find(context: RuleContext) -> Iterator[Cause]:
@@ -39,7 +39,7 @@ def _stuck_in(context: RuleContext, engine: Process) -> Held | None:
 def _held(context: RuleContext, engine: Process, held: Held | None) -> Held | None:
     if held is None:
         return None
-    return Held(held.since, f"{engine.name} has held requests up for {context.age(held.since):.0f} s: {held.what}.")
+    return Held(held.since, f"{engine.name} has held up requests for {context.age(held.since):.0f} s: {held.what}.")
 
 
 def _loop_held(context: RuleContext, engine: Process) -> Held | None:
@@ -64,7 +64,7 @@ def _thrashing(context: RuleContext, engine: Process) -> Held | None:
     return Held(
         since,
         f"{engine.name} has only preempted and recomputed for {context.age(since):.0f} s, and none of its "
-        f"{messages.count(engine.backlog.requests, 'request')} has got a token further. Its KV cache may be too small.",
+        f"{messages.count(engine.backlog.requests, 'request')} has gained a token. Its KV cache may be too small.",
     )
 
 

@@ -7,7 +7,10 @@ from stallscope.model.snapshot import COORDINATOR, ENGINE_GROUP
 from stallscope.rules import causes, messages, stalls
 from stallscope.rules.context import Cause, Effect, RuleContext
 
-_WHAT = {"accept": "its event loop is blocked", "deliver": "its engines' outputs wait, and it passes none on"}
+_WHAT = {
+    "accept": "its event loop is blocked",
+    "deliver": "outputs from the engines are waiting, and it does not pass them on",
+}
 _NOTICE_SECONDS = 1.0  # ranks may begin to wait for a coordinator this long before its parent's probe sees it down
 
 
@@ -42,7 +45,7 @@ def find_coordinator(context: RuleContext, waiting: tuple[str, ...] = ()) -> Ite
     is_needed = any(side.name == ENGINE_GROUP for process in context.now.core for side in process.groups)
     state = "dead" if parent.identity.coordinator_pid is None else "stopped"
     summary = f"{COORDINATOR} has been {state} for {context.age(since):.0f} s, " + (
-        "so a request to idle replicas hangs: nothing wakes the others."
+        "so nothing wakes idle replicas, and a request that arrives while they are idle hangs."
         if is_needed
         else "so requests are no longer balanced by load."
     )

@@ -13,8 +13,8 @@ def explain(context: RuleContext, stall: Stall) -> Cause | None:
     where = f" {messages.waiting_place(first, first.wait)}" if first.wait else ""
     during = f", during the RPC {first.rpc}," if first.task_since and first.rpc else ""
     summary = (
-        f"{messages.who(names, 'has')} waited {context.quiet_for(first):.0f} s"
-        f"{where}{during} for a process that is no part of this vLLM, such as a trainer."
+        f"{messages.who(names, 'has')} waited {context.quiet_for(first):.0f} s{where}{during} for a process outside "
+        "this vLLM, such as a trainer."
     )
     waiting, effect = (*stall.waiting, *names), causes.effect_of_stall(context, ())
     return causes.suspicion(

@@ -13,8 +13,8 @@ from stallscope.rules.context import Cause, Effect, RuleContext
 _BEAT_SECONDS = 0.3
 _TOGETHER_SECONDS = 1.5
 _JOINT_DEATH_ADVICE = (
-    "Look outside vLLM: for OOMKilled in the container's state or the out-of-memory killer in `dmesg`, for a SIGKILL "
-    "from whatever supervises it, or for a restart of the node. Then start the deployment again."
+    "The cause is outside vLLM. Look for OOMKilled in the container's state, the out-of-memory killer in `dmesg`, a "
+    "SIGKILL from its supervisor, or a reboot of the node. Then restart the deployment."
 )
 
 
@@ -128,7 +128,10 @@ def _death(context: RuleContext, vanished: list[Process], is_outlived: bool) -> 
     first = vanished[0]
     where = f"after opening step {first.steps[-1].serial}" if first.steps else f"while {first.phase}"
     when = f" {where}" if len(names) == 1 and first.is_worker else ""
-    summary = f"{messages.names(names)} died{when}, with no exception and no stop signal: killed, or a native crash."
+    summary = (
+        f"{messages.names(names)} died{when}, with no exception and no stop signal. The cause is a kill or a crash in "
+        "native code."
+    )
     # It comes last among the causes, since a death causes no divergence, while gloo aborts on one.
     return _proof(context, Failure("died"), math.inf, summary, names, is_outlived)
 
@@ -144,7 +147,7 @@ def _failure(context: RuleContext, failures: list[tuple[Mark, Process]], is_outl
         blamed = sorted(context.graph.sinks(process.name)) or [process.name]
         held_up = "" if blamed == [process.name] else f", held up by {messages.names(blamed)}"
         if not held_up and coverage.lacks_members(context.now):
-            blamed, held_up = [], ", for a rank that is not in sight"
+            blamed, held_up = [], ", for a rank that stallscope cannot see"
         waited = messages.waiting_place(process, process.broken_wait)
         summary = f"{process.name} raised {mark.error} as it waited {waited}{held_up}."
         failure = Failure("raised", mark.error)
@@ -154,7 +157,11 @@ def _failure(context: RuleContext, failures: list[tuple[Mark, Process]], is_outl
         failure = Failure("raised", mark.error, mark.site[:2])
     else:
         blamed, failure = [process.name], Failure("exited")
-        how = "on a signal that no other process got" if mark.cause == "signal" else "though nobody had asked it to"
+        how = (
+            "on a signal that no other process got"
+            if mark.cause == "signal"
+            else ("although nobody had asked it to stop")
+        )
         summary = f"{process.name} exited {how}."
     return _proof(context, failure, mark.at, summary, blamed, is_outlived)
 

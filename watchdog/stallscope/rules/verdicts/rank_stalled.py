@@ -16,7 +16,10 @@ def explain(context: RuleContext, stall: Stall) -> Cause:
     doing = messages.doing(first, context.activities[first.name])
     summary = f"{messages.who(holders, 'has')} made no progress for {seconds:.0f} s; {first.name} {doing}."
     if first.wait and first.wait.kind is WaitKind.COLLECTIVE and not first.is_stopped:
-        summary += " No member in sight has yet to enter it, so look at the network and at the ranks on other nodes."
+        summary += (
+            " Every rank that stallscope sees has entered that collective, so check the network and the ranks on "
+            "other nodes."
+        )
     if waiting := [name for name in stall.waiting if name not in holders]:
         summary += f" {messages.who(waiting, 'waits')}."
     effect = causes.effect_of_stall(context, at_fault)
@@ -28,8 +31,8 @@ def explain(context: RuleContext, stall: Stall) -> Cause:
 def _out_of_sight(context: RuleContext, stall: Stall) -> Cause:
     engines = [process.name for process in stall.holders]
     summary = (
-        f"{messages.who(engines, 'has')} waited {context.age(stall.since):.0f} s "
-        f"for a worker that is not in sight. {messages.how_to_see_workers(stall.holders[0])}"
+        f"{messages.who(engines, 'has')} waited {context.age(stall.since):.0f} s for a worker that stallscope cannot "
+        f"see. {messages.how_to_see_workers(stall.holders[0])}"
     )
     effect = Effect(drains=True, canary="forward")  # never a hang, since that worker may be hard at work
     return causes.suspicion(

@@ -46,11 +46,11 @@ def _listed(waited: Waited) -> StalledRequest:
 def _summary(stuck: list[Waited], first: StalledRequest) -> str:
     where, seconds = f"Request {first.id} in {stuck[0].process.name}", f"{first.still_seconds:.0f} s"
     if stuck[0].request.given_up:
-        summary = f"{where} had not moved for {seconds} when its client gave up; it was {first.state}"
+        summary = f"{where} had made no progress for {seconds} when its client gave up; it was {first.state}"
     else:
-        summary = f"{where} has not moved for {seconds}; it is {first.state}"
+        summary = f"{where} has made no progress for {seconds}; it is {first.state}"
     if first.kv_connector:
         summary += f", and the KV connector is {first.kv_connector}"
     if standing := sum(waited.request.given_up is None for waited in stuck[1:]):
-        summary += f". {messages.count(standing, 'other request stands', 'other requests stand')} still too"
+        summary += f". {messages.count(standing, 'other request is', 'other requests are')} stuck too"
     return f"{summary}."

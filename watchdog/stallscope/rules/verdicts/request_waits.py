@@ -63,7 +63,7 @@ def of(context: RuleContext, processes: Iterable[Process], stage: Stage | None =
 
 
 def stuck(context: RuleContext, waits: Sequence[Waited]) -> list[Waited]:
-    """Those that have waited too long: by themselves, or together with others like them whose clients gave up."""
+    """The requests that have waited too long, alone or together with similar ones whose clients gave up."""
     alike: dict[object, list[Waited]] = {}
     for waited in waits:
         request = waited.request

@@ -22,7 +22,7 @@ _KINDS = {
 _STAGES = {
     Stage.PREPARING: "They are stuck in the API server, before any engine has them.",
     Stage.IN_ENGINE: "They were sent to an engine, and no token comes back.",
-    Stage.ANSWERING: "The engine has given their tokens, and the API server does not send them.",
+    Stage.ANSWERING: "The engine has produced their tokens, and the API server does not send them.",
 }
 
 
@@ -75,4 +75,4 @@ def _blocked_pool(context: RuleContext, process: Process) -> str:
         return ""
     evidence = context.evidence.processes.get(process.name)
     site = frames.own_work(evidence.stack or ()) if evidence and evidence.stack_source == "probe" else ()
-    return f"Its thread {pool.thread} does not finish its job" + (f", in {messages.site(site)}." if site else ".")
+    return f"Its thread {pool.thread} is stuck in one job" + (f", in {messages.site(site)}." if site else ".")

@@ -37,7 +37,7 @@ class _StepCount(NamedTuple):
     worker: str
     steps: int
     final: bool
-    """Otherwise it may yet run more."""
+    """False if it may still run more steps before that meeting."""
     rounds: int | None
 
 
@@ -65,8 +65,8 @@ def _meeting(context: RuleContext, engines: tuple[Member, ...], number: int) -> 
         Verdict.STEP_SKEW,
         at=min(entered),
         summary=(
-            f"At meeting {number} of the DP engines, {messages.who(behind, 'has')} "
-            f"run {messages.count(fewest, 'step')} and {messages.names(ahead)} {most}."
+            f"At all-reduce {number} of the DP engines, {messages.who(behind, 'has')} run "
+            f"{messages.count(fewest, 'step')} and {messages.names(ahead)} {most}."
         ),
         blamed=miscounted or ahead,
         waiting=(count.worker for count in counts),
@@ -87,7 +87,7 @@ def _have_met(engines: tuple[Member, ...], number: int) -> bool:
 def _blocks(context: RuleContext, engines: tuple[Member, ...], ahead: list[str], behind: list[str]) -> bool:
     """Under async scheduling, replicas can serve on one step out of line. It hangs once no engine can give the step."""
     is_awaited = any(edge.target in behind for name in ahead for edge in context.graph.edges[name])
-    return is_awaited and all(each.process.wait and not each.process.is_stopped for each in engines)
+    return is_awaited and all(engine.process.wait and not engine.process.is_stopped for engine in engines)
 
 
 def _step_count(engine: Member, worker: Process, number: int) -> _StepCount | None:

@@ -49,8 +49,8 @@ def find(context: RuleContext) -> Iterator[Cause]:
         numbers = {arrival.number for arrival in seen if arrival.late == name}
         if times >= _LEAST_SHARE * len(seen) and len(numbers) >= _LEAST_OPERATIONS:
             summary = (
-                f"Group tp spent {times / len(seen):.0%} of the last {context.age(seen[0].taken):.0f} s "
-                f"waiting for {name}, at {len(numbers)} different operations."
+                f"Group tp spent {times / len(seen):.0%} of the last {context.age(seen[0].taken):.0f} s waiting for "
+                f"{name}, at {len(numbers)} different collectives."
             )
             waiting = (member.process.name for member in context.now.groups[key])
             yield causes.suspicion(

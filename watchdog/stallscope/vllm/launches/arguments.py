@@ -100,7 +100,9 @@ class Reader:
 
     def _is_clear(self, word: str) -> bool:
         if shell.UNEXPANDED.search(word):
-            self._doubt(f"{word[:80]!r} stands for something that is not known here. Put its value in its place.")
+            self._doubt(
+                f"{word[:80]!r} is a variable or a placeholder whose value is not known. Replace it with its value."
+            )
         elif _FROM_A_WEB_PAGE.search(word):
             self._doubt(f"'{word[:80]}' has a typographic dash, quote or space, as from a web page. Type it again.")
         elif word in ("-", "--"):

@@ -184,7 +184,7 @@ def _after(argv: Sequence[str], launch: Launch, unexported: dict[str, str]) -> L
     if arguments[:1] == ["activate"]:  # conda and its kin
         return replace(launch, is_elsewhere=True)
     if program in _BRANCHES or program == "eval" or shell.UNEXPANDED.search(program):
-        return launch.doubting(f"What {program!r} does in this script was not followed.")
+        return launch.doubting(f"stallscope did not work out what {program!r} does in this script.")
     if "install" in arguments:
         return replace(launch, version=_pinned(arguments) or launch.version)
     for word in argv if program not in _ONLY_MENTIONS_VLLM else ():
@@ -244,7 +244,7 @@ def _in_shell(argv: Sequence[str], launch: Launch) -> Iterator[Launch]:
 
 
 def _in_unknown_program(argv: Sequence[str], launch: Launch) -> Iterator[Launch]:
-    launch = launch.doubting(f"{argv[0]!r} stands in front of vLLM, and it is not known what it changes.")
+    launch = launch.doubting(f"{argv[0]!r} runs vLLM, and stallscope does not know what it changes.")
     for position, word in enumerate(argv[1:], 1):
         if _start_of_arguments(argv[position : position + 2]):
             yield from in_command(

@@ -26,7 +26,7 @@ def load(text: str, name: str) -> list[Any]:
     try:
         return list(yaml.safe_load_all(text))
     except (yaml.YAMLError, ValueError, RecursionError) as error:  # a date such as 2025-13-45 gives a ValueError
-        raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())[:300]}. Correct it") from None
+        raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())[:300]}. Fix the file") from None
 
 
 def in_manifest(text: str, launch: Launch) -> Iterator[Launch]:

@@ -24,7 +24,7 @@ class _Journal:
 
 
 def open_for_vllm_serve() -> None:
-    """When the plugin loads, which `vllm serve` makes it do before it reads its arguments."""
+    """Called when the plugin loads. `vllm serve` loads its plugins before it reads its arguments."""
     is_vllm_serve = os.path.basename(sys.argv[0]) == "vllm" and sys.argv[1:2] == ["serve"]
     arguments = [argument.replace("_", "-") if argument.startswith("--") else argument for argument in sys.argv[2:]]
     if is_vllm_serve and process.is_launcher() and not any(flag.startswith(_WITHOUT_A_CONFIG) for flag in arguments):

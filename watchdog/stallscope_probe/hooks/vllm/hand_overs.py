@@ -174,7 +174,7 @@ def _run_engine(recorder: Recorder, engine: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _socket_thread(loops: Collection[str], count: Callable[[], int]) -> Watched | None:
-    """Such a thread has something in hand unless its loop waits for the next. One that has ended never will."""
+    """Watches an engine's socket thread. It counts as busy unless it waits for a message; a dead one is stuck."""
     running = ((thread, name) for thread in sys._current_frames() for name in _functions(thread) if name in loops)
     if (found := next(running, None)) is None:
         return None

@@ -117,8 +117,9 @@ def _open() -> Recorder | None:
         if os.environ.get(_WARNED) != directory:
             os.environ[_WARNED] = directory  # children would say the same
             log.warning(
-                "stallscope: cannot write a journal in %s (%s), so vLLM runs unwatched, though still patched. "
-                "Set STALLSCOPE_DIR to a writable tmpfs with 2 MB free for each vLLM process, or STALLSCOPE_PROBE=off.",
+                "stallscope: cannot write a journal in %s (%s), so vLLM runs unwatched. Patches are still applied. "
+                "Set STALLSCOPE_DIR to a writable tmpfs with 2 MB free for each vLLM process, or "
+                "STALLSCOPE_PROBE=off.",
                 directory,
                 error.strerror,
             )

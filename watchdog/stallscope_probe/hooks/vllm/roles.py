@@ -13,7 +13,7 @@ from stallscope_probe.recording.state import OPERATIONS, SCHEDULER, STEPS, STOPS
 from stallscope_probe.wrapping import after, on_assignment, wrap
 
 _UNSEEN = {
-    Unrecorded.COMPILED_COLLECTIVES: "collectives that torch.compile inlines or fuses never pass through Python",
+    Unrecorded.COMPILED_COLLECTIVES: "collectives that torch.compile inlines or fuses are not tracked",
     Unrecorded.ASYNC_TP: "the symmetric-memory collectives of async TP are not tracked",
     Unrecorded.MICRO_BATCHES: "collectives of micro-batch threads are counted but not compared",
     Unrecorded.KV_TRANSFERS: "KV transfers are not tracked",

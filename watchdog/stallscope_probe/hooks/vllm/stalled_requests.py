@@ -81,7 +81,7 @@ class RequestScan:
         self.has_queue = False
         """Some request has been there since the last look."""
         self.is_neglected = False
-        """And the scheduler has not been asked since."""
+        """Some request has been there since the last look, and the scheduler has not run since."""
 
     def look(self, scheduler: Any, now: int, schedules: int, finished: int, started: tuple[str, int] | None) -> Stalled:
         """`started` has the id and priority of the last request that the scheduler took up."""
@@ -144,19 +144,19 @@ class RequestScan:
 
 def _has_room(scheduler: Any) -> bool:
     """Under pressure, a scheduler may rightly prefer requests that fit, or whose prefix is cached."""
-    has_seat = len(getattr(scheduler, "running", ())) < getattr(scheduler, "max_num_running_reqs", 0)
-    return has_seat and getattr(getattr(scheduler, "kv_cache_manager", None), "usage", 1) < _ROOMY_KV_USAGE
+    has_free_slot = len(getattr(scheduler, "running", ())) < getattr(scheduler, "max_num_running_reqs", 0)
+    return has_free_slot and getattr(getattr(scheduler, "kv_cache_manager", None), "usage", 1) < _ROOMY_KV_USAGE
 
 
 def _worth_tracking(requests: list[Any]) -> list[Any]:
     """The oldest that run, and the oldest that wait for anything but their own client."""
     states = type(requests[0].status)
     running = states.RUNNING
-    waits = {each for each in states if each.name.startswith(("WAITING", "PREEMPTED"))}
+    waits = {state for state in states if state.name.startswith(("WAITING", "PREEMPTED"))}
     waits -= {each for each in waits if each.name in releases.CLIENTS_TURN}
     return [
-        *itertools.islice((each for each in requests if each.status is running), _MAX_RUNNING),
-        *itertools.islice((each for each in requests if each.status in waits), _MAX_WAITING),
+        *itertools.islice((request for request in requests if request.status is running), _MAX_RUNNING),
+        *itertools.islice((request for request in requests if request.status in waits), _MAX_WAITING),
     ]
 
 
