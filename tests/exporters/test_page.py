@@ -223,7 +223,9 @@ def test_the_badge_and_the_title_are_those_of_what_is_shown(page, serve, a_job):
         page.goto(sidecar.url + query)
         expect(page).to_have_title(f"{title} · stallscope")
         expect(badge(page)).to_have_text(title.split()[0])
-    expect(page.locator("#finding")).to_contain_text("No deployment is called 'typo'. In sight: qwen, llama.")
+    expect(page.locator("#finding")).to_contain_text(
+        "No deployment is called 'typo'. The sidecar sees these: qwen, llama."
+    )
 
 
 def test_a_folded_row_shows_the_range_of_its_ranks(page, serve, a_job):

@@ -21,7 +21,7 @@ def obstacle(files: Iterable[JournalFile]) -> str | None:
             if pid:
                 os.kill(pid, 0)
         except PermissionError:
-            return "the sidecar may not signal its processes"
+            return "the sidecar is not allowed to signal its processes"
         except ProcessLookupError:
             continue
     return None
