@@ -116,7 +116,7 @@ def _causes(diagnosis: Diagnosis, redact: _Redactor) -> Iterator[str]:
     if is_probed:
         yield _escaped(redact(cause.summary))
     facts = {
-        "Culprits": _escaped(redact(_names(cause.culprits))) or "not settled",
+        "Culprits": _escaped(redact(_names(cause.culprits))) or "not known",
         "Waiting": _escaped(redact(_names(cause.waiting))),
         "Errors": not is_probed and ", ".join(dict.fromkeys(re.findall(r"\b[A-Z][a-zA-Z]*Error\b", cause.summary))),
         "Known bug": cause.known_bug
@@ -139,7 +139,7 @@ def _details(cause: Finding, redact: _Redactor) -> Iterator[str]:
         yield f"In step {departure.step}, the culprit {departure.change} this {departure.kind}:"
         yield from (f"    {redact.frame(frame)}" for frame in departure.call_site)
     for side in cause.divergence.sides[:_MAX_STACKS]:
-        yield redact(f"{_names(side.processes)}: {side.operation or 'does not issue the operation'}")
+        yield redact(f"{_names(side.processes)}: {side.operation or 'does not issue the collective'}")
         yield from (f"    {redact.frame(frame)}" for frame in side.call_site)
 
 
@@ -172,7 +172,7 @@ def _processes(processes: Sequence[ProcessReport], *, is_probed: bool) -> Iterat
         scheduled = process.scheduler_output or {}
         batch = {title: scheduled[key] for key, title in _SCHEDULED.items() if isinstance(scheduled.get(key), int)}
         counters = {"steps": process.steps, "collectives": process.collectives, "batch": batch}
-        facts = [process.activity if is_probed else "alive" if process.alive else "has ended"]
+        facts = [process.activity if is_probed else "alive" if process.alive else "has exited"]
         facts += (f"{title}: {report.counts(values)}" for title, values in counters.items() if any(values.values()))
         facts += report.gpu_faults(process.gpu) if process.gpu else ()
         alike.setdefault("; ".join(facts), []).append(process.name)

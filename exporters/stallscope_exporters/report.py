@@ -66,7 +66,8 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
     yield from _events(diagnosis.events)
     if diagnosis.quotes:
         yield _Section(
-            "It rests on", listing=[f"{quote.source}:{quote.line}: {quote.text}" for quote in diagnosis.quotes]
+            "Evidence in the input",
+            listing=[f"{quote.source}:{quote.line}: {quote.text}" for quote in diagnosis.quotes],
         )
     for deployment in dict.fromkeys(process.deployment for process in diagnosis.processes):
         suffix = f" of {deployment}" if len(diagnosis.deployments) > 1 else ""
@@ -89,7 +90,7 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
             yield _Section("Canary", [f"{words}{f': {canary.detail}' * bool(canary.detail)}."])
         if described.nccl_ras:
             yield _Section(
-                "NCCL RAS, which does not count graph replays", listing=described.nccl_ras.strip().splitlines()
+                "NCCL RAS (its counts leave out CUDA graph replays)", listing=described.nccl_ras.strip().splitlines()
             )
     yield from _caveats(diagnosis)
 
@@ -104,7 +105,7 @@ def _caveats(diagnosis: Diagnosis) -> Iterator[_Section]:
             f"{bug.id} ({bug.exposure}): {bug.signs}" for bug in deployment.known_bugs if bug.exposure != "patched"
         ]
         if found and deployment.status not in (Status.HEALTHY, Status.STARTING):
-            yield _Section(f"Known bugs that {deployment.name} may have, with their signs", found)
+            yield _Section(f"Known bugs that {deployment.name} may have, and how to recognise them", found)
     if diagnosis.blind_spots:
         yield _Section("Blind spots", diagnosis.blind_spots)
     if diagnosis.next_steps:
@@ -129,11 +130,14 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
     title = (
         f"{'Cause' if is_cause else 'Followed by'}: {finding.verdict} ({finding.confidence}) in {finding.deployment}"
     )
-    summary = finding.summary + " The ranks have finished steps since." * finding.outlived
+    summary = (
+        finding.summary
+        + (" The ranks have finished more steps since then, so this does not explain a later stall.") * finding.outlived
+    )
     if not is_cause:
         return _Section(title, [summary])
     facts = {
-        "Culprits": ", ".join(finding.culprits) or "not settled",
+        "Culprits": ", ".join(finding.culprits) or "not known",
         "Waiting": ", ".join(finding.waiting),
         "Known bug": finding.known_bug,
         "What to do": finding.advice,
@@ -142,7 +146,7 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
     }
     listing = request_lines.listing(finding.requests)
     for side in finding.divergence.sides if finding.divergence else ():
-        listing.append(f"{', '.join(side.processes)}: {side.operation or 'does not issue it'}")
+        listing.append(f"{', '.join(side.processes)}: {side.operation or 'never issues it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)
     return _Section(title, [summary, *(f"{name}: {value}" for name, value in facts.items() if value)], listing)
 
@@ -190,7 +194,7 @@ def gpu_faults(gpu: Gpu) -> list[str]:
 def _stack(group: StackGroup) -> Iterator[str]:
     shown = _INNERMOST_FRAMES if group.parts_at is None else group.parts_at + 3
     for index, frame in enumerate(group.stack[:shown]):
-        yield _frame(frame) + ("   <- the ranks part here" if index == group.parts_at else "")
+        yield _frame(frame) + ("   <- the ranks diverge here" if index == group.parts_at else "")
     if len(group.stack) > shown:
         yield f"... and {len(group.stack) - shown} outer frames"
 

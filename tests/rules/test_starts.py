@@ -73,7 +73,7 @@ def test_ranks_in_nccls_start_are_blamed_only_if_all_are_in_sight(a_start, world
     culprits, text = summary(job)
     assert culprits == blamed
     assert "waits for NCCL to start" in text
-    assert ("not in sight" in text) is not bool(blamed)
+    assert ("cannot see some ranks" in text) is not bool(blamed)
 
 
 def test_rays_placement_is_named(a_start):

@@ -193,5 +193,5 @@ def patches(deployment: Deployment) -> Iterator[PatchReport]:
         reason, code = first.reason, first.code
         if len({patch.state for patch in ordered}) > 1:
             told = (f"{patch.state} on {messages.names(by_state[patch])} ({patch.reason})" for patch in ordered)
-            reason, code = f"uneven: {'; '.join(told)}", str(PatchReason.RANKS_DIFFER)
+            reason, code = f"it differs between ranks: {'; '.join(told)}", str(PatchReason.RANKS_DIFFER)
         yield PatchReport(deployment.name, first.id, first.state, reason, code)

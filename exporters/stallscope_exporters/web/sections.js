@@ -1,7 +1,7 @@
 const CALM = {
   healthy: "The ranks are in step.",
   starting: "vLLM is starting.",
-  unknown: "stallscope cannot vouch for this deployment. The blind spots below say why.",
+  unknown: "stallscope cannot tell whether this deployment is healthy. The blind spots below say why.",
 };
 const fact = (label, ...text) => make("p", {}, make("b", {}, `${label}: `), text);
 
@@ -18,7 +18,7 @@ function finding(diagnosis, cause, isCurrent) {
     if (!isCurrent) return make("h1", {}, "The state of vLLM is not known.");
     if (!deployment) {
       const isMisnamed = diagnosis.blind_spot_details.some((spot) => spot.code === "no_such_deployment");
-      return [make("h1", {}, isMisnamed ? "No such deployment is in sight." : "No vLLM is in sight."), diagnosis.blind_spots.map((text) => make("p", {}, text))];
+      return [make("h1", {}, isMisnamed ? "stallscope sees no deployment with that name." : "stallscope sees no vLLM."), diagnosis.blind_spots.map((text) => make("p", {}, text))];
     }
     const hasStopped = diagnosis.status === "healthy" && deployment.phase.startsWith("stop");
     const isPassing = diagnosis.status === "healthy" && !hasStopped && deployment.phase !== "serving";
@@ -31,12 +31,12 @@ function finding(diagnosis, cause, isCurrent) {
     make("h2", {}, `${cause.deployment}: ${cause.verdict} (${cause.confidence})`, cause.known_bug && `, known bug ${cause.known_bug}`,
       cause.fingerprint && `, fingerprint ${cause.fingerprint}`, !isCurrent && `, as of ${clock(diagnosis.taken)}`),
     make("h1", {}, first),
-    fact("Culprit", cause.culprits.length ? names(cause.culprits, cause) : "not settled", ". ", more.join(" ")),
+    fact("Culprit", cause.culprits.length ? names(cause.culprits, cause) : "not known", ". ", more.join(" ")),
     cause.waiting.length > 0 && fact("Waiting", names(cause.waiting, cause)),
     readiness,
     canary && fact("Canary", `${canary.route} was ${canary.result} after ${duration(canary.seconds)}`, canary.detail && `: ${canary.detail}`, "."),
-    cause.outlived && make("p", {}, "The ranks have finished steps since."),
-    fact(isCurrent ? "What to do" : "The advice then", withLinks(cause.advice)),
+    cause.outlived && make("p", {}, "The ranks have finished more steps since then, so this does not explain a later stall."),
+    fact(isCurrent ? "What to do" : "The advice at the time", withLinks(cause.advice)),
     cause.divergence && sides(cause),
     cause.requests.length > 0 && requests(cause.requests),
     diagnosis.findings.slice(1).map((other) => make("p", { class: "dim" }, `Also found, ${other.verdict}: ${other.summary}`)),
@@ -49,13 +49,13 @@ function requests(list) {
   const scheduled = (request) => [request.id, request.replica, request.state, request.prompt_tokens ?? "-", request.computed_tokens ?? "-",
     request.scheduled_tokens, Object.entries(request.sampling_params ?? {}).map(([name, value]) => `${name}=${value}`).join(", ") || "-"];
   const rows = list.map(isOfStep ? scheduled : stalled);
-  const listing = table(isOfStep ? ["request at fault", "replica", "state", "prompt", "computed", "scheduled", "sampling"] : ["request", "state", "age", "still for"], rows);
+  const listing = table(isOfStep ? ["request at fault", "replica", "state", "prompt", "computed", "scheduled", "sampling"] : ["request", "state", "age", "stuck for"], rows);
   return rows.length > SHOWN_REQUESTS ? fold(`${rows.length} requests`, listing) : listing;
 }
 
 function sides(cause) {
   const columns = culpritsFirst(cause.divergence.sides, cause, (side) => side.processes).map((side) => make("div", { class: "side" },
-    make("h3", {}, names(side.processes, cause), `: ${side.operation ?? "does not issue it"}`), make("ol", {}, side.call_site.map((caller) => frame(caller)))));
+    make("h3", {}, names(side.processes, cause), `: ${side.operation ?? "never issues it"}`), make("ol", {}, side.call_site.map((caller) => frame(caller)))));
   return make("div", { class: "columns" }, columns);
 }
 
@@ -67,21 +67,21 @@ function events(list, diagnosis, cause) {
     else rows.push({ ...event, ended: event.process && [event.process] });
   }
   const words = (event) => ({
-    incident_opened: ["It opened as ", badge(event.status)],
-    status_changed: ["It turned ", badge(event.status), " ", event.detail],
-    terminating: [make("b", {}, "stallscope ended the deployment"), event.detail && `, since ${event.detail}`],
+    incident_opened: ["The incident opened as ", badge(event.status)],
+    status_changed: ["The status changed to ", badge(event.status), " ", event.detail],
+    terminating: [make("b", {}, "stallscope killed the deployment"), event.detail && `, because ${event.detail}`],
     replica_killed: [make("b", {}, "stallscope killed"), ` ${event.detail}`],
     requests_moved: event.detail,
     requests_failed: event.detail,
     wrong_answers_stopped: event.detail,
-    process_ended: event.ended && [names(event.ended, cause), " ended"],
-    termination_refused: [make("b", {}, "stallscope did not end the deployment"), `: ${event.detail}`],
-    termination_failed: [make("b", {}, "stallscope could not end the deployment"), `: ${event.detail}`],
-    restarted: "The deployment was started again",
-    incident_closed: `It closed: ${event.detail}`,
+    process_ended: event.ended && [names(event.ended, cause), " exited"],
+    termination_refused: [make("b", {}, "stallscope did not kill the deployment"), `: ${event.detail}`],
+    termination_failed: [make("b", {}, "stallscope could not kill the deployment"), `: ${event.detail}`],
+    restarted: "The deployment was restarted",
+    incident_closed: `The incident closed: ${event.detail}`,
   })[event.event] ?? [event.event, event.detail && `: ${event.detail}`];
   const later = (event) => event.stack_groups.length > 0 && fold("Stacks of this hang", stackColumns({ ...diagnosis, stack_groups: event.stack_groups }, cause));
-  const rescued = (event) => event.requests?.length > 0 && fold("Their ids", make("p", {}, event.requests.join(", ")));
+  const rescued = (event) => event.requests?.length > 0 && fold("Request ids", make("p", {}, event.requests.join(", ")));
   const cells = rows.map((event) => [clock(event.time), `+${duration(event.time - list[0].time)}`, [words(event), later(event), rescued(event)]]);
   return rows.length ? [make("h2", {}, "Events"), table(["time", "after", "event"], cells)] : [];
 }
@@ -133,7 +133,7 @@ function processes(diagnosis, cause) {
   };
   const groups = alike(diagnosis.processes, cause, likeness);
   const unfolded = groups.length < diagnosis.processes.length && fold(`All ${diagnosis.processes.length} processes`,
-    table(headings("next in its chain of waits"), diagnosis.processes.map((process) => row([process], names(process.waits_for, cause)))));
+    table(headings("waits directly for"), diagnosis.processes.map((process) => row([process], names(process.waits_for, cause)))));
   const rows = groups.map((group) => row(group, inTheEnd(group)));
   return rows.length ? [make("h2", {}, "Who waits for whom"), table(headings("waits for"), rows), unfolded] : [];
 }
@@ -153,7 +153,7 @@ function caveats(diagnosis) {
 }
 
 function incidents(list, { offset, size, total }) {
-  const state = (incident) => (incident.closed ? `closed after ${duration(incident.closed - incident.opened)}` : "open") + (incident.terminated ? "; ended by stallscope" : "");
+  const state = (incident) => (incident.closed ? `closed after ${duration(incident.closed - incident.opened)}` : "open") + (incident.terminated ? "; killed by stallscope" : "");
   const rows = list.map((incident) => [
     make("a", { href: `?${new URLSearchParams({ incident: incident.id })}` }, clock(incident.opened)),
     incident.deployment, [incident.verdict, incident.fingerprint && make("span", { class: "dim" }, ` ${incident.fingerprint}`)], state(incident), incident.summary,

@@ -105,7 +105,7 @@ def steps_at_fault(finding: Finding | None) -> dict[str, int | None] | None:
 def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -> list[Task]:
     def pid() -> int:
         if process.pid is None:
-            raise SourceFailed("the process is in another PID namespace; have the sidecar share vLLM's")
+            raise SourceFailed("the process is in another PID namespace; run the sidecar in vLLM's PID namespace")
         return process.pid
 
     def stack() -> Mapping[str, Any]:
@@ -140,9 +140,11 @@ def _process_state(pid: int) -> dict[str, object]:
             "children": sorted(child.name() for child in process.children())[:32],
         }
     except psutil.AccessDenied:
-        raise SourceFailed("the process's state may not be read; check how /proc is mounted") from None
+        raise SourceFailed(
+            "the sidecar is not allowed to read the process's state; check how /proc is mounted"
+        ) from None
     except psutil.Error:
-        raise SourceFailed("the process ended before its state was read") from None
+        raise SourceFailed("the process exited before its state was read") from None
 
 
 def _scheduler_output(process: Process, serial: int | None, notes: Notes, *, patient: bool) -> Mapping[str, Any] | None:

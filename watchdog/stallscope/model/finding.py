@@ -29,57 +29,62 @@ class Verdict(Code):
 
 ADVICE = {
     Verdict.COLLECTIVE_MISMATCH: (
-        "These ranks will not get back in step, and where nothing hangs their outputs are wrong. Restart the "
-        "deployment. Then compare the call sites: a branch on per-rank state usually decides whether the call is made."
+        "Restart the deployment. The ranks will not get back in step, and if they do not hang, their outputs may be "
+        "wrong. Then compare the call sites. The usual cause is a branch that only some ranks take."
     ),
     Verdict.STEP_SKEW: (
-        "The ranks now pair up operations of different steps, and will hang or give wrong outputs. Restart the "
-        "deployment. Then look for a path on which a step makes fewer or more forward passes than its peers' steps."
+        "Restart the deployment. The ranks are matching up collectives of different steps, so they will hang or give "
+        "wrong outputs. Then look for code that gives one rank fewer or more forward passes than the others."
     ),
     Verdict.DEADLOCK: (
-        "Nothing but a timeout will end this wait. Restart the deployment. Then look at what the culprit did in the "
-        "step at fault."
+        "Restart the deployment. The ranks wait for each other, and will do so until a timeout. Then look at what the "
+        "culprit did in the step at fault."
     ),
     Verdict.RANK_FAILED: (
-        "Read the culprit's lines in vLLM's log; the errors of other ranks follow from it. If it died without a word, "
-        "look for the out-of-memory killer or an Xid error in `dmesg`. Restart the deployment."
+        "Restart the deployment. Then read the culprit's lines in vLLM's log, since the other ranks' errors only "
+        "follow from its failure. If it logged nothing, look in `dmesg` for the out-of-memory killer or an Xid error."
     ),
     Verdict.RANK_STALLED: (
-        "Read the culprit's stack. Work that is only slow ends by itself, and this clears when it does. A stopped "
-        "process needs SIGCONT. For a lock or a disk wait, look at shared caches and network storage."
+        "Read the culprit's stack. If it is only slow, this finding clears when it moves on. If it is stopped by a "
+        "signal, send it SIGCONT. If it waits for a lock or a disk, check shared caches and network storage."
     ),
     Verdict.DEVICE_STALLED: (
-        "A long kernel ends by itself, and this clears when it does. Otherwise check the GPU's errors and throttling "
-        "in the evidence, `dmesg` for Xid errors, and the links between the GPUs; then restart the deployment."
+        "If a kernel is only slow, this finding clears when it finishes. Otherwise check the GPU's errors and "
+        "throttling in this report, `dmesg` for Xid errors, and the links between the GPUs. Then restart the "
+        "deployment."
     ),
     Verdict.ENGINE_STALLED: (
-        "Read the engine's stack. Requests that wait for remote KV point to the prefill side or the KV connector; "
-        "otherwise check free KV blocks, LoRA slots and grammar compilation."
+        "Read the engine's stack. If its requests wait for remote KV, check the prefill servers and the KV connector. "
+        "Otherwise check free KV blocks, LoRA slots and grammar compilation."
     ),
     Verdict.STARTUP_STALLED: (
-        "Read the culprit's stack. At the rendezvous or NCCL's start, check that every rank was started and can reach "
-        "the others. For Ray's placement, run `ray status`. For weights or a download, check the storage and the "
-        "network. Otherwise look for a stale lock file in a shared cache."
+        "Read the culprit's stack. If it waits at the rendezvous or for NCCL, check that every rank was started and "
+        "can reach the others. If it waits for Ray, run `ray status`. If it loads or downloads weights, check the "
+        "storage and the network. Otherwise look for a stale lock file in a shared cache."
     ),
     Verdict.STRAGGLER: (
-        "The deployment serves, at the pace of this rank. Check its GPU's throttling, its CPU affinity, and what else "
-        "runs beside it."
+        "The deployment still serves, but only as fast as this rank. Check whether its GPU is throttled, which CPUs "
+        "it is pinned to, and what else runs on them."
     ),
     Verdict.FRONTEND_STALLED: (
-        "Read the culprit's stack for a blocking call in a middleware, a tokenizer or a logger. A stopped process "
-        "needs SIGCONT. vLLM does not start a dead coordinator again, so restart the deployment."
+        "Look in the culprit's stack for a blocking call in a middleware, a tokenizer or a logger. If it is stopped "
+        "by a signal, send it SIGCONT. If the DP coordinator is dead, restart the deployment, since vLLM will not "
+        "restart it."
     ),
     Verdict.REQUEST_STALLED: (
-        "Other requests may be served as usual. For remote KV, check the prefill side and the KV connector; for a "
-        "request that is passed over, check LoRA slots and its size. It ends when its client gives up."
+        "Other requests may be served as usual. If the request waits for remote KV, check the prefill servers and the "
+        "KV connector. If the scheduler passes it over, check its size and the free LoRA slots. It stays stuck until "
+        "its client gives up."
     ),
     Verdict.REQUESTS_UNANSWERED: (
-        "Read the culprit's asyncio tasks for where the requests wait, and its threads for what they wait on, such as "
-        "the tokenizer or a download. This clears when such a request is answered. If none is, restart the deployment."
+        "The culprit's asyncio tasks show where the requests wait. Its threads show what they wait for, such as the "
+        "tokenizer or a download. This finding clears when such a request is answered. If none is, restart the "
+        "deployment."
     ),
     Verdict.OUTSIDE_WAIT: (
-        "vLLM is not at fault. Look at the trainer, or whatever else should take part: whether it runs, where it is "
-        "stuck, and whether it has the same address, world size and list of weights. This clears when it comes."
+        "vLLM is not at fault. Check the trainer, or whichever process should take part: is it running, where is it "
+        "stuck, and does it use the same address, world size and list of weights? This finding clears when that "
+        "process joins."
     ),
 }
 

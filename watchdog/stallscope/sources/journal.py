@@ -234,7 +234,7 @@ class JournalFile:
                 self.facts.extend(data)
                 return
             time.sleep(0.001)
-        raise DamagedJournal("its facts are being rewritten")
+        raise DamagedJournal("the probe is rewriting it")
 
     def _facts_extent(self) -> tuple[int, int]:
         """Their edition, and their length in bytes."""
@@ -250,7 +250,7 @@ class JournalFile:
     def _exactly(self, size: int, offset: int) -> bytes:
         data = os.pread(self._fd, size, offset)
         if len(data) != size:
-            raise DamagedJournal("it is cut short")
+            raise DamagedJournal("the file is truncated")
         return data
 
     def _words(self) -> "array.array[int]":

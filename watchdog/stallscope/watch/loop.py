@@ -94,8 +94,14 @@ class Loop:
                 probed.append(self._filer.file(self._with_canary(context), snapshot))
                 self.adopt_sources(probed[-1].context.evidence.sources_up)
             except Exception as error:  # what one deployment's journals or peers say must not hide the others
-                problems += (Unseen.RULES_FAILED.says(f"{context.now.name} cannot be judged. See the sidecar's log."),)
-                self._errors.add(error, "The rules hit an error in one deployment. Please report this.")
+                problems += (
+                    Unseen.RULES_FAILED.says(
+                        f"{context.now.name} cannot be diagnosed, because of an internal error. See the sidecar's log."
+                    ),
+                )
+                self._errors.add(
+                    error, "stallscope hit an internal error while it diagnosed one deployment. Please report this."
+                )
         assessments = (*probed, *(self._filer.file_unprobed(each, snapshot) for each in attached))
         if self._rescuer:
             self._rescuer.give_orders(probed)

@@ -24,7 +24,7 @@ log = logging.getLogger("stallscope")
 
 MAX_PER_HOUR = 3
 PRIVILEGES = (
-    "The sidecar needs vLLM's PID namespace, and vLLM's UID or the capability KILL. Compose has them in privileges.yaml"
+    "The sidecar needs vLLM's PID namespace, and vLLM's UID or the capability KILL. With Compose, add privileges.yaml"
 )
 _PEERS_SECONDS = 8.0
 _COPY_SECONDS = 10.0
@@ -137,7 +137,9 @@ class Terminator:
             result = "replica_killed" if kill.spares_others else "ended"
             self.results[kill.deployment, "failed" if kill.survivors.result() else result] += 1
             if survivors := ", ".join(kill.survivors.result()):
-                problem = f"{survivors} outlived the kill by {_EXIT_SECONDS:.0f} s. Restart the container or the node"
+                problem = (
+                    f"{survivors} still ran {_EXIT_SECONDS:.0f} s after the kill. Restart the container or the node"
+                )
                 log.error("Could not kill %s: %s.", kill.deployment, problem)
                 self._tracker.add_event(run, "termination_failed", problem)
         for run, due in list(self._due.items()):

@@ -350,7 +350,10 @@ class Recorder:
             term = layout.advance(term, signature)
         if listing := self._graphs.get(listed) or self._new_listing(listed):
             return Replay(group, listing.graph, len(listed), factor, term, listing)
-        self.blind_spot(Unrecorded.JOURNAL_FULL, "has too many graphs to list; the rest are compared as wholes")
+        self.blind_spot(
+            Unrecorded.JOURNAL_FULL,
+            "has too many CUDA graphs to list their collectives, so the later graphs are compared only as a whole",
+        )
         return Replay(group, 0, len(listed), factor, term, last=listed[-1])
 
     def _new_listing(self, listed: tuple[tuple[int, int], ...]) -> _Listing | None:

@@ -16,11 +16,11 @@ _DOING = {
     StartPlace.RAY_PLACEMENT: "waits for Ray to place its workers, which needs enough free GPUs in the cluster",
     StartPlace.CHILD: "waits for a process that it has started",
     StartPlace.OTHER_PROCESS: "waits for another of vLLM's processes",
-    StartPlace.EVENT_LOOP: "awaits an answer from an engine or from a thread of its own, so read all of their stacks",
+    StartPlace.EVENT_LOOP: "waits for an engine or for one of its own threads, so read all of their stacks",
     StartPlace.DOWNLOAD: "is downloading, and no data arrives",
     StartPlace.WEIGHTS: "is loading the model's weights, and reads nothing",
-    StartPlace.COMPILER: "is in a compiler that shows no work, as when it waits for a dead one's lock",
-    StartPlace.ELSEWHERE: "stands still",
+    StartPlace.COMPILER: "is in a compiler that makes no progress, perhaps because of a stale lock file",
+    StartPlace.ELSEWHERE: "makes no progress",
 }
 # Without these hooks, the probe would not tell where a process is, or that its start is over.
 _NEEDED = frozenset({"steps", "requests", "notes"})
@@ -43,7 +43,7 @@ def find(context: RuleContext, stall: Stall | None) -> Cause | None:
     meeting = [process for process in starting if _place(process) in _MEETINGS and process not in blamed]
     if not blamed and not meeting:
         return None
-    summary = f"vLLM's start has shown no work for {context.age(since):.0f} s."
+    summary = f"vLLM's start has made no progress for {context.age(since):.0f} s."
     first = (blamed or meeting)[0]
     summary += f" {first.name} {_doing(first)}."
     evidence = context.evidence.processes.get(first.name, ProcessEvidence())
@@ -54,7 +54,7 @@ def find(context: RuleContext, stall: Stall | None) -> Cause | None:
     if blamed and meeting:
         summary += f" {meeting[0].name} {_doing(meeting[0])}."
     if not blamed:
-        summary += " Some ranks are not in sight, so check that they were started and can reach this node."
+        summary += " stallscope cannot see some ranks, so check that they were started and can reach this node."
     awaits_a_node = _awaits_a_node(blamed, meeting)
     hangs = not awaits_a_node or context.age(since) >= _LATE_NODE_FACTOR * context.limits.hang_seconds
     return causes.suspicion(
@@ -122,4 +122,4 @@ def _doing(process: Process) -> str:
             f"which {messages.agree(children, 'has', 'have')} no journal yet"
         )
     in_disk_wait = process.vitals is not None and process.vitals.state == "disk-sleep"
-    return _DOING[_place(process) or StartPlace.ELSEWHERE] + ", in a disk wait that does not end" * in_disk_wait
+    return _DOING[_place(process) or StartPlace.ELSEWHERE] + ", and is stuck in a disk wait" * in_disk_wait
