@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shlex
+import socket
 import time
 from dataclasses import replace
 from unittest import mock
@@ -79,7 +80,7 @@ def test_a_clean_drill_lists_what_it_could_not_send_and_proves_nothing(server):
 
 
 def test_it_stops_at_a_finding_and_its_command_sends_just_that_shape_again(server):
-    finds_when(server, lambda body: len(body["prompt"]) == 31, known_bug="a-bug")
+    finds_when(server, lambda body: "top_k" in body, known_bug="a-bug")
     server.api_key = "SECRET"
 
     done = command(server, "--json", "--seed", 5, "--api-key", "SECRET")
@@ -88,11 +89,19 @@ def test_it_stops_at_a_finding_and_its_command_sends_just_that_shape_again(serve
     [found] = result["found"]
     assert (done.exit_code, found["verdict"], found["culprits"]) == (1, "step_skew", ["rank1"])
     assert (found["known_bug"], found["incident"]) == ("a-bug", "an-incident")
-    assert found["reproduce"] == f"stallscope drill {server.url} --shape short-prompts --seed 5"
-    assert "prompt-at-the-limit" not in result["ran"]
+    assert found["reproduce"] == f"stallscope drill {server.url} --shape top-k-top-p --seed 5"
+    assert "logprobs" not in result["ran"]
     server.findings, server.stepped_at = (), 0
     again = CliRunner().invoke(app, [*shlex.split(found["reproduce"])[1:], "--json"], env={"VLLM_API_KEY": "SECRET"})
-    assert (again.exit_code, json.loads(again.stdout)["ran"]) == (1, ["short-prompts"])
+    assert (again.exit_code, json.loads(again.stdout)["ran"]) == (1, ["top-k-top-p"])
+
+
+def test_a_shape_that_is_skipped_is_in_no_mix_either(server):
+    finds_when(server, lambda body: "presence_penalty" in body)
+    others = [word for name in shapes.SHAPES if name != "penalties" for word in ("--skip", name)]
+
+    assert command(server, "--shape", "mix-1", *others, "--skip", "penalties").exit_code == 0
+    assert command(server, "--shape", "mix-1", *others).exit_code == 1
 
 
 def test_a_proof_that_comes_late_is_put_down_to_the_shape_of_its_time(server):
@@ -150,7 +159,7 @@ def test_it_ends_in_time_and_lists_the_shapes_that_are_left(server):
     result = drill(server, seconds=0.5)
 
     assert (result.found, result.ran[0]) == ((), "one-request")
-    assert (result.skipped[-1].shape, result.skipped[-1].reason[:16]) == ("prompt-at-the-limit", "the time ran out")
+    assert (result.skipped[-1].shape, result.skipped[-1].reason[:16]) == ("many-long-prompts", "the time ran out")
 
 
 def test_a_slow_shape_does_not_crowd_out_the_others(server, monkeypatch):
@@ -206,6 +215,16 @@ def test_it_sends_nothing_where_it_could_not_judge(server, state, flags, status,
 
     assert (done.exit_code, server.bodies) == (status, [])
     assert words in done.output
+
+
+def test_without_a_sidecar_it_cannot_tell(server, monkeypatch):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("STALLSCOPE_PORT", str(unanswered.getsockname()[1]))
+
+        done = command(server)
+
+    assert (done.exit_code, server.bodies, "--sidecar" in done.stdout) == (3, [], True)
 
 
 def test_with_the_sidecar_of_another_server_it_cannot_tell(server):

@@ -15,6 +15,16 @@ from tests.vllm.servers import DP, EAGER, TP_ASYNC, Program, Server
 _RECENT = [*EAGER, "--dtype", "float32", "--max-model-len", "1024", "--max-num-batched-tokens", "1024"]
 _RECENT_VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
 _SHARE_TO_FIND = 0.9
+# The drill also finds these crashes, which no patch covers. With the patches on, it has to look past them.
+_OTHER_CRASHES = {
+    "medusa-tp": ["parallel-sampling"],  # V0's speculation has room for one sample of each request
+    "dp-dynamic-draft-count": ["top-k-top-p"],  # without Triton, the CPU backend loses the top-k of draft tokens
+    "external-launcher-empty-step": ["penalties"],  # async scheduling passes them its placeholder, -1, as a token
+}
+
+
+def _skipped(bug, patches):
+    return [] if patches == "off" else _OTHER_CRASHES.get(bug, [])
 
 
 def _medusa(folder, release, patches):
@@ -48,12 +58,13 @@ def _tight_cache(folder, release, patches):
 
 def _external_launcher(folder, release, patches):
     llm = {**SMALL, "data_parallel_size": 2, "distributed_executor_backend": "external_launcher", "max_model_len": 32}
-    return drilled_script(folder, release, {**llm, "async_scheduling": True}, ranks=2, patches=patches)
+    skip = _skipped("external-launcher-empty-step", patches)
+    return drilled_script(folder, release, {**llm, "async_scheduling": True}, skip, ranks=2, patches=patches)
 
 
-def drilled_script(folder, release, llm, **options):
+def drilled_script(folder, release, llm, skip=(), **options):
     paths = [str(ROOT / "watchdog"), str(ROOT / "exporters"), sysconfig.get_path("purelib")]
-    return Program(folder, "drilled.py", {"llm": llm, "sidecar_paths": paths}, release, **options)
+    return Program(folder, "drilled.py", {"llm": llm, "skip": skip, "sidecar_paths": paths}, release, **options)
 
 
 BUGS = {
@@ -78,11 +89,11 @@ def _is_clean(result):
 
 
 def known_bug(folder, first_seed, count, *, bug, patches):
-    release, start = BUGS[bug]
+    (release, start), skipped = BUGS[bug], _skipped(bug, patches)
     environments.build(release)
     with start(folder, release, patches) as job:
-        result = job.result() if isinstance(job, Program) else drill(job)
-    print(f"{bug} on {release}, patches {patches}: {_outcome(result)}", flush=True)
+        result = job.result() if isinstance(job, Program) else drill(job, *(f"--skip={shape}" for shape in skipped))
+    print(f"{bug} on {release}, {', without '.join([f'patches {patches}', *skipped])}: {_outcome(result)}", flush=True)
     return [found["known_bug"] for found in result["found"]] == [bug] if patches == "off" else _is_clean(result)
 
 

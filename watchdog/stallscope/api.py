@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stallscope import settings
@@ -11,6 +11,7 @@ from stallscope.client import Client
 from stallscope.drill import like as rebuilding
 from stallscope.drill import run as drilling
 from stallscope.drill.engine import Engine
+from stallscope.drill.oracle import joined
 from stallscope.drill.result import DrillResult, Found, Skipped
 from stallscope.model.blind_spots import BlindSpot
 from stallscope.model.canary import Canary
@@ -113,6 +114,7 @@ def drill(
     *,
     seed: int = 0,
     shape: str | None = None,
+    skip: Sequence[str] = (),
     like: _Path | None = None,
     seconds: float | None = None,
     sidecar: str | None = None,
@@ -123,18 +125,20 @@ def drill(
     not use `llm` again, and leave with `os._exit`, since an ordinary exit may wait for the engine.
     """
     cause, requests = (None, []) if like is None else rebuilding.cause_of(explain(like))
-    plan = drilling.Plan(seed=seed, shape=shape, requests=requests, cause=cause, seconds=seconds, quiet_seconds=0)
+    plan = drilling.Plan(
+        seed=seed, shape=shape, skip=skip, requests=requests, cause=cause, seconds=seconds, quiet_seconds=0
+    )
     chosen, engine = settings.load(), Engine(llm, lambda: setattr(threads.current, "foreground", True))
 
     def of_this_node() -> Diagnosis:
-        answers = (answer for answer in local_socket.ask_all(chosen.dir) if answer.deployments)
-        return next(answers, None) or diagnose()
+        return joined(local_socket.ask_all(chosen.dir)) or diagnose()
 
     def has_this_process(diagnosis: Diagnosis, deployment: DeploymentReport) -> bool:
         return any(report.pid == os.getpid() for report in diagnosis.only(deployment.name).processes)
 
     def command(found_in: str) -> str:
         arguments = f"shape={found_in!r}, seed={seed}" if like is None else f"like={os.fspath(like)!r}"
+        arguments += f", skip={list(skip)!r}" * bool(skip and found_in.startswith("mix-"))
         return f"stallscope.api.drill(llm, {arguments})"
 
     def progress(text: str) -> None:

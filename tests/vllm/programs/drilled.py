@@ -1,4 +1,4 @@
-"""Drills vLLM's `LLM`, and then generates with it if nothing was found. Options: `llm` and `drill`, their arguments."""
+"""Drills vLLM's `LLM`, and then generates with it if nothing was found. Options: `llm` (its arguments), `skip`."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ def main(options):
     import stallscope.api
 
     llm = LLM(f"{options['models']}/llama", **{"enforce_eager": True, "seed": 0, **options["llm"]})
-    result = stallscope.api.drill(llm, **options.get("drill", {}))
+    result = stallscope.api.drill(llm, skip=options["skip"])
     outputs = [] if result.found else llm.generate("w5 w6", SamplingParams(max_tokens=3, ignore_eos=True))
     hand_over(options, dataclasses.asdict(result) | {"tokens_after": [len(o.outputs[0].token_ids) for o in outputs]})
 

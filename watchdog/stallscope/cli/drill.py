@@ -22,6 +22,7 @@ def drill(
     sidecar: Annotated[str | None, typer.Option(help="The sidecar that watches it. By default, this node's.")] = None,
     seed: Annotated[int, typer.Option(help="Chooses the lengths and the mixes.")] = 0,
     shape: Annotated[str | None, typer.Option(help="Send only this shape.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="SHAPE", help="Leave it out, also of the mixes.")] = None,
     bundle: Annotated[
         str | None, typer.Option("--like", metavar="BUNDLE", help="Rebuild only the step at fault of this incident.")
     ] = None,
@@ -50,7 +51,13 @@ def drill(
 
         cause, requests = like.cause_of(explain.of_files([bundle]))
     plan = run.Plan(
-        seed=seed, shape=shape, requests=requests, cause=cause, seconds=seconds, quiet_seconds=quiet_seconds
+        seed=seed,
+        shape=shape,
+        skip=skip or (),
+        requests=requests,
+        cause=cause,
+        seconds=seconds,
+        quiet_seconds=quiet_seconds,
     )
     chosen, server, began = settings.load(token=token), Server(url, api_key), time.monotonic()
     of_node = _sidecar(sidecar, chosen)
@@ -65,6 +72,7 @@ def drill(
         words = ["stallscope", "drill", server.url]
         words += ["--sidecar", sidecar] if sidecar else []
         words += ["--deployment", deployment] if deployment else []
+        words += (word for name in skip or () if found_in.startswith("mix-") for word in ("--skip", name))
         words += (word for request in requests for word in ("--request", request.as_option()))
         return shlex.join(words if requests else [*words, "--shape", found_in, "--seed", str(seed)])
 
@@ -79,28 +87,24 @@ def drill(
 def _sidecar(address: str | None, chosen: Settings) -> Callable[[], Diagnosis]:
     """This node's answers on its local socket, whatever its port and token. One in a container has only its port."""
     from stallscope.client import Client
-    from stallscope.drill.oracle import CannotTell
-    from stallscope.watch import local_socket
+    from stallscope.drill.oracle import CannotTell, joined
+    from stallscope.watch import local_socket, once
 
     if address is not None:
         return Client(address, chosen.token).diagnose
 
-    def ask_locally() -> Diagnosis:
-        answers = [answer for answer in local_socket.ask_all(chosen.dir) if answer.deployments]
-        if not answers:
-            raise SidecarError(f"no sidecar on this node sees a vLLM in {chosen.dir}.")
-        return answers[0]
+    if joined(local_socket.ask_all(chosen.dir)):
+        # `stallscope run` ends with a vLLM that crashes. The journals then complete the finding.
+        return lambda: joined(local_socket.ask_all(chosen.dir)) or once.diagnose(chosen.dir, chosen.limits)
+    on_its_port = Client(f"http://127.0.0.1:{chosen.port}", chosen.token)
+    try:
+        on_its_port.diagnose()
+    except SidecarError as error:
+        problem = f"no sidecar of this node answers: {error}"
+    else:
+        return on_its_port.diagnose
 
     def without_a_sidecar() -> Diagnosis:
-        raise CannotTell(
-            "no sidecar answers on this node. Start vLLM with `stallscope run -- vllm serve ...`, or give the address "
-            "of its sidecar with --sidecar."
-        )
+        raise CannotTell(f"{problem} Start vLLM under `stallscope run`, or give its sidecar's address with --sidecar.")
 
-    for ask in (ask_locally, Client(f"http://127.0.0.1:{chosen.port}", chosen.token).diagnose):
-        try:
-            ask()
-        except SidecarError:
-            continue
-        return ask
     return without_a_sidecar

@@ -26,7 +26,10 @@ class Engine:
         self._ids = itertools.count()
         self._failure: str | None = None
         self._gpu = self._torch.cuda.current_device() if self._torch.cuda.is_initialized() else None
-        config = getattr(self._engine, "vllm_config", self._engine)
+        try:
+            config = self._engine.vllm_config
+        except AttributeError:  # up to 0.6.3, the engine itself has the config's fields
+            config = self._engine
         self._limit: int = config.model_config.max_model_len
         parallel, distributed = config.parallel_config, self._torch.distributed
         self._replica = getattr(parallel, "data_parallel_index", getattr(parallel, "data_parallel_rank", 0))

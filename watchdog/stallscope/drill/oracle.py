@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 
 from stallscope.drill.traffic import Layout
-from stallscope.model.diagnosis import DeploymentReport, Diagnosis, counted
+from stallscope.model.diagnosis import DeploymentReport, Diagnosis, counted, merged
 from stallscope.model.errors import InputError, SidecarError, StallscopeError
 from stallscope.model.finding import Finding, Status, Verdict
 
@@ -98,6 +98,12 @@ class Oracle:
         if diagnosis.taken and not self._shares_clock:  # the freshest reading gives the best estimate
             self.clock_offset = max(self.clock_offset, diagnosis.taken - time.time())
         return diagnosis
+
+
+def joined(answers: Iterable[Diagnosis]) -> Diagnosis | None:
+    """The deployments of all the sidecars of a node. None if they see none."""
+    by_name = {found.name: answer for answer in answers for found in answer.deployments}
+    return merged([answer.only(name) for name, answer in by_name.items()]) if by_name else None
 
 
 def _choose(diagnosis: Diagnosis, prefer: Prefer) -> DeploymentReport:

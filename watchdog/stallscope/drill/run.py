@@ -1,5 +1,6 @@
 """Runs a drill: checks that the server may be drilled, has the shapes sent, and stops at the first finding."""
 
+import functools
 import itertools
 import math
 import time
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from stallscope.drill import like, shapes
 from stallscope.drill.oracle import CannotTell, Diagnose, Oracle, Prefer
-from stallscope.drill.result import PROVES_NOTHING, DrillResult, Found
+from stallscope.drill.result import PROVES_NOTHING, DrillResult, Found, Skipped
 from stallscope.drill.sender import OTHER_TRAFFIC, Sender
 from stallscope.drill.traffic import Target
 from stallscope.model.errors import InputError
@@ -32,6 +33,8 @@ class Plan:
     seed: int = 0
     shape: str | None = None
     """Only this one."""
+    skip: Sequence[str] = ()
+    """Not these, also not in the mixes."""
     requests: Sequence[ScheduledRequest] = ()
     """Only a step with these."""
     cause: Finding | None = None
@@ -45,8 +48,9 @@ class Plan:
     def __post_init__(self) -> None:
         if self.shape is not None and self.requests:
             raise InputError("give a shape or a step to rebuild, not both.")
-        if self.shape is not None and not shapes.exists(self.shape):
-            raise InputError(f"there is no shape {self.shape!r}. Choose from: {', '.join(shapes.SHAPES)}, mix-N.")
+        names = [*self.skip, *([] if self.shape is None else [self.shape])]
+        if unknown := [name for name in names if not shapes.exists(name)]:
+            raise InputError(f"there is no shape {unknown[0]!r}. Choose from: {', '.join(shapes.SHAPES)}, mix-N.")
         if not (0 < (1 if self.seconds is None else self.seconds) < math.inf and 0 <= self.quiet_seconds < math.inf):
             raise InputError("a time must be a positive number of seconds.")
 
@@ -121,13 +125,16 @@ def _await_quiet(oracle: Oracle, target: Target, seconds: float) -> None:
 
 def _start(sender: Sender, plan: Plan) -> None:
     seconds = plan.seconds or _TRAFFIC_SECONDS
+    mix = functools.partial(shapes.mix, without=plan.skip)
     if plan.requests:
         sender.start({_LIKE: like.shape(plan.requests)}, (), seconds)
     elif plan.shape:
-        sender.start({plan.shape: shapes.SHAPES.get(plan.shape, shapes.mix)}, (), seconds)
+        sender.start({plan.shape: shapes.SHAPES.get(plan.shape, mix)}, (), seconds)
     else:
         numbers = itertools.count(1) if plan.seconds else range(1, _MIXES + 1)
-        sender.start(shapes.SHAPES, ((f"mix-{number}", shapes.mix) for number in numbers), seconds)
+        mixes = ((name, mix) for name in map("mix-{}".format, numbers) if name not in plan.skip)
+        sender.skipped += (Skipped(name, "it was left out on request") for name in plan.skip)
+        sender.start({name: shape for name, shape in shapes.SHAPES.items() if name not in plan.skip}, mixes, seconds)
 
 
 def _watch(oracle: Oracle, sender: Sender, target: Target, plan: Plan) -> Found | None:
@@ -181,6 +188,7 @@ def _found(oracle: Oracle, sender: Sender, otherwise: str = "") -> Found:
     shape = sender.started[-1][1]
     end = time.monotonic() + _EVIDENCE_SECONDS
     cause = oracle.cause
+    incident = cause.incident if cause else None  # only a sidecar knows it, and that may end with vLLM
     while cause and not oracle.has_evidence and not oracle.error and time.monotonic() < end:
         time.sleep(_POLL_SECONDS)
         oracle.look()
@@ -196,7 +204,7 @@ def _found(oracle: Oracle, sender: Sender, otherwise: str = "") -> Found:
         summary=cause.summary,
         culprits=cause.culprits,
         known_bug=cause.known_bug,
-        incident=cause.incident,
+        incident=cause.incident or incident,
         fingerprint=cause.fingerprint,
         requests=cause.requests,
         reproduce="",

@@ -1,7 +1,7 @@
 """The shapes of traffic. Each takes a server to the edges of one part of its scheduler or its model runner."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -173,26 +173,26 @@ def _sampling(family: Callable[[Traffic], list[dict[str, Any]]]) -> Shape:
     return shape
 
 
-# The cheap ones come first, in case a large model runs out of time.
+# Those that stress the scheduler come first, since most hangs begin there.
 SHAPES: Mapping[str, Shape] = {
     "one-request": _one_request,
     "one-replica-busy": _one_replica_busy,
     "unequal-batches": _unequal_batches,
     "batch-sizes": _batch_sizes,
     "more-requests-than-slots": _more_requests_than_slots,
-    "short-prompts": _short_prompts,
-    "block-boundaries": _block_boundaries,
     "prefill-during-decode": _prefill_during_decode,
+    "block-boundaries": _block_boundaries,
     "shared-prefixes": _shared_prefixes,
+    "output-to-the-limit": _output_to_the_limit,
+    "prompt-at-the-limit": _prompt_at_the_limit,
+    "chunk-boundaries": _chunk_boundaries,
+    "short-prompts": _short_prompts,
     **{name: _sampling(family) for name, family in _SAMPLING.items()},
     "text-and-chat": _text_and_chat,
     "long-output": _long_output,
     "after-idling": _after_idling,
-    "chunk-boundaries": _chunk_boundaries,
     "aborts": _aborts,
     "many-long-prompts": _many_long_prompts,
-    "output-to-the-limit": _output_to_the_limit,
-    "prompt-at-the-limit": _prompt_at_the_limit,
 }
 
 
@@ -201,12 +201,14 @@ def exists(name: str) -> bool:
     return name in SHAPES or _MIX.fullmatch(name) is not None
 
 
-def mix(traffic: Traffic) -> Waves:
+def mix(traffic: Traffic, without: Collection[str] = ()) -> Waves:
     """Waves of two other shapes and some random requests, which overlap at random."""
     chance, layout = traffic.random, traffic.layout
     too_slow = (_output_to_the_limit, _prompt_at_the_limit) if layout.max_model_len > _LONG else ()
+    usable = [shape for name, shape in SHAPES.items() if name not in without and shape not in too_slow]
+    families = [family for name, family in _SAMPLING.items() if name not in without]
     wave = [traffic.request(max_tokens=16)]
-    for shape in chance.sample([shape for shape in SHAPES.values() if shape not in too_slow], 2):
+    for shape in chance.sample(usable, min(2, len(usable))):
         try:
             part = chance.choice([part for part in shape(traffic) if not isinstance(part, Idle)])
         except CannotSend:
@@ -214,15 +216,16 @@ def mix(traffic: Traffic) -> Waves:
         delay = chance.randrange(8)
         wave += (replace(request, delay=request.delay + delay) for request in part)
     for _ in range(chance.randint(2, 6)):
-        params = chance.choice([{}, chance.choice(chance.choice(list(_SAMPLING.values()))(traffic))])
+        params = chance.choice(chance.choice(families)(traffic)) if families and chance.random() < 0.5 else {}
         length = round(_long(traffic) ** chance.random())
         request = _with_params(traffic, params, chance.randint(1, 12), length)
+        aborts = request.streams and "aborts" not in without and chance.random() < 0.2
         wave.append(
             replace(
                 request,
                 delay=chance.randrange(12),
                 replica=chance.choice([None, *range(layout.dp)]) if layout.dp > 1 else None,
-                abort_after_tokens=chance.randint(1, 4) if request.streams and chance.random() < 0.2 else None,
+                abort_after_tokens=chance.randint(1, 4) if aborts else None,
             )
         )
     yield wave
