@@ -16,7 +16,7 @@ class Rescued(Server):
     def __init__(self, folder, flags, release=CURRENT, **settings):
         port, self._clients = free_port(), ThreadPoolExecutor(16)
         rescue = {"on_hang": "rescue", "canary_url": f"http://127.0.0.1:{port}", "stall_seconds": 2, "hang_seconds": 8}
-        super().__init__(folder, flags, release=release, faults=True, vllm_port=port, **(rescue | settings))
+        super().__init__(folder, flags, release=release, vllm_port=port, **({"faults": True} | rescue | settings))
         self.until(lambda: any(folder.glob("journals/*.orders")))
         self.status_becomes("healthy")
 

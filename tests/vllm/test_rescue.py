@@ -6,12 +6,12 @@ import signal
 import pytest
 
 from stallscope.cli import probe_folder
-from tests.support.processes import HTTP, Job
+from tests.support.processes import HTTP, Job, Sidecar, answers, free_port, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT
-from tests.vllm.known_bugs import on
+from tests.vllm.known_bugs import SERVE_SMALL, on
 from tests.vllm.rescued import CHAT_TEMPLATE, DENSE_DP, KUBELET, Rescued
-from tests.vllm.servers import TP_ASYNC
+from tests.vllm.servers import TP_ASYNC, BareServer, Server
 
 LONG = 400
 
@@ -147,6 +147,53 @@ def test_several_api_servers_outlive_a_replica_whose_ranks_go_wrong(tmp_path, fa
         assert server.from_journals()[1]["status"] == "degraded"
         server.stop()
         assert len(server.stored_incidents()) == 1
+
+
+@on("0.11.0")
+@pytest.mark.thorough
+def test_an_older_release_frees_its_clients_but_keeps_no_single_replica(tmp_path, release):
+    with Rescued(tmp_path, ["-dp", 2, *SERVE_SMALL], release, faults=False) as server:
+        assert "rescue cannot keep single replicas, since this release's code does not fit" in server.log
+        assert server.ask().whole()
+
+        os.kill(server.processes()["rank1"]["pid"], signal.SIGSTOP)
+
+        server.ask(stream=True, replica=1).assert_refused()
+        assert server.wait() == 1
+
+
+@pytest.mark.thorough
+def test_a_sidecar_that_dies_drains_nothing(tmp_path):
+    probe_folder.write(tmp_path / "probe")
+    variables = {"STALLSCOPE_DIR": tmp_path / "journals", "STALLSCOPE_ON_HANG": "rescue", "FAULT_FOLDER": tmp_path}
+    variables["PYTHONPATH"] = f"{environments.HERE / 'plugins'}:{tmp_path / 'probe'}"
+    with (
+        BareServer(tmp_path / "vllm", TP_ASYNC, variables=variables) as server,
+        Sidecar(tmp_path, on_hang="rescue", canary_url=server.vllm_url, stall_seconds=2) as sidecar,
+    ):
+        server.folder, reference = tmp_path, server.complete()
+        server.order("stuck_in_step", 1)
+        waiting = server.complete_in_background(tokens=8)
+        sidecar.until(lambda: not answers(f"{server.vllm_url}/health"))
+
+        sidecar.kill()
+
+        until(lambda: answers(f"{server.vllm_url}/health"))
+        (tmp_path / "struck").unlink()
+        assert waiting.text() == server.complete() == reference
+
+
+@pytest.mark.thorough
+def test_with_the_rust_front_end_it_says_that_it_falls_back(tmp_path):
+    rescue = {"on_hang": "rescue", "canary_url": f"http://127.0.0.1:{(port := free_port())}", "vllm_port": port}
+    with Server(tmp_path, TP_ASYNC, variables={"VLLM_USE_RUST_FRONTEND": "1"}, faults=True, **rescue) as server:
+        assert "falls back to terminate-confirmed, since the Rust front end loads no probe" in server.log
+        server.until(lambda: "no API server of it takes orders" in server.log)
+
+        server.order("skip_gather", 0)
+        server.complete_in_background(tokens=1)
+
+        server.until(lambda: server.stored_incidents() and server.stored_incidents()[0]["terminated"])
 
 
 @pytest.mark.thorough
