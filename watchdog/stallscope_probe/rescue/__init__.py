@@ -1,6 +1,5 @@
 """Carries out the sidecar's orders under STALLSCOPE_ON_HANG=rescue. With any other setting, this is never imported."""
 
-import sys
 from typing import Any
 
 from stallscope_probe.hooks.vllm import outcomes, releases
@@ -43,7 +42,7 @@ def _serve(recorder: Recorder, server: Any, *args: Any, **kwargs: Any) -> None:
         log.warning(_FALLS_BACK, "the code of this API server does not fit its hooks")
         return
     router, obstacle = replicas.router()
-    follower = Follower(recorder, sys.modules["asyncio"].get_running_loop(), router)
+    follower = Follower(recorder, server, router)
     server.config.loaded_app = follower.answers.around(server.config.loaded_app)
     follower.look()
     log.info("stallscope: rescue is on. This API server takes orders from a sidecar with STALLSCOPE_ON_HANG=rescue.")

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Collection
+from typing import Any
 
 from stallscope_probe.journal.layout import RescueAction
 from stallscope_probe.journal.orders import Order, OrderFile
@@ -25,8 +26,9 @@ Done = dict[RescueAction, list[list[Request]]]
 
 
 class Follower:
-    def __init__(self, recorder: Recorder, loop: asyncio.AbstractEventLoop, router: Router | None) -> None:
-        self._journal, self._loop, self._router = recorder.journal, loop, router
+    def __init__(self, recorder: Recorder, server: Any, router: Router | None) -> None:
+        """`server` is uvicorn's."""
+        self._journal, self._server, self._router = recorder.journal, server, router
         self._file, self.answers = OrderFile(self._journal.folder, self._journal.name), Answers(self._check)
         self._order: Order | None = None
         self._groups: list[tuple[int, TpGroup]] = []
@@ -38,10 +40,12 @@ class Follower:
 
     def look(self) -> None:
         """After an error of ours, no order holds any more."""
-        self._loop.call_later(_LOOK_SECONDS, self.look)
+        asyncio.get_running_loop().call_later(_LOOK_SECONDS, self.look)
         with RESCUE.guard():
             if (order := self._file.read() if RESCUE.recorder else None) != self._order:
                 self._follow(order)
+            for answer in self.answers.open if self._server.should_exit else ():  # or uvicorn would wait for them
+                answer.release()
 
     def _follow(self, given: Order | None) -> None:
         before, order = self.answers.order, given or Order()
