@@ -41,7 +41,8 @@ class _ObservedContext(RuleContext):
     def activities(self) -> Mapping[str, Activity]:
         """A stack does not show whether a process is at work, nor whom it waits for outside of vLLM."""
         unknown = {"is_at_work": False, "awaits_outsider": False, "awaits_unseen_worker": False}
-        return {name: activity._replace(**unknown) for name, activity in super().activities.items()}  # type: ignore[arg-type]
+        found = super().activities
+        return {name: found[name]._replace(**unknown) for name in self.now.by_name}  # type: ignore[arg-type]
 
     @cached_property
     def may_lack_a_stop(self) -> bool:

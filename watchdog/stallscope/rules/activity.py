@@ -2,6 +2,7 @@
 
 import enum
 import math
+from functools import partial
 from typing import NamedTuple
 
 from stallscope.model.snapshot import Deployment, GpuUse, Membership, Occupation, Process, Wait, WaitKind
@@ -42,9 +43,16 @@ class Activity(NamedTuple):
     """It waits for a process that is no part of vLLM, such as a trainer."""
     awaits_unseen_worker: bool = False
 
-    @property
-    def is_at_rest(self) -> bool:
-        return self.doing in (Doing.IDLE, Doing.IN_SCRIPT) and not self.has_step
+
+class Activities(dict[str, Activity]):
+    """By process name. Each is worked out when a rule first asks, which none does while the process keeps moving."""
+
+    def __init__(self, now: Deployment, before: Deployment | None, stall_seconds: float, *, is_one_shot: bool) -> None:
+        self._processes = now.by_name
+        self._of = partial(of, now=now, before=before, stall_seconds=stall_seconds, is_one_shot=is_one_shot)
+
+    def __missing__(self, name: str) -> Activity:
+        return self.setdefault(name, self._of(self._processes[name]))
 
 
 def of(

@@ -9,8 +9,8 @@ from stallscope.model.canary import Canary, CanaryKind
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Finding
 from stallscope.model.snapshot import Deployment, Process
-from stallscope.rules import activity, coverage, outlived, stops, waits
-from stallscope.rules.activity import Activity
+from stallscope.rules import coverage, outlived, stops, waits
+from stallscope.rules.activity import Activities, Activity
 from stallscope.rules.divergence import Difference, first_difference
 from stallscope.rules.open_incident import OpenIncident
 
@@ -51,8 +51,7 @@ class RuleContext:
 
     @cached_property
     def activities(self) -> Mapping[str, Activity]:
-        now, before, seconds = self.now, self.before, self.limits.stall_seconds
-        return {p.name: activity.of(p, now, before, seconds, is_one_shot=self.is_one_shot) for p in now.processes}
+        return Activities(self.now, self.before, self.limits.stall_seconds, is_one_shot=self.is_one_shot)
 
     @cached_property
     def graph(self) -> waits.Graph:

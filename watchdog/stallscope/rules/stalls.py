@@ -51,6 +51,9 @@ def _stuck_since(context: RuleContext, process: Process) -> float | None:
         return None
     if process.is_stopped:
         return process.heartbeat
+    earliest = min(process.progress, process.wait.since) if process.wait else process.progress
+    if context.age(earliest) < context.limits.stall_seconds:
+        return None
     activity = context.activities[process.name]
     if activity.doing in (Doing.WAITING, Doing.REPLYING):
         return activity.since

@@ -48,8 +48,8 @@ def find(context: RuleContext) -> Iterator[Cause]:
 
 
 def _stands_still(context: RuleContext, process: Process) -> bool:
-    is_held = process.alive and process.steady and not process.is_stopped and context.activities[process.name].has_step
-    return is_held and context.quiet_for(process) >= _STILL_SECONDS
+    is_quiet = context.quiet_for(process) >= _STILL_SECONDS and process.alive and process.steady
+    return is_quiet and not process.is_stopped and context.activities[process.name].has_step
 
 
 def _fork(groups: list[tuple[Member, Member]]) -> tuple[_Issued, _Issued] | None:
