@@ -14,7 +14,7 @@ function timeline(diagnosis, cause, isCurrent) {
   const lastMoved = (group) => isCurrent ? `${range(group.map((rank) => rank.last_progress && diagnosis.taken - rank.last_progress), duration)} ago` :
     `at ${range(group.map((rank) => rank.last_progress), clock)}`;
   const legend = [
-    `The ${duration(axis.seconds)} up to the last step. Blue: real steps. Grey: dummy steps.`,
+    `This shows the ${duration(axis.seconds)} up to the last step. Blue: real steps. Grey: dummy steps.`,
     axis.pauses.length > 0 && `Dotted, and not to scale: no step began for ${range(axis.pauses, duration)}.`,
     parted && `Red: the first divergence, at collective ${parted.number} of group ${parted.group}.`,
     groups.length < ranks.length && "A row for several ranks shows the rank that has run the most steps.",

@@ -99,7 +99,7 @@ def _run(command: list[str], seconds: float, **options: Any) -> "subprocess.Comp
     try:
         return subprocess.run(command, capture_output=True, timeout=seconds, check=False, stdin=DEVNULL, **options)
     except subprocess.TimeoutExpired:
-        raise SourceFailed(f"py-spy did not answer within {seconds:.0f} s; the process may be in disk wait") from None
+        raise SourceFailed(f"py-spy did not answer within {seconds:.0f} s") from None
 
 
 def _complaint(stderr: bytes) -> str:

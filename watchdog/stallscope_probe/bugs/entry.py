@@ -33,9 +33,9 @@ def dotted(release: Release) -> str:
 class Basis(str, enum.Enum):
     """How a claim is known."""
 
-    RAN = "ran"
-    READ = "read in the source"
-    THREAD = "read in the thread"
+    RAN = "tested"
+    READ = "read in vLLM's source"
+    THREAD = "reported in the issue"
     INFERRED = "inferred"
 
 
@@ -179,7 +179,7 @@ class Bug:
 
     @property
     def how_known(self) -> str:
-        parts = zip(("releases", "signature", "workaround"), self.basis, strict=True)
+        parts = zip(("affected releases", "symptoms", "workaround"), self.basis, strict=True)
         return "; ".join(f"{part}: {basis.value}" for part, basis in parts)
 
     @property

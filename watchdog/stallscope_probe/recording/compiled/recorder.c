@@ -296,7 +296,7 @@ static int queue_mark(Marks *self) {
   code = write((void *)stream, self->target, issued + 1, 0);
   Py_END_ALLOW_THREADS
   if (code) {
-    PyErr_Format(self->refusal, "CUDA refused a mark with code %d", code);
+    PyErr_Format(self->refusal, "CUDA refused a GPU progress mark with code %d", code);
     return -1;
   }
   store(words + layout.MARKS_ISSUED, issued + 1);
