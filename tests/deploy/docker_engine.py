@@ -40,7 +40,8 @@ class Engine:
         until(lambda: (folder / "variables").exists() or job.process.poll() is not None, 1200, lambda: job.log)
         assert job.process.poll() is None, job.log[-4000:]
         self.variables = dict(entry.split("=", 1) for entry in (folder / "variables").read_text().split("\0")[:-1])
-        [daemon] = [child for child in psutil.Process(job.process.pid).children(True) if child.name() == "dockerd"]
+        children = psutil.Process(job.process.pid).children(True)  # some may exit before they are asked for a name
+        [daemon] = [p for p in psutil.process_iter(["name"]) if p.info["name"] == "dockerd" and p in children]
 
         def join_network():
             with open(f"/proc/{daemon.pid}/ns/net") as namespace:
