@@ -1,17 +1,20 @@
 """A finding lists the requests of the step in which it happened: from the probe's note to the stored incident."""
 
+import contextlib
 import json
 import threading
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import expect
 
 from stallscope.model.diagnosis import DIAGNOSIS
 from stallscope_exporters import bug_report, report
 from stallscope_probe.hooks.vllm import recent_outputs, scheduler_output
 from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import StepKind
-from tests.support.sidecars import SteppedSidecar
+from tests.support.browser import CHROMIUM, ServedSidecar, chromium, picture, tab
+from tests.support.sidecars import SteppedSidecar, later
 
 SECRET = 424242
 GREEDY = SimpleNamespace(max_tokens=16, temperature=0.0, top_p=1.0, top_k=0, seed=None, stop=[])
@@ -201,3 +204,24 @@ def test_a_dump_of_the_largest_batches_fits_and_holds_no_token(a_job):
     assert (last["step"], last["num_requests"], last["truncated"], len(last["requests"])) == (9, 2000, True, 128)
     assert last["scheduled_new_reqs"][0]["prompt_token_ids_len"] == 3
     assert str(SECRET) not in note_of(rank)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("chromium", found=CHROMIUM)
+def test_the_web_page_lists_the_requests_at_fault(a_job):
+    job = a_job(tp=2)
+    for rank, dtype in zip(job.ranks, ("bfloat16", "float16"), strict=True):
+        opens(rank, an_output({"<b>bad</b>": 7})).issue(dtype=dtype)
+        recent_outputs.of(rank.recorder).dump()
+    sidecar = ServedSidecar(job)
+    with later(2):
+        sidecar.step_until_stored()
+        sidecar.listen()
+        with contextlib.ExitStack() as stack:
+            stack.callback(sidecar.go_away)
+            page = stack.enter_context(tab(stack.enter_context(chromium())))
+            page.goto(sidecar.url)
+
+            row = page.get_by_role("row").filter(has_text="max_tokens=16, temperature=0")
+            expect(row.get_by_role("cell").first).to_have_text("<b>bad</b>", timeout=20_000)
+            picture(page, "requests-at-fault")

@@ -111,7 +111,7 @@ def _choose(diagnosis: Diagnosis, prefer: Prefer) -> DeploymentReport:
     probed = {process.deployment for process in diagnosis.processes if process.steps}
     if not (running := [deployment for deployment in running if deployment.name in probed]):
         advice = " ".join(diagnosis.blind_spots) or "Start it with `stallscope run -- vllm serve ...`."
-        raise CannotTell(f"no vLLM with the probe is in sight. {advice}")
+        raise CannotTell(f"the sidecar cannot see any vLLM that has the probe. {advice}")
     preferred = [deployment for deployment in running if prefer(diagnosis, deployment)] or running
     if len(preferred) > 1:
         names = ", ".join(deployment.name for deployment in preferred)
