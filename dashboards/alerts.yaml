@@ -114,7 +114,7 @@ groups:
           description: >-
             {{ $only := printf "deployment=%q,namespace=%q" $labels.deployment $labels.namespace -}}
             {{ if printf "stallscope:sidecar:serving_since{%s} > 0 or stallscope_replica_status{%[1]s,status='healthy'} == 1" $only | query -}}
-            One replica has stopped answering, and at least one other still serves. Read the incident for what to do.
+            Only one server or one DP replica has stopped answering. Others with the same name still serve. Read the incident for what to do.
             {{- else }}The deployment has stopped answering, although vLLM's /health may still give 200. Read the incident, and restart vLLM unless it gives another fix.{{ end }}
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopehang'
 
@@ -136,15 +136,20 @@ groups:
       - alert: StallscopeReplicasLost
         # The value is the number of replicas that are left. An outage of the whole deployment has its own alert.
         expr: |
-          max by (deployment, namespace, pod) (
+          max by (deployment, namespace, pod, instance) (
             stallscope_replicas{state="usable"}
               and ignoring (state) stallscope_replicas{state="lost"} > 0
               unless on (instance, pod, deployment) stallscope:sidecar:paging == 1
           )
         labels: {severity: warning}
         annotations:
-          summary: '{{ $labels.deployment }} has lost a replica, and has {{ $value }} left'
-          description: A replica hung or crashed, and stallscope took it out of service. Restart vLLM when you can spare it.
+          summary: '{{ $labels.deployment }} has lost a DP replica, and has {{ $value }} left'
+          # The incident has closed by now, so this leads to the web page, at the address that the incident gave.
+          incident_url: >-
+            {{ $only := printf "{instance=%q}" $labels.instance -}}
+            {{ with print "last_over_time(stallscope_incident_info" $only "[7d]) or on () stallscope_replicas" $only | query -}}
+            {{ with (first .).Labels }}{{ or .page (print "http://" .instance) }}/{{ end }}{{ end }}
+          description: A DP replica hung or crashed, and stallscope took it out of service. The web page lists its incident. Plan a restart of this vLLM.
           runbook_url: '{{ or $externalLabels.stallscope_runbook "docs/runbook.md" }}#stallscopereplicaslost'
 
       - alert: StallscopeHangEnded

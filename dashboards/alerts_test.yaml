@@ -70,14 +70,14 @@ tests:
           - exp_labels: {severity: critical, deployment: m}
             exp_annotations:
               summary: "m: outage, culprit not known"
-              description: One replica has stopped answering, and at least one other still serves. Read the incident for what to do.
+              description: Only one server or one DP replica has stopped answering. Others with the same name still serve. Read the incident for what to do.
               fingerprint: ""
               incident_url: http://a:9828/
               runbook_url: docs/runbook.md#stallscopehang
           - exp_labels: {severity: critical, deployment: n}
             exp_annotations:
               summary: "n: outage, culprit not known"
-              description: One replica has stopped answering, and at least one other still serves. Read the incident for what to do.
+              description: Only one server or one DP replica has stopped answering. Others with the same name still serve. Read the incident for what to do.
               fingerprint: ""
               incident_url: http://c:9828/
               runbook_url: docs/runbook.md#stallscopehang
@@ -223,15 +223,17 @@ tests:
       - {series: 'stallscope_replicas{instance="a:9828",deployment="m",state="usable"}', values: 4 3 2 2}
       - {series: 'stallscope_replicas{instance="a:9828",deployment="m",state="lost"}', values: 0 1 2 2}
       - {series: 'stallscope_outage{instance="a:9828",deployment="m"}', values: 0 0 0 1}
+      - {series: 'stallscope_incident_info{instance="a:9828",deployment="m",page="https://a"}', values: 1 stale}
     alert_rule_test:
       - {eval_time: 0m, alertname: StallscopeReplicasLost}
       - eval_time: 1m
         alertname: StallscopeReplicasLost
         exp_alerts:
-          - exp_labels: {severity: warning, deployment: m}
+          - exp_labels: {severity: warning, deployment: m, instance: "a:9828"}
             exp_annotations:
-              summary: m has lost a replica, and has 3 left
-              description: A replica hung or crashed, and stallscope took it out of service. Restart vLLM when you can spare it.
+              summary: m has lost a DP replica, and has 3 left
+              incident_url: https://a/
+              description: A DP replica hung or crashed, and stallscope took it out of service. The web page lists its incident. Plan a restart of this vLLM.
               runbook_url: docs/runbook.md#stallscopereplicaslost
       - {eval_time: 3m, alertname: StallscopeReplicasLost}
 

@@ -182,7 +182,7 @@ def deployment() -> dashboard.Dashboard:
         ("GPU utilisation", "gpu_utilization_ratio", rank, "percentunit"),
         ("GPU memory activity", "gpu_memory_activity_ratio", rank, "percentunit"),
         ("GPU power", "gpu_power_watts", rank, "watt"),
-        ("GPU lag behind its rank, in progress marks", "device_lag", rank, "short"),
+        ("GPU lag behind its rank, in device marks", "device_lag", rank, "short"),
         ("GPU throttling", "gpu_throttled", "{{process}} {{reason}}", "short"),
         ("GPU Xid errors", "gpu_xid_errors_total", "{{process}} Xid {{xid}}", "short"),
     ):

@@ -111,6 +111,8 @@ def patch_and_drain(production):
 def rescue(production):
     [added] = blocks(PRODUCTION, "Step 3: Rescue", "ini")
     production.change_settings(lambda settings: settings + added)
+    for check in commands(PRODUCTION, "Step 3: Rescue"):
+        production.terminal.run(check)
     with production.haproxy("Step 3: Rescue") as haproxy:
         production.until(lambda: production.balancer_status() == 200)
         production.faults.order("skip_gather", 1, after=3)
