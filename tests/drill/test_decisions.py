@@ -76,7 +76,7 @@ def test_a_clean_drill_lists_what_it_could_not_send_and_proves_nothing(server):
     assert "one-replica-busy, unequal-batches: the server has only one DP replica" in done.stdout
     assert re.search(r"stop-conditions \(in part\).*: vLLM answered 400: no tokenizer\\x1b\[2J", done.stdout)
     assert "A clean drill proves nothing" in done.stdout
-    assert "Sending mix-12" in done.stderr
+    assert "Sending mix-9" in done.stderr
 
 
 def test_it_stops_at_a_finding_and_its_command_sends_just_that_shape_again(server):

@@ -17,21 +17,18 @@ LAYOUTS = [
 
 
 def waves(name, layout, seed="0", salt=0):
+    shape = shapes.SHAPES.get(name) or shapes.mix(name, 0)
     try:
-        return [
-            wave
-            for wave in shapes.SHAPES.get(name, shapes.mix)(Traffic(layout, seed, salt))
-            if not isinstance(wave, Idle)
-        ]
+        return [wave for wave in shape(Traffic(layout, seed, salt)) if not isinstance(wave, Idle)]
     except CannotSend:
         return []
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_request_is_one_that_the_server_accepts(layout):
-    for name in (*shapes.SHAPES, *(f"mix-{number}" for number in range(1, 30))):
+    for name in (*shapes.SHAPES, *(f"mix-{number}" for number in range(1, 19))):
         for wave in waves(name, layout, seed=name):
-            assert 0 < len(wave) < 200, name
+            assert 0 < len(wave) < 400, name
             assert wave[0].delay == 0
             for request in (request for request in wave if not isinstance(request.prompts, str)):
                 assert request.prompts, name
@@ -51,6 +48,17 @@ def test_a_seed_fixes_the_traffic_and_a_salt_changes_only_its_tokens():
 
     assert first == same != salted
     assert outline(first) == outline(salted) != outline(other)
+
+
+def test_a_round_of_mixes_has_every_shape(monkeypatch):
+    def marked(name):
+        return lambda traffic: [[traffic.request(params={"shape": name})]]
+
+    monkeypatch.setattr(shapes, "SHAPES", {name: marked(name) for name in shapes.SHAPES})
+
+    mixes = (waves(f"mix-{number + 1}", LAYOUTS[1])[0] for number in range(shapes.MIXES_PER_ROUND))
+
+    assert {request.params.get("shape") for wave in mixes for request in wave} == {None, *shapes.SHAPES}
 
 
 def test_the_shapes_reach_the_servers_limits():

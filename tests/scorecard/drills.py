@@ -112,14 +112,15 @@ def healthy(folder, first_seed, count, *, release, layout):
 
 def injected_faults(folder, first_seed, count):
     """Each fault holds a rank until it is released, so that one server lasts through all of them."""
-    faults, found_count, reproduced_count = StepFaults(folder), 0, 0
+    faults, found_count, reproduced_count, wrong_lists = StepFaults(folder), 0, 0, []
 
     def drill_while_armed(seed, *flags):
         faults.arm(seed)
         result = drill(server, *flags, *AT_ONCE)
         is_found = bool(result["found"] and faults.struck())
         bundle = is_found and bundle_of(server, result["found"][0])
-        assert not is_found or lengths(result["found"][0]) == faults.struck(), "it lists another step's requests"
+        if is_found and lengths(result["found"][0]) != faults.struck():
+            wrong_lists.append(seed)
         faults.release()
         server.diagnosis_when(lambda now: not now["findings"] and not any(p["requests"] for p in now["processes"]))
         time.sleep(0.3)
@@ -136,7 +137,8 @@ def injected_faults(folder, first_seed, count):
                 told += f"; --like {'reproduced' if is_reproduced else 'MISSED'} it in {again['seconds']:.0f} s"
             print(told, flush=True)
     print(f"Of {count} faults, the drill found {found_count}, and --like reproduced {reproduced_count}.", flush=True)
-    return reproduced_count == found_count >= _SHARE_TO_FIND * count
+    print(f"Findings that did not list the requests of the step that was struck: {wrong_lists or 'none'}.", flush=True)
+    return not wrong_lists and reproduced_count == found_count >= _SHARE_TO_FIND * count
 
 
 PARTS = {

@@ -42,7 +42,7 @@ def test_it_finds_a_crash_that_the_catalogue_lacks(tmp_path):
 @pytest.mark.release(CURRENT)
 def test_a_mismatch_that_does_not_hang_is_found_with_its_requests_and_reproduced(tmp_path):
     """The first server also has an API key and no tokenizer, and at first somebody else's request."""
-    seed = seed_of("has a request with logprobs, and has several requests")
+    seed = seed_of("has a request with top-k, and has several requests")
     faults, key = StepFaults(tmp_path / "first"), {"VLLM_API_KEY": "SECRET"}
     flags = [*TP_ASYNC, "--skip-tokenizer-init"]
     with Server(tmp_path / "first", flags, variables=faults.variables | key, faults=True) as server:
@@ -58,9 +58,9 @@ def test_a_mismatch_that_does_not_hang_is_found_with_its_requests_and_reproduced
         faults.arm(seed, "wrong_dtype")
         result = drill(server, *AT_ONCE)
         [found] = result["found"]
-        assert (result["exit"], found["verdict"], found["shape"]) == (1, "collective_mismatch", "logprobs")
+        assert (result["exit"], found["verdict"], found["shape"]) == (1, "collective_mismatch", "top-k-top-p")
         assert lengths(found) == faults.struck()
-        assert shlex.split(found["reproduce"])[-4:] == ["--shape", "logprobs", "--seed", "0"]
+        assert shlex.split(found["reproduce"])[-4:] == ["--shape", "top-k-top-p", "--seed", "0"]
         bundle = bundle_of(server, found)
 
     faults = StepFaults(tmp_path / "second")
@@ -89,5 +89,5 @@ def test_a_script_can_use_its_engine_after_a_clean_drill(tmp_path):
         result = job.result()
 
         assert (result["found"], result["cannot_tell"], result["tokens_after"]) == ([], None, [3])
-        assert {"aborts", "structured-output", "prompt-at-the-limit", "mix-12"} <= set(result["ran"])
+        assert {"aborts", "structured-output", "prompt-at-the-limit", "mix-9"} <= set(result["ran"])
         assert job.incidents() == []

@@ -19,7 +19,6 @@ from stallscope.model.scheduled_request import ScheduledRequest
 _LIKE = "like"
 _TRAFFIC_SECONDS = 70.0  # with the waits before and after it, a drill ends within two minutes
 _PATIENCE_SECONDS = 30.0
-_MIXES = 12
 _POLL_SECONDS = 0.2
 _LEAST_WATCH_SECONDS = 1.0
 _LATE_FINDING_SECONDS = 1.5
@@ -125,14 +124,14 @@ def _await_quiet(oracle: Oracle, target: Target, seconds: float) -> None:
 
 def _start(sender: Sender, plan: Plan) -> None:
     seconds = plan.seconds or _TRAFFIC_SECONDS
-    mix = functools.partial(shapes.mix, without=plan.skip)
+    mix = functools.partial(shapes.mix, seed=plan.seed, without=plan.skip)
     if plan.requests:
         sender.start({_LIKE: like.shape(plan.requests)}, (), seconds)
     elif plan.shape:
-        sender.start({plan.shape: shapes.SHAPES.get(plan.shape, mix)}, (), seconds)
+        sender.start({plan.shape: shapes.SHAPES.get(plan.shape) or mix(plan.shape)}, (), seconds)
     else:
-        numbers = itertools.count(1) if plan.seconds else range(1, _MIXES + 1)
-        mixes = ((name, mix) for name in map("mix-{}".format, numbers) if name not in plan.skip)
+        numbers = itertools.count(1) if plan.seconds else range(1, shapes.MIXES_PER_ROUND + 1)
+        mixes = ((name, mix(name)) for name in map("mix-{}".format, numbers) if name not in plan.skip)
         sender.skipped += (Skipped(name, "it was left out on request") for name in plan.skip)
         sender.start({name: shape for name, shape in shapes.SHAPES.items() if name not in plan.skip}, mixes, seconds)
 

@@ -1,5 +1,7 @@
 """The shapes of traffic. Each takes a server to the edges of one part of its scheduler or its model runner."""
 
+import itertools
+import random
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -7,6 +9,7 @@ from typing import Any
 
 from stallscope.drill.traffic import GRAMMARS, CannotSend, Idle, Request, Shape, Traffic, Wave
 
+MIXES_PER_ROUND = 9
 _MIX = re.compile(r"mix-[1-9]\d{0,8}")
 _IDLE_SECONDS = 2.0  # vLLM's processes stop spinning after one second
 _MAX_CONNECTIONS = 48
@@ -201,34 +204,48 @@ def exists(name: str) -> bool:
     return name in SHAPES or _MIX.fullmatch(name) is not None
 
 
-def mix(traffic: Traffic, without: Collection[str] = ()) -> Waves:
-    """Waves of two other shapes and some random requests, which overlap at random."""
-    chance, layout = traffic.random, traffic.layout
-    too_slow = (_output_to_the_limit, _prompt_at_the_limit) if layout.max_model_len > _LONG else ()
-    usable = [shape for name, shape in SHAPES.items() if name not in without and shape not in too_slow]
+def mix(name: str, seed: int, without: Collection[str] = ()) -> Shape:
+    """Three shapes and some random requests at once, on a busy server. Nine mixes in a row have every shape."""
+
+    def shape(traffic: Traffic) -> Waves:
+        is_slow = traffic.layout.max_model_len > _LONG
+        too_slow = (_output_to_the_limit, _prompt_at_the_limit) if is_slow else ()
+        usable = [shape for name, shape in SHAPES.items() if name not in without and shape not in too_slow]
+        round_number, turn = divmod(int(name.removeprefix("mix-")) - 1, MIXES_PER_ROUND)
+        random.Random(f"{seed}/{round_number}").shuffle(usable)
+        wave = [request for part in usable[turn::MIXES_PER_ROUND] for request in _overlapped(traffic, part)]
+        wave += (_random_request(traffic, without) for _ in range(traffic.random.randint(2, 6)))
+        steps = max(request.delay + request.max_tokens for request in wave)
+        # One request decodes throughout, and a short prompt arrives at each of its tokens.
+        arrivals = (traffic.request(max_tokens=1, delay=delay) for delay in range(1, steps))
+        yield [traffic.request(max_tokens=steps + 2), *wave, *arrivals]
+
+    return shape
+
+
+def _overlapped(traffic: Traffic, shape: Shape) -> Wave:
+    """A shape's waves, each a step or two after the last."""
+    try:
+        waves = [wave for wave in shape(traffic) if not isinstance(wave, Idle)]
+    except CannotSend:
+        return []
+    first, gap = traffic.random.randint(1, 8), 1 if len(waves) > 8 else 2
+    starts = itertools.count(first, gap)
+    return [replace(r, delay=r.delay + start) for start, wave in zip(starts, waves, strict=False) for r in wave]
+
+
+def _random_request(traffic: Traffic, without: Collection[str]) -> Request:
+    chance, replicas = traffic.random, traffic.layout.dp
     families = [family for name, family in _SAMPLING.items() if name not in without]
-    wave = [traffic.request(max_tokens=16)]
-    for shape in chance.sample(usable, min(2, len(usable))):
-        try:
-            part = chance.choice([part for part in shape(traffic) if not isinstance(part, Idle)])
-        except CannotSend:
-            continue
-        delay = chance.randrange(8)
-        wave += (replace(request, delay=request.delay + delay) for request in part)
-    for _ in range(chance.randint(2, 6)):
-        params = chance.choice(chance.choice(families)(traffic)) if families and chance.random() < 0.5 else {}
-        length = round(_long(traffic) ** chance.random())
-        request = _with_params(traffic, params, chance.randint(1, 12), length)
-        aborts = request.streams and "aborts" not in without and chance.random() < 0.2
-        wave.append(
-            replace(
-                request,
-                delay=chance.randrange(12),
-                replica=chance.choice([None, *range(layout.dp)]) if layout.dp > 1 else None,
-                abort_after_tokens=chance.randint(1, 4) if aborts else None,
-            )
-        )
-    yield wave
+    params = chance.choice(chance.choice(families)(traffic)) if families and chance.random() < 0.5 else {}
+    request = _with_params(traffic, params, chance.randint(1, 12), round(_long(traffic) ** chance.random()))
+    aborts = request.streams and "aborts" not in without and chance.random() < 0.2
+    return replace(
+        request,
+        delay=chance.randrange(12),
+        replica=chance.choice([None, *range(replicas)]) if replicas > 1 else None,
+        abort_after_tokens=chance.randint(1, 4) if aborts else None,
+    )
 
 
 def _with_params(traffic: Traffic, params: dict[str, Any], max_tokens: int, length: int | None = None) -> Request:
