@@ -205,6 +205,7 @@ def test_it_stops_when_other_traffic_begins(server):
         ({}, ["--shape", "mix-0"], 2, "there is no shape 'mix-0'"),
         ({}, ["--seconds", "nan"], 2, "positive number"),
         ({}, ["--request", "prompt=5,model=other"], 2, "cannot read 'model'"),
+        ({}, ["--request", "prompt=5,n=many"], 2, "cannot read 'n'"),
         ({}, ["--request", "prompt=64"], 2, "this server's limit is 64"),
     ],
 )

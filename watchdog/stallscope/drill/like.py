@@ -48,6 +48,7 @@ def parse(option: str) -> ScheduledRequest:
     fields.setdefault("scheduled_tokens", 1 if "computed_tokens" in fields else fields.get("prompt_tokens"))
     lists = ("num_stop", "num_stop_token_ids", "num_logit_bias", "num_allowed_token_ids", "num_bad_words")
     wrong = [*given.keys() - {*_AS_THEY_ARE, *lists, "max_tokens", "ignore_eos", "structured_outputs"}]
+    wrong += (name for name, value in given.items() if name != "structured_outputs" and not _is_number(value))
     try:
         request = _REQUEST.validate_python({"id": "", "state": "unknown", **fields, "sampling_params": given})
     except ValidationError:
@@ -119,7 +120,7 @@ def _room(layout: Layout, requests: Sequence[ScheduledRequest], replica: int) ->
 
 def _rebuilt(traffic: Traffic, request: ScheduledRequest, prompt: Prompt, generated: int, skipped: int) -> Request:
     recorded = request.sampling_params or {}
-    params: dict[str, Any] = {name: recorded[name] for name in _AS_THEY_ARE if name in recorded}
+    params: dict[str, Any] = {name: recorded[name] for name in _AS_THEY_ARE if _is_number(recorded.get(name))}
 
     def count(name: str) -> int:
         return min(_MAX_ITEMS, _whole(recorded.get(f"num_{name}")))
@@ -154,6 +155,10 @@ def _generated(request: ScheduledRequest) -> int:
     if request.computed_tokens is None:
         return int(request.state == "decode")
     return max(0, request.computed_tokens - _prompt_length(request) + 1)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
 
 
 def _whole(value: object) -> int:

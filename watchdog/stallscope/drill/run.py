@@ -73,6 +73,7 @@ def run(
             like.check_fit(plan.requests, layout)
         limits = ", ".join(f"{name} {value}" for name, value in vars(layout).items())
         progress(f"Drilling {oracle.name} ({limits})")
+        progress("Checking that it has no other traffic")
         _await_quiet(oracle, target, plan.quiet_seconds)
     except CannotTell as error:
         return DrillResult(seed=plan.seed, cannot_tell=str(error))

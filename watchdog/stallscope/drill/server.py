@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 10.0
 _MAX_MESSAGE = 200
 _REPLICA_HEADER = "X-data-parallel-rank"
 _NO_CHOICE_OF_REPLICA = f"vLLM refused the header {_REPLICA_HEADER}, so it chose the replica itself"
-_COUNTER = re.compile(r"^vllm:(request_success_total|num_requests_(?:running|waiting))\{.*\} ([\d.e+]+)$", re.MULTILINE)
+_FINISHED = re.compile(r"^vllm:request_success_total\{.*\} ([\d.e+]+)$", re.MULTILINE)
 _FIRST_WITH_STRUCTURED_OUTPUTS = (0, 11)
 
 
@@ -66,10 +66,9 @@ class Server:
     def has_other_requests(self) -> bool:
         """By vLLM's metrics, where it has any."""
         try:
-            counters = [(name, float(value)) for name, value in _COUNTER.findall(self._get("/metrics").text)]
+            finished = sum(map(float, _FINISHED.findall(self._get("/metrics").text)))
         except (httpx.HTTPError, ValueError):
             return False
-        finished = sum(value for name, value in counters if name == "request_success_total")
         if self._finished_before is None:
             self._finished_before = finished
         return finished - self._finished_before > self._sent
