@@ -125,7 +125,9 @@ def rescue(production):
         assert "code: 503" in haproxy.log
         production.until(production.completes, START_SECONDS)
         production.until(lambda: production.balancer_status() == 200)
-    assert "requests_failed" in str(production.get("/incidents")["incidents"][0]["events"])
+    # Which event it is depends on whether the request got a token after the ranks had diverged.
+    [ended] = (event for event in production.get("/incidents")["incidents"][0]["events"] if event["requests"])
+    assert ended["event"] in ("requests_failed", "wrong_answers_stopped")
 
 
 @pytest.mark.needs("haproxy")
