@@ -31,6 +31,7 @@ defaults
     timeout connect 2s
     timeout client 120s
     timeout server 120s
+    option http-buffer-request
     retries 3
     retry-on all-retryable-errors
     option redispatch 1
@@ -132,7 +133,8 @@ def _stand_in(references):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            self._send("text/plain", "")
+            self.send_response(200)
+            self.end_headers()
 
         def do_POST(self):
             asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
