@@ -74,7 +74,7 @@ def test_a_missing_member_makes_the_status_unknown(a_job):
         (os.mkfifo, "not a plain file"),
         (os.mkdir, "not a plain file"),
         (lambda path: path.symlink_to(next(path.parent.iterdir())), "not a plain file"),
-        (Path.touch, "cut short"),
+        (Path.touch, "truncated"),
         (lambda path: path.write_bytes(b"x" * 4096), "not a stallscope journal"),
         (lambda path: path.write_bytes(layout.HEADER.pack(layout.MAGIC, 99).ljust(4096)), "upgrade the sidecar"),
     ],
@@ -96,7 +96,7 @@ def test_a_journal_that_shrinks_does_not_kill_the_reader(a_job):
     read(job)
     os.ftruncate(job.ranks[1].journal._fd, 100)
 
-    assert "cut short" in read(job).problems[0].text
+    assert "truncated" in read(job).problems[0].text
 
 
 def test_a_torn_record_is_not_believed(a_job):

@@ -33,6 +33,7 @@ class JournalFolder:
         self._progress: dict[str, list[float]] = {}
         self._names: dict[str, str] = {}
         self._offset = 0.0
+        self._sorted: tuple[object, list[list[str]]] = None, []
 
     def journal(self, process: Process) -> JournalFile | None:
         return self._files.open.get(process.identity.key)
@@ -96,8 +97,18 @@ class JournalFolder:
         found = {process.identity.key: process for process in self._files.read(problems)}
         there = self._files.listed or set()
         deleted = (p for key, p in self._last_read.items() if not p.alive and key not in found and key not in there)
-        runs = deployments.runs_of([*found.values(), *deleted])
+        runs = self._sorted_into_runs({**found, **{process.identity.key: process for process in deleted}})
         return [run for run in runs if any(process.identity.key in found for process in run)]
+
+    def _sorted_into_runs(self, processes: dict[str, Process]) -> list[Run]:
+        """While all live and none has begun to end, the runs change only when a journal gains a fact."""
+        if any(process.marks or not process.alive for process in processes.values()):
+            return deployments.runs_of(processes.values())
+        facts = ((process, self._files.open[key].facts) for key, process in processes.items())
+        state = [(p.identity.key, own.edition, own.consumed, len(p.groups), len(p.channels)) for p, own in facts]
+        if state != self._sorted[0]:
+            self._sorted = state, [[p.identity.key for p in run] for run in deployments.runs_of(processes.values())]
+        return [[processes[key] for key in run] for run in self._sorted[1]]
 
     def _give_names(self, runs: list[Run]) -> None:
         """Two that live under one name are told apart by a suffix, which the later keeps until the earlier is gone."""
