@@ -304,6 +304,9 @@ class Node(RuleBasedStateMachine):
                     for f in each["diagnosis"]["findings"]
                 )
             }
+            # A start that hangs before a sidecar has seen it serve is a failed restart of the outage before it.
+            restarts = (start for incident in self.stored() for start in incident["restarts"] if start["cause"])
+            recorded |= {start["run"] for start in restarts if start["cause"]["verdict"] == "collective_mismatch"}
             assert all(server.keys & recorded for server in self.servers if server.owes_incident)
 
     @invariant()
