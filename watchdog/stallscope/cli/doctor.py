@@ -21,6 +21,7 @@ from stallscope.probeless import process_trees
 from stallscope.rules import coverage
 from stallscope.settings import Settings
 from stallscope.sources.folder import JournalFolder
+from stallscope.watch import canaries
 from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.report import plain
 from stallscope_probe import setting
@@ -47,6 +48,8 @@ def run(settings: Settings) -> bool:
         (Check("FAIL", "journals", problem.text) for problem in reader.snapshot.problems),
         _probes(living, processes, reader, settings),
         _ptrace(processes, settings),
+        _rescue(living, settings),
+        _canary(settings),
         _nvml(processes),
         _peers(settings),
     ):
@@ -104,7 +107,9 @@ def _hot_paths(deployment: Deployment) -> Iterator[Check]:
         by_path.setdefault((process.identity.hot_path, process.identity.hot_path_reason), []).append(process.name)
     for (path, reason), names in by_path.items():
         why = f", since {reason}" if reason else ""
-        yield Check("ok", "hot-path", f"{deployment.name}: {path} in {', '.join(names)}{why}.")
+        yield Check(
+            "ok", "hot-path", f"{deployment.name}: the probe's recording code is {path} in {', '.join(names)}{why}."
+        )
 
 
 def _why_no_probe(root: psutil.Process, settings: Settings) -> str:
@@ -141,7 +146,10 @@ def _ptrace(processes: Sequence[Process], settings: Settings) -> Iterator[Check]
     except SourceFailed as error:
         adds = "SYS_PTRACE would add native frames, and the stack of a rank that is stopped or holds the GIL."
         yield Check("skip", "ptrace", f"{error}, so stacks come from the probe. {adds}{apart}")
-    if _may_signal(pid):
+    if settings.on_hang == "report" and _may_signal(pid):
+        words = "STALLSCOPE_ON_HANG is `report` here, so nothing is killed. A kill would need no further privileges."
+        yield Check("ok", "terminate", words)
+    elif _may_signal(pid):
         yield Check("ok", "terminate", "The sidecar is allowed to kill vLLM.")
     else:
         adds = "For STALLSCOPE_ON_HANG, run it with vLLM's UID or give it the capability KILL."
@@ -167,6 +175,34 @@ def _may_signal(pid: int | None) -> bool:
             os.kill(pid, 0)
             return True
     return False
+
+
+def _rescue(living: Sequence[Deployment], settings: Settings) -> Iterator[Check]:
+    """The API servers say whether they hold the sidecar's order, so this holds whatever doctor's settings are."""
+    for deployment in living:
+        states = [server.identity.rescue for server in deployment.api_servers if server.identity.rescue]
+        if deployment.takes_orders:
+            routes = " It can move requests away from one hung replica." * all(state.routes for state in states)
+            yield Check("ok", "rescue", f"{deployment.name}: rescue is armed.{routes}")
+        elif deployment.has_yet_to_serve and (states or settings.on_hang == "rescue"):
+            yield Check("skip", "rescue", f"{deployment.name} is still starting. Try again once it serves.")
+        elif states:
+            advice = "Run the sidecar with STALLSCOPE_ON_HANG=rescue, as root or as vLLM's user."
+            yield Check("FAIL", "rescue", f"{deployment.name}: rescue is not armed by any sidecar. {advice}")
+        elif settings.on_hang == "rescue":
+            advice = "Set STALLSCOPE_ON_HANG=rescue for vLLM too, and use its Python API server."
+            yield Check("FAIL", "rescue", f"{deployment.name}: rescue is not armed in vLLM. {advice}")
+
+
+def _canary(settings: Settings) -> Iterator[Check]:
+    if settings.canary_url:
+        problem = canaries.obstacle(settings.canary_url, settings.canary_token)
+        words = (
+            f"A canary request would fail: {problem}." if problem else "vLLM accepts the canary's address and token."
+        )
+        yield Check("FAIL" if problem else "ok", "canary", words)
+    elif settings.on_hang in ("terminate-confirmed", "rescue"):
+        yield Check("FAIL", "canary", f"{settings.on_hang} needs STALLSCOPE_CANARY_URL. Set it to vLLM's address.")
 
 
 def _nvml(processes: Sequence[Process]) -> Iterator[Check]:

@@ -184,6 +184,21 @@ def send(
     return Canary(result[0], route, sent, time.monotonic() - began, result[1])
 
 
+def obstacle(url: str, token: str | None) -> str | None:
+    """Why vLLM would not take a canary, if it would not. It only asks for the list of models, which runs no model."""
+    import httpx
+
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        response = httpx.get(f"{url}/v1/models", headers=headers, timeout=5, trust_env=False)
+    except httpx.HTTPError as error:
+        return f"vLLM cannot be reached ({type(error).__name__}); check STALLSCOPE_CANARY_URL"
+    if response.status_code in (401, 403):
+        return _result_of(response)[1]
+    is_vllm = response.is_success and _json(response).get("data")
+    return None if is_vllm else f"no model is listed there ({response.status_code}); check STALLSCOPE_CANARY_URL"
+
+
 async def _complete(client: "httpx.AsyncClient", route: str, replica: int | None, *, streams: bool) -> "httpx.Response":
     models = await client.get(f"/v1/models?{CANARY_QUERY}")
     if not models.is_success:
