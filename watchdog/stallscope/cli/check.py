@@ -238,7 +238,8 @@ def patches(settings: Settings, *, as_json: bool) -> str:
     deployments = JournalFolder(settings.dir).read().deployments
     living = [deployment for deployment in deployments if deployment.is_alive]
     states = [patch for deployment in living for patch in reports.patches(deployment)]
-    entries, lines = [], []
+    exposed = {bug.id for deployment in living for bug in exposure.of_deployment(deployment)}
+    entries, relevant, others = [], list[str](), list[str]()
     for bug, does in ((bug, bug.patch.does) for bug in BUGS if bug.patch):
         facts = {
             "bug": bug.title,
@@ -250,6 +251,9 @@ def patches(settings: Settings, *, as_json: bool) -> str:
         }
         here = [patch for patch in states if patch.id == bug.id]
         entries.append({"id": bug.id, **facts, "states": [asdict(patch) for patch in here]})
-        lines += [bug.id, *(f"  {name:<11} {text}" for name, text in facts.items())]
-        lines += [*(plain(f"  in {patch.deployment}: {patch.state} ({patch.reason})") for patch in here), ""]
-    return json.dumps({"patches": entries}, indent=2) if as_json else "\n".join(lines).rstrip()
+        told = [plain(f"  in {patch.deployment}: {patch.state} ({patch.reason})") for patch in here]
+        if not here and bug.patch and bug.patch.is_optional:
+            told = [f"  This patch is optional. It is applied only with {bug.patch_setting}."]
+        lines = relevant if bug.id in exposed or any(patch.state != "not_needed" for patch in here) else others
+        lines += [bug.id, *told, *(f"  {name:<11} {text}" for name, text in facts.items()), ""]
+    return json.dumps({"patches": entries}, indent=2) if as_json else "\n".join(relevant + others).rstrip()
