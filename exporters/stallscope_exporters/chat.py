@@ -44,7 +44,10 @@ def headline(incident: Incident, link: str) -> str:
     what = f"{incident.deployment} {verb} at {time.strftime('%H:%M:%S UTC', time.gmtime(at))}"
     if event and len(incident.failed_starts) > 1:
         return plain(f"{what}, after a restart. {event.detail[:_MAX_SUMMARY]} It began with {_cause(incident)}. {link}")
-    return plain(f"{what}: {_cause(incident)}. {_summary(incident)} {link}")
+    # A stall's stored summary counts the seconds until it was suspected, and this event's until it was a hang.
+    is_stall = not any(finding.is_proof for finding in incident.diagnosis.findings)
+    summary = event.detail[:_MAX_SUMMARY] if is_stall and event and event.detail else _summary(incident)
+    return plain(f"{what}: {_cause(incident)}. {summary} {link}")
 
 
 def short_report(incident: Incident) -> str:

@@ -124,7 +124,7 @@ def test_install_probe_writes_a_folder_that_others_can_read_and_replaces_an_olde
         (["serve", "--hang-seconds", "-1"], {}, 2, "greater than 0"),
         (["install-probe", "/dev/null/probe"], {}, 2, "Choose a writable folder"),
         (["serve", "--peers", "http://node2"], {}, 2, "is not HOST:PORT"),
-        (["serve"], {"STALLSCOPE_ON_HANG": "kill"}, 2, "'report', 'terminate' or 'terminate-confirmed'"),
+        (["serve"], {"STALLSCOPE_ON_HANG": "kill"}, 2, "'report', 'terminate', 'terminate-confirmed' or 'rescue'"),
         (["serve"], {"STALLSCOPE_TOKEN": "\n"}, 2, "STALLSCOPE_TOKEN (or --token) is not usable"),
         (["diagnose", "--pid", "4194304"], {}, 2, "there is no process"),
         (["demo", "nonsense"], {}, 2, "Choose one of: skipped-all-reduce, medusa"),

@@ -34,7 +34,7 @@ def test_top_prints_once_into_a_pipe(hung):
     for source in ([], ["--url", hung.url]):
         lines = stallscope("top", *source, env=hung.env).stdout.splitlines()
 
-        assert lines[0] == "[red]name\\x1b[2J: hung, serving"
+        assert lines[0] == "[red]name\\x1b[2J: hung"
         assert [line.split()[0] for line in lines if "waits in" in line] == ["rank0", "rank1"]
 
 

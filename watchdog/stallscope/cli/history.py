@@ -41,6 +41,7 @@ def run(given: Sequence[str], settings: Settings, *, as_json: bool) -> int:
         print(json.dumps({"groups": [asdict(group) for group in groups], "skipped": left_out}, indent=2))
     elif groups:
         print("\n".join(map(report.plain, _table(groups))))
+        print(f"To read an incident, run `stallscope explain {'BUNDLE' if given else 'ID'}`.")
     else:
         print(report.plain(f"No incident was found in {', '.join(given) or own}."))
     return 2 if failed or (skipped and not groups) else 0

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -127,6 +129,7 @@ def diagnose(
     as_json: Json = False,
     deployment: Only = None,
     folder: Dir = None,
+    state_dir: StateDir = None,
     stall_seconds: Stall = None,
     token: Token = None,
 ) -> None:
@@ -134,7 +137,7 @@ def diagnose(
 
     The exit status is 0 if nothing is wrong, 1 for a finding, 2 for bad usage, and 3 if stallscope cannot tell.
     """
-    chosen = settings.load(dir=folder, stall_seconds=stall_seconds, token=token)
+    chosen = settings.load(dir=folder, state_dir=state_dir, stall_seconds=stall_seconds, token=token)
     if url is not None and pid is not None:
         raise InputError("give --url or --pid, not both.")
     if pid is not None:
@@ -148,19 +151,22 @@ def diagnose(
     else:
         from stallscope.watch import once
 
-        diagnosis = once.diagnose(chosen.dir, chosen.limits, asks_sidecars=stall_seconds is None)
+        diagnosis = once.diagnose(chosen.dir, chosen.limits, chosen.state_dir, asks_sidecars=stall_seconds is None)
     _conclude(diagnosis.only(deployment), as_json)
 
 
 @app.command()
 def explain(
-    files: Annotated[list[str], typer.Argument(help="Logs, stack dumps or an incident bundle; - is standard input.")],
+    files: Annotated[
+        list[str], typer.Argument(help="Logs, stack dumps, a bundle or an incident's id; - is standard input.")
+    ],
     as_json: Json = False,
     as_bug_report: Annotated[
         bool, typer.Option("--bug-report", help="Print a bug report for vLLM, in Markdown.")
     ] = False,
+    state_dir: StateDir = None,
 ) -> None:
-    """Diagnose a past hang from logs, stack dumps or a bundle.
+    """Diagnose a past hang from logs, dumps or a stored incident.
 
     The exit status is 0 if nothing is wrong, 1 for a finding, 2 for bad usage, and 3 if stallscope cannot tell.
     """
@@ -170,6 +176,7 @@ def explain(
 
     if as_json and as_bug_report:
         raise InputError("give --json or --bug-report, not both.")
+    files = [_stored_incident(name, state_dir) or name for name in files]
     terminal = console.Console(stderr=True)
     with progress.Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bars:
         diagnosis = of_files(files, lambda _, size: partial(bars.advance, bars.add_task("Reading", total=size)), plain)
@@ -307,6 +314,17 @@ def top(url: Url = None, deployment: Only = None, folder: Dir = None, token: Tok
         return diagnosis.only(deployment)
 
     top.show(read)
+
+
+def _stored_incident(name: str, state_dir: Path | None) -> str | None:
+    """The folder of the incident with this id. None if the name is not an id, or is a file's."""
+    if not re.fullmatch(r"\d{8}T\d{6}Z-[0-9a-f]{6}", name) or os.path.exists(name):
+        return None
+    folder = settings.load(state_dir=state_dir).state_dir / "incidents" / name
+    if not os.path.exists(folder):
+        advice = "Give the sidecar's state folder with --state-dir, or give the incident's bundle."
+        raise InputError(f"cannot find the incident {name} in {folder.parent}. {advice}")
+    return str(folder)
 
 
 def _show(diagnosis: Diagnosis, as_json: bool, as_text: Callable[[Diagnosis], str] = report.text) -> None:

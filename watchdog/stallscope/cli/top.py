@@ -38,7 +38,9 @@ def render(diagnosis: Diagnosis, earlier: Diagnosis | None) -> Group:
     parts: list[Text | Table] = []
     for deployment in diagnosis.deployments:
         own = diagnosis.only(deployment.name)
-        title = plain(f"{deployment.name}: {deployment.status}, {deployment.phase}")
+        title = plain(
+            f"{deployment.name}: {deployment.status}" + f", {deployment.phase}" * (deployment.phase != "serving")
+        )
         parts.append(Text(title, style=f"bold {_STYLES.get(deployment.status, '')}"))
         parts += (Text(plain(f"{each.verdict} ({each.confidence}): {each.summary}")) for each in own.findings[:1])
         table = Table(

@@ -81,7 +81,10 @@ def blind_spots(deployment: Deployment) -> Iterator[BlindSpot]:
         code = deployment.by_name[names[0]].identity.blind_spot_codes.get(text, "other")
         yield BlindSpot(code, f"{messages.names(names)}: {text}.")
     has_api_server = any("accept" in process.hand_overs for process in deployment.processes)
-    if not has_api_server and any(process.outcomes and process.backlog.schedules for process in deployment.core):
+    is_ending = any(process.marks or not process.alive for process in deployment.processes)
+    if not (has_api_server or is_ending) and any(
+        process.outcomes and process.backlog.schedules for process in deployment.core
+    ):
         yield Unseen.COUNTED_AT_ENGINE.says(
             "stallscope sees no Python API server, so it counts requests at the engine. It cannot see a request that "
             "is stuck before it reaches the engine, or after its tokens have left the engine."
