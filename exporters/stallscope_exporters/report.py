@@ -48,7 +48,8 @@ def plain(line: str) -> str:
 
 def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
     about = [
-        f"{deployment.name}: {deployment.status}, {deployment.phase}"
+        f"{deployment.name}: {deployment.status}"
+        + f", {deployment.phase}" * (deployment.phase != "serving" or deployment.status is Status.HEALTHY)
         + "".join(f", vLLM {v}" for k, v in deployment.versions.items() if k == "vllm")
         for deployment in diagnosis.deployments
     ]
@@ -58,6 +59,10 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         for deployment in diagnosis.deployments
         if deployment.lost_replicas
     ]
+    kills = [event for event in diagnosis.events if event.event == "terminating"][-1:]
+    about += (
+        f"stallscope killed it at {_when(kill)}{f', because {kill.detail}' * bool(kill.detail)}." for kill in kills
+    )
     yield _Section(f"Status: {diagnosis.status}", about)
     causes: set[str] = set()
     for finding in diagnosis.findings:
@@ -112,18 +117,19 @@ def _caveats(diagnosis: Diagnosis) -> Iterator[_Section]:
         yield _Section("What to collect next", diagnosis.next_steps)
 
 
-def _events(events: Sequence[Event]) -> Iterator[_Section]:
-    def when(event: Event) -> str:
-        return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(event.time))
+def _when(event: Event) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(event.time))
 
-    lines = ((when(event), event.event, event.status, event.process, event.detail) for event in events)
+
+def _events(events: Sequence[Event]) -> Iterator[_Section]:
+    lines = ((_when(event), event.event, event.status, event.process, event.detail) for event in events)
     if events:
         yield _Section("Events", listing=["  ".join(map(str, filter(None, line))) for line in lines])
     for event in events:
         if event.requests:
-            yield _Section(f"Requests of {event.event} at {when(event)}", [", ".join(event.requests)])
+            yield _Section(f"Requests of {event.event} at {_when(event)}", [", ".join(event.requests)])
         for group in event.stack_groups:
-            yield _Section(f"Stack of {', '.join(group.processes)} at {when(event)}", listing=list(_stack(group)))
+            yield _Section(f"Stack of {', '.join(group.processes)} at {_when(event)}", listing=list(_stack(group)))
 
 
 def _finding(finding: Finding, *, is_cause: bool) -> _Section:

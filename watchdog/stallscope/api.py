@@ -97,7 +97,7 @@ def diagnose(folder: _Path | None = None, *, pid: int | None = None, deployment:
     elif process.current() is not None:
         found = _in_another_process(chosen)
     else:
-        found = once.diagnose(chosen.dir, chosen.limits)
+        found = once.diagnose(chosen.dir, chosen.limits, chosen.state_dir)
     return found if deployment is None else found.only(deployment)
 
 

@@ -187,7 +187,7 @@ class JournalFile:
             return None
 
     def _outcomes(self, words: "array.array[int]") -> Outcomes | None:
-        if words[layout.BLIND] & layout.Blind.REQUESTS:
+        if words[layout.BLIND] & layout.Blind.REQUESTS.value:
             return None
         if not words[layout.OUTCOMES]:
             stalled = self._valid_note("requests", _STALLED.validate_python) if words[layout.STALLED_REQUESTS] else ()
