@@ -26,9 +26,8 @@ def test_other_releases_keep_their_replicas_too(tmp_path, release):
 
 
 def lose_replicas_one_by_one(folder, release, flags):
-    with Rescued(
-        folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables={"TORCHDYNAMO_DISABLE": "1"}
-    ) as server:
+    variables = {"TORCHDYNAMO_DISABLE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    with Rescued(folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables=variables) as server:
         reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()
         assert len(set(reference.split())) > 20  # so a token that is lost or repeated would show
 
@@ -64,6 +63,8 @@ def lose_replicas_one_by_one(folder, release, flags):
         victims = server.processes()
         streamed = server.ask(LONG, 0, stream=True, messages=[{"role": "user", "content": "w5 w6 w7"}]).begun()
         os.kill(victims["rank0"]["pid"], signal.SIGSTOP)
+        call_to_both = HTTP.post(f"{server.vllm_url}/collective_rpc", json={"method": "check_health"}, timeout=60)
+        assert call_to_both.status_code == 500
         assert streamed.whole() == reference
         after = server.diagnosis_when(lambda now: now["deployments"][0]["lost_replicas"] and not now["findings"], 60)
         assert (after["status"], after["ready"], after["deployments"][0]["lost_replicas"]) == ("degraded", True, [0])

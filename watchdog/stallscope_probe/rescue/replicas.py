@@ -80,6 +80,9 @@ class Router:
             self.lost.update(order.lose)
             self._lost_at = time.monotonic()
             asyncio.get_running_loop().call_later(_LEFTOVER_SECONDS, self._end_leftovers)
+            # A call such as a LoRA load waits for every replica, and the lost one will never answer.
+            for call in [call for call in self.client.utility_results.values() if not call.done()]:
+                call.set_exception(RuntimeError("stallscope killed a replica that this call waited for. Try again."))
         # Moved requests stay on the old replica until it is taken back, since they are the evidence of its stall.
         for engine in [engine for engine in self._left_behind if not self.is_left(_number(engine))]:
             self._start(self.client._abort_requests(self._left_behind.pop(engine), engine))

@@ -134,7 +134,14 @@ HEALTH_ROUTES: Final = ("/health", "/ping")
 ENGINE_MANAGER_MODULE: Final = "vllm.v1.engine.utils"
 BALANCING_CLIENT: Final = "DPLBAsyncMPClient"
 DP_BACKEND_IN_CLIENT: Final = "vllm_config.parallel_config.data_parallel_backend"
-BALANCING_NAMES: Final = ("reqs_in_flight", "lb_engines", "encoder", "_abort_requests", "_call_utility_async")
+BALANCING_NAMES: Final = (
+    "reqs_in_flight",
+    "lb_engines",
+    "encoder",
+    "_abort_requests",
+    "_call_utility_async",
+    "utility_results",
+)
 # The fields of an EngineCoreRequest that mean the same on any replica. Media, for one, may be in a replica's cache.
 PORTABLE_FIELDS: Final = frozenset(
     {
