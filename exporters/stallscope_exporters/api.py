@@ -102,7 +102,6 @@ def _answer(passes: bool, **body: object) -> Response:
 def _open_routes(backend: Backend, page_url: str | None) -> APIRouter:
     """These run on the event loop, so that requests which wait for stacks cannot hold them up."""
     routes = APIRouter()
-    brief = backend.brief_diagnosis
 
     @routes.get("/health")
     async def health() -> Response:
@@ -110,7 +109,7 @@ def _open_routes(backend: Backend, page_url: str | None) -> APIRouter:
 
     def check(deployment: str | None, replica: int | None, answer: Callable[[Status, bool], Response]) -> Response:
         """A name that does not exist must not look like a server that is ready."""
-        whole = brief()
+        whole = backend.diagnosis(with_peers=False)
         asked = whole.only(deployment and whole.serving_as(deployment))
         unknown = _if_unknown(deployment, [known.name for known in whole.deployments]) if whole.deployments else {}
         found = (asked.status, asked.ready is not False) if replica is None else asked.of_replica(replica)
@@ -130,7 +129,7 @@ def _open_routes(backend: Backend, page_url: str | None) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics(deployment: str | None = None) -> Response:
-        diagnosis, tally = brief().only(deployment), backend.tally().only(deployment)
+        diagnosis, tally = backend.diagnosis(with_peers=False).only(deployment), backend.tally().only(deployment)
         return Response(prometheus.scrape(diagnosis, tally, page_url), media_type=CONTENT_TYPE_LATEST)
 
     return routes

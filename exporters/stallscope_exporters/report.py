@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from stallscope.model.diagnosis import Diagnosis, Event, Gpu, ProcessReport, StackGroup
 from stallscope.model.finding import Finding, Status
-from stallscope.model.snapshot import Frame
-from stallscope_exporters import request_lines
+from stallscope.model.scheduled_request import ScheduledRequest
+from stallscope.model.snapshot import Frame, StalledRequest
 
 _WIDTH = 110
 _INNERMOST_FRAMES = 12
 _MAX_VALUE = 300
+_MAX_REQUESTS = 24
 
 
 class _Section(NamedTuple):
@@ -59,10 +60,8 @@ def _sections(diagnosis: Diagnosis) -> Iterator[_Section]:
         for deployment in diagnosis.deployments
         if deployment.lost_replicas
     ]
-    kills = [event for event in diagnosis.events if event.event == "terminating"][-1:]
-    about += (
-        f"stallscope killed it at {_when(kill)}{f', because {kill.detail}' * bool(kill.detail)}." for kill in kills
-    )
+    for kill in [event for event in diagnosis.events if event.event == "terminating"][-1:]:
+        about.append(f"stallscope killed it at {_when(kill)}{f', because {kill.detail}' * bool(kill.detail)}.")
     yield _Section(f"Status: {diagnosis.status}", about)
     causes: set[str] = set()
     for finding in diagnosis.findings:
@@ -150,11 +149,21 @@ def _finding(finding: Finding, *, is_cause: bool) -> _Section:
         "Fingerprint": finding.fingerprint,
         "Incident": finding.incident,
     }
-    listing = request_lines.listing(finding.requests)
+    listing = request_lines(finding.requests)
     for side in finding.divergence.sides if finding.divergence else ():
         listing.append(f"{', '.join(side.processes)}: {side.operation or 'never issues it'}")
         listing += (f"    {_frame(frame)}" for frame in side.call_site)
     return _Section(title, [summary, *(f"{name}: {value}" for name, value in facts.items() if value)], listing)
+
+
+def request_lines(requests: Sequence[StalledRequest | ScheduledRequest]) -> list[str]:
+    stalled = (request for request in requests if isinstance(request, StalledRequest))
+    lines = [f"{request.id}: {request.state} for {request.still_seconds:.0f} s" for request in stalled]
+    if scheduled := [request for request in requests if isinstance(request, ScheduledRequest)]:
+        lines.append("Requests in the step at fault:")
+        lines += (f"    {r.id}: {r.state}, {r.as_option().replace(',', ', ')}" for r in scheduled[:_MAX_REQUESTS])
+        lines += [f"    ... and {len(scheduled) - _MAX_REQUESTS} more"] * (len(scheduled) > _MAX_REQUESTS)
+    return lines
 
 
 def counts(values: Mapping[str, int]) -> str:

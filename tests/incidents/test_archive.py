@@ -26,15 +26,15 @@ from tests.watch.conftest import start  # noqa: F401
 
 
 def copying(target, *jobs, **options):
-    def more(store):
-        return {"outlets": [BundleArchive(store, lambda name: target.as_uri(), bug_report.for_a_bundle)]}
+    def outlets(store):
+        return [BundleArchive(store, lambda name: target.as_uri(), bug_report.for_a_bundle)]
 
-    return SteppedSidecar(*jobs, more=more, **options)
+    return SteppedSidecar(*jobs, outlets=outlets, **options)
 
 
 def test_a_kill_waits_for_the_copy(start, tmp_path):  # noqa: F811
     job = hung(start())
-    sidecar = watch(copying(tmp_path / "kept here", folder=job.folder, terminates=True))
+    sidecar = watch(copying(tmp_path / "kept here", folder=job.folder, on_hang="terminate"))
     assert job.holders.living() == job.processes
 
     sidecar._outlets[0].deliver()
@@ -46,7 +46,7 @@ def test_a_kill_waits_for_the_copy(start, tmp_path):  # noqa: F811
 
 def test_a_kill_gets_a_fresh_try_however_long_the_back_off_is(start, tmp_path):  # noqa: F811
     job, target = start(), tmp_path / "kept"
-    sidecar = copying(target, folder=job.folder, terminates=True)
+    sidecar = copying(target, folder=job.folder, on_hang="terminate")
     back_off = sidecar._outlets[0].back_offs[target.as_uri()] = BackOff()
     for _ in range(10):
         back_off.note(has_failed=True)
@@ -75,7 +75,7 @@ def test_s3_is_asked_for_the_region_unless_one_is_given(variables, region):
 
 def test_a_kill_does_not_wait_for_ever(start, tmp_path):  # noqa: F811
     job = hung(start())
-    sidecar = watch(copying(tmp_path / "kept", folder=job.folder, terminates=True))
+    sidecar = watch(copying(tmp_path / "kept", folder=job.folder, on_hang="terminate"))
 
     watch(sidecar, seconds=13)
 

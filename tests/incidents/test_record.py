@@ -13,10 +13,8 @@ import pytest
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
-from stallscope.rules import Limits
-from stallscope.sources.folder import JournalFolder
+from stallscope.settings import Settings
 from stallscope.watch.sidecar import Sidecar
-from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_probe.journal import layout
 from tests.support.sidecars import SteppedSidecar, later, with_wrong_dtype
 
@@ -150,7 +148,7 @@ def test_an_outage_closes_a_day_after_its_deployment_has_vanished(a_job, is_rest
 def test_a_sidecar_leaves_the_incidents_of_another_folder_open(a_job, tmp_path):
     job, store = with_wrong_dtype(a_job(tp=2)), IncidentStore(tmp_path / "state")
     with job.locks():
-        Sidecar(SnapshotReader(JournalFolder(job.folder), Limits()), IncidentTracker(store, str(job.folder))).stop()
+        Sidecar(Settings.model_construct(dir=job.folder), store).stop()
 
     for folder, is_closed in (("/elsewhere", False), (str(job.folder), True)):
         IncidentTracker(store, folder).close_gone(["tiny"], lambda run: True)

@@ -314,7 +314,7 @@ def test_bad_usage_says_what_to_do(line, words):
 def test_a_sidecar_that_terminates_warns_once_of_a_restart_that_may_hang(a_job, caplog, terminates):
     caplog.set_level(logging.WARNING)
     job = a_job(tp=2, version="0.31.0", moe=True, device="cuda", autotunes=True)
-    sidecar = SteppedSidecar(job, terminates=terminates)
+    sidecar = SteppedSidecar(job, on_hang="terminate" if terminates else "report")
 
     bugs = {each["id"]: each["exposure"] for each in sidecar.step()["deployments"][0]["known_bugs"]}
 

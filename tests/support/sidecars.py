@@ -8,32 +8,18 @@ from unittest import mock
 from fastapi.testclient import TestClient
 
 from stallscope.incidents.store import IncidentStore
-from stallscope.incidents.tracker import IncidentTracker
-from stallscope.rules import Limits
-from stallscope.sources.folder import JournalFolder
-from stallscope.watch.recovery import Policy, Terminator
-from stallscope.watch.rescue import Rescuer
+from stallscope.settings import Settings
 from stallscope.watch.sidecar import Sidecar
-from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.api import Access, create_app
 from tests.support.processes import until
 
 
 class SteppedSidecar(Sidecar):
-    def __init__(self, *jobs, state=None, token=None, folder=None, terminates=False, more=None, **limits):
-        """`more` gives the sidecar's further arguments, for its store of incidents."""
+    def __init__(self, *jobs, state=None, token=None, folder=None, outlets=lambda store: (), **settings):
         folder = folder or jobs[0].folder
         self.jobs, self.state = list(jobs), state or folder.with_name("state")
-        tracker = IncidentTracker(IncidentStore(self.state))
-        reader, options = (
-            SnapshotReader(JournalFolder(folder), Limits(**limits)),
-            dict(more(tracker.store) if more else {}),
-        )
-        policy = Policy("terminate-confirmed" if options.pop("ends_confirmed", False) else "terminate")
-        if options.pop("rescues", False):
-            policy, options["rescuer"] = Policy("rescue"), Rescuer(reader.folder, tracker, lambda deployment: True)
-        terminator = Terminator(reader.folder, tracker, lambda deployment: policy, options.get("outlets", ()))
-        super().__init__(reader, tracker, terminator=terminator if terminates else None, **options)
+        store = IncidentStore(self.state)
+        super().__init__(Settings.model_construct(dir=folder, **settings), store, outlets(store))
         self.http = TestClient(create_app(self, Access(token)), "http://localhost")
 
     def step(self):

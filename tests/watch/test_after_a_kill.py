@@ -21,7 +21,7 @@ def run(*arguments):
 @pytest.fixture
 def killed(start):
     job = hung(start())
-    sidecar = watch(SteppedSidecar(folder=job.folder, terminates=True, state=job.folder.with_name("incidents")))
+    sidecar = watch(SteppedSidecar(folder=job.folder, on_hang="terminate", state=job.folder.with_name("incidents")))
     until(lambda: not job.holders.living())
     [incident] = watch(sidecar).incidents.summaries()
     return job, incident

@@ -24,9 +24,10 @@ def vllm():
         yield receiver
 
 
-def asking(vllm, job, ends_confirmed=True):
-    more = {"canaries": Canaries(vllm.url, "key", 30), "ends_confirmed": ends_confirmed}
-    return SteppedSidecar(folder=job.folder, terminates=True, more=lambda store: more)
+def asking(vllm, job, on_hang="terminate-confirmed"):
+    sidecar = SteppedSidecar(folder=job.folder, on_hang=on_hang)
+    sidecar._loop._canaries = Canaries(vllm.url, "key", 30)  # a patience that no slow machine uses up
+    return sidecar
 
 
 def settled(sidecar, job, seconds):
@@ -71,7 +72,7 @@ def test_only_a_hang_whose_canary_went_unanswered_is_ended(start, vllm, answer, 
 
 def test_terminate_alone_ends_no_suspicion(start, vllm):
     job, vllm.answer = stalled(start()), lambda path: TIMED_OUT
-    sidecar = asking(vllm, job, ends_confirmed=False)
+    sidecar = asking(vllm, job, on_hang="terminate")
 
     assert [settled(sidecar, job, seconds)["status"] for seconds in (6, 70)] == ["degraded", "hung"]
     assert job.holders.living() == job.processes
@@ -127,7 +128,7 @@ def test_none_is_sent_for_requests_that_wait_for_remote_kv(start, vllm):
     job = at_rest(start())
     loses(job.engines[0], requests=3, lost=3)
 
-    deployment = settled(asking(vllm, job, ends_confirmed=False), job, 71)
+    deployment = settled(asking(vllm, job, on_hang="terminate"), job, 71)
 
     assert (deployment["status"], deployment["ready"], vllm.asked) == ("hung", False, [])
 
@@ -173,7 +174,7 @@ def test_an_answer_counts_only_if_the_stuck_replica_gave_it(a_job, vllm, answeri
 
     vllm.answer = answer
     with job.locks():
-        deployment = settled(asking(vllm, job, ends_confirmed=False), job, 6)
+        deployment = settled(asking(vllm, job, on_hang="terminate"), job, 6)
 
     assert vllm.asked[-1].headers["X-data-parallel-rank"] == "1"
     assert (deployment["canary"]["result"], deployment["ready"]) == ("answered" if answering else "refused", answering)

@@ -41,7 +41,7 @@ def test_a_pid_that_a_journal_claims_is_neither_traced_nor_signalled(a_job):
     job = with_wrong_dtype(a_job(tp=2))
     for rank in job.ranks:
         rank.waits().journal.add_fact("identity", pid=os.getpid(), remote_pid=os.getpid(), holder=os.getpid())
-    sidecar = SteppedSidecar(job, terminates=True)
+    sidecar = SteppedSidecar(job, on_hang="terminate")
 
     with (
         mock.patch("subprocess.run") as traced,

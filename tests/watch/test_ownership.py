@@ -33,8 +33,8 @@ def test_a_view_stays_as_it_was_published(a_job):
     with_wrong_dtype(job)
     sidecar.step_until_stored()
 
-    assert ([each.status for each in view.assessments], view.incidents_opened, tally.incidents) == (["healthy"], {}, {})
-    assert all(view.sources_up.values()) and not all(sidecar.tally().sources_up.values())
+    assert ([each.status for each in view.assessments], view.tally.incidents, tally.incidents) == (["healthy"], {}, {})
+    assert all(view.tally.sources_up.values()) and not all(sidecar.tally().sources_up.values())
 
 
 def test_a_stuck_loop_is_left_only_the_latest_result():

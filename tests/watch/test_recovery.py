@@ -63,7 +63,7 @@ def hang(start):
 
     def hang(**options):
         job = hung(start())
-        watch(SteppedSidecar(folder=job.folder, terminates=True, **options))
+        watch(SteppedSidecar(folder=job.folder, on_hang="terminate", **options))
         return not job.holders.living()
 
     return hang

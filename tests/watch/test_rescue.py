@@ -23,8 +23,11 @@ def acknowledge(job, **state):
     return job
 
 
-def rescuing(*jobs, **more):
-    return SteppedSidecar(*jobs, more=lambda store: {"rescues": True}, **more)
+def rescuing(job):
+    """It gives orders and never kills, so that the orders can be read at leisure."""
+    sidecar = SteppedSidecar(job, on_hang="rescue")
+    sidecar.terminator.consider = lambda *args, **kwargs: None
+    return sidecar
 
 
 def order_after(sidecar, job, seconds=0):
@@ -171,7 +174,7 @@ def test_a_lost_replicas_proof_is_forgotten_and_the_next_fault_is_a_new_incident
 def test_the_kill_waits_until_the_api_server_has_failed_its_requests(start, monkeypatch):
     monkeypatch.setattr("stallscope.watch.recovery._ORDER_SECONDS", 3600)
     job = hung(acknowledge(start()))
-    sidecar = rescuing(folder=job.folder, terminates=True)
+    sidecar = SteppedSidecar(folder=job.folder, on_hang="rescue")
 
     watch(sidecar)
     assert job.holders.living() == job.processes
@@ -183,7 +186,7 @@ def test_the_kill_waits_until_the_api_server_has_failed_its_requests(start, monk
 
 def test_without_an_api_server_that_takes_orders_it_says_so_and_still_kills(start, caplog):
     job = start()
-    sidecar = rescuing(folder=job.folder, terminates=True)
+    sidecar = SteppedSidecar(folder=job.folder, on_hang="rescue")
     sidecar.step()
 
     watch(sidecar, 6)

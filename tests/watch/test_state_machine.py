@@ -91,7 +91,7 @@ class Node(RuleBasedStateMachine):
             "stallscope.watch.recovery._FRONT_END_SECONDS": 0,
         }.items():
             self.stack.enter_context(mock.patch(name, stand_in))
-        self.sidecar = SteppedSidecar(folder=self.journals, terminates=True)
+        self.sidecar = SteppedSidecar(folder=self.journals, on_hang="terminate")
 
     def teardown(self):
         self.stack.close()
@@ -259,7 +259,9 @@ class Node(RuleBasedStateMachine):
 
     @rule(stays_down=st.booleans())
     def restart_sidecar(self, stays_down):
-        self.sidecar = None if stays_down and self.sidecar else SteppedSidecar(folder=self.journals, terminates=True)
+        self.sidecar = (
+            None if stays_down and self.sidecar else SteppedSidecar(folder=self.journals, on_hang="terminate")
+        )
         self.tick()
 
     @rule()

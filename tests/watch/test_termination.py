@@ -16,7 +16,7 @@ from tests.support.stories import hung
 
 
 def terminating(job):
-    return SteppedSidecar(folder=job.folder, terminates=True)
+    return SteppedSidecar(folder=job.folder, on_hang="terminate")
 
 
 def test_our_own_kill_is_no_crash_to_any_reader(start):

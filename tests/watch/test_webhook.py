@@ -28,13 +28,13 @@ def receiver(monkeypatch):
 
 
 def posting(url, *jobs, **options):
-    def more(store):
+    def outlets(store):
         def link_to(incident):
             return chat.link_to(incident, "http://page.example")
 
-        return {"outlets": [webhook.Webhook(store, lambda name: f"{url}/{SECRET}", link_to, chat.text)]}
+        return [webhook.Webhook(store, lambda name: f"{url}/{SECRET}", link_to, chat.text)]
 
-    return SteppedSidecar(*jobs, more=more, **options)
+    return SteppedSidecar(*jobs, outlets=outlets, **options)
 
 
 def deliver(sidecar):
@@ -48,7 +48,7 @@ def events(receiver):
 def test_a_kill_is_announced_before_it_is_made_and_its_deaths_are_one_post(start, receiver):
     job, living = hung(start(name="<!channel>\n")), []
     receiver.answer = lambda path: living.append(len(job.holders.living())) or (200, {})
-    sidecar = posting(receiver.url, folder=job.folder, terminates=True)
+    sidecar = posting(receiver.url, folder=job.folder, on_hang="terminate")
 
     deliver(watch(watch(sidecar)))
 
@@ -77,7 +77,7 @@ def test_each_start_has_one_ending_however_late_its_last_death_is_seen(a_job, re
 def test_the_next_sidecar_posts_what_the_last_could_not_and_only_that(start, receiver):
     job = hung(start())
     receiver.answer = lambda path: (200 if events(receiver) == ["incident_opened"] else 503, {})
-    watch(watch(posting(receiver.url, folder=job.folder, terminates=True)))
+    watch(watch(posting(receiver.url, folder=job.folder, on_hang="terminate")))
     receiver.asked.clear()
     receiver.answer = lambda path: (200, {})
 
@@ -119,7 +119,7 @@ def test_posts_are_a_second_apart(start):
     times = []
     with Receiver(lambda path: times.append(time.monotonic()) or (200, {})) as receiver:
         job = hung(start())
-        watch(watch(SteppedSidecar(folder=job.folder, terminates=True)))
+        watch(watch(SteppedSidecar(folder=job.folder, on_hang="terminate")))
         deliver(posting(receiver.url, folder=job.folder))
 
     assert [second - first >= 1 for first, second in itertools.pairwise(times)] == [True, True]
@@ -129,7 +129,7 @@ def test_a_receiver_that_never_answers_does_not_prevent_a_kill(start, receiver, 
     monkeypatch.setattr("stallscope.watch.recovery._LAST_WORD_SECONDS", 0.1)
     receiver.answer, job = receiver.never, hung(start())
 
-    watch(posting(receiver.url, folder=job.folder, terminates=True))
+    watch(posting(receiver.url, folder=job.folder, on_hang="terminate"))
 
     assert job.holders.living() == []
     receiver.closing.set()

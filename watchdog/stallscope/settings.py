@@ -5,7 +5,7 @@ import difflib
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -16,6 +16,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from stallscope.incidents import archive
 from stallscope.model.errors import InputError
+from stallscope.model.snapshot import Deployment
 from stallscope.peers import discovery
 from stallscope.rules import Limits
 from stallscope_probe.journal import folder, layout
@@ -97,6 +98,10 @@ class Settings(BaseSettings):
     @property
     def limits(self) -> Limits:
         return Limits(self.stall_seconds, self.hang_seconds)
+
+
+SettingsOf = Callable[[Deployment], Settings]
+"""Each deployment of an autostarted sidecar has settings of its own."""
 
 
 class _WithoutEnvironment(Settings):

@@ -13,14 +13,11 @@ from pathlib import Path
 
 from stallscope.demo.scenarios import RANKS, SCENARIOS
 from stallscope.incidents.store import IncidentStore
-from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
 from stallscope.model.finding import Confidence, Status
-from stallscope.rules import Limits
-from stallscope.sources.folder import JournalFolder
+from stallscope.settings import Settings
 from stallscope.watch.sidecar import Sidecar
-from stallscope.watch.snapshot_reader import SnapshotReader
 
 _PATIENCE_SECONDS = 120
 _HEALTHY_STEPS = 600
@@ -56,10 +53,7 @@ def run_demo(name: str) -> tuple[Diagnosis, bool]:
 
     with tempfile.TemporaryDirectory(prefix="stallscope-demo-") as scratch:
         folder = Path(scratch)
-        sidecar = Sidecar(
-            SnapshotReader(JournalFolder(folder / "journals"), Limits()),
-            IncidentTracker(IncidentStore(folder / "state")),
-        )
+        sidecar = Sidecar(Settings.model_construct(dir=folder / "journals"), IncidentStore(folder / "state"))
         sidecar.start()
         with _ranks(name, folder, folder / "journals") as ranks:
             diagnosis = _await_hang(sidecar, ranks)

@@ -30,7 +30,7 @@ def run(command: list[str], settings: Settings) -> int:
         status = child.wait()
         if sidecar:
             _stop_sidecar(sidecar)
-            if sidecar.terminator and sidecar.terminator.saw_a_hang:
+            if sidecar.terminator.saw_a_hang:
                 status = status or 1  # vLLM exits with 0 when its engine dies, and a supervisor would leave it down
     return 128 - status if status < 0 else status
 

@@ -16,14 +16,11 @@ from pathlib import Path
 
 from stallscope import __version__
 from stallscope.incidents.store import IncidentStore
-from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.errors import InputError
-from stallscope.rules import Limits
 from stallscope.selftest.checks import STALL_SECONDS, Check, Checks
 from stallscope.selftest.ranks import Ranks, RanksFailed
-from stallscope.sources.folder import JournalFolder
+from stallscope.settings import Settings
 from stallscope.watch.sidecar import Sidecar
-from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope_exporters.report import plain
 from stallscope_probe import setting
 
@@ -96,8 +93,8 @@ def _checks(report: _Report, stack: contextlib.ExitStack) -> Iterator[Check]:
     if set_up["gpus"]:
         report.environment["gpus"] = f"{set_up['gpus']} x {set_up['gpu']}"
 
-    reader = SnapshotReader(JournalFolder(folder / through), Limits(stall_seconds=STALL_SECONDS))
-    sidecar = Sidecar(reader, IncidentTracker(IncidentStore(folder / "incidents")))
+    settings = Settings.model_construct(dir=folder / through, stall_seconds=STALL_SECONDS)
+    sidecar = Sidecar(settings, IncidentStore(folder / "incidents"))
     sidecar.start()
     stack.callback(sidecar.stop)
     try:

@@ -25,20 +25,13 @@ from stallscope.cli.own_settings import OwnSettings
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
-from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Incident
 from stallscope.model.errors import InputError
-from stallscope.peers import discovery
 from stallscope.peers.client import Address
-from stallscope.probeless.sampling import Attacher
 from stallscope.settings import Settings
-from stallscope.sources.folder import JournalFolder
-from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.log_summary import LogSummaries, Records, VllmLog, to_own_log
-from stallscope.watch.recovery import PRIVILEGES, Policy, Terminator
-from stallscope.watch.rescue import Rescuer
+from stallscope.watch.recovery import PRIVILEGES
 from stallscope.watch.sidecar import Sidecar
-from stallscope.watch.snapshot_reader import SnapshotReader
 from stallscope.watch.webhook import Webhook
 from stallscope_exporters import bug_report, chat
 from stallscope_exporters.api import Access, create_app
@@ -70,17 +63,13 @@ def start_sidecar(
     with contextlib.suppress(ValueError, OSError):  # each journal is kept open
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    vllm_log = VllmLog(settings.dir, lambda: reader.snapshot.deployments)
+    vllm_log, store = (
+        VllmLog(settings.dir, lambda: sidecar.deployments),
+        IncidentStore(settings.state_dir / "incidents"),
+    )
     # Under `run` and `serve`, the sidecar's settings hold for every deployment.
     own = OwnSettings(settings, vllm_log, problems)
-    settings_of = own.of if is_autostarted else lambda deployment: settings
-    settings_named = own.named if is_autostarted else lambda name: settings
-    peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
-    folder, store = JournalFolder(settings.dir, supervisor), IncidentStore(settings.state_dir / "incidents")
-    reader: SnapshotReader = SnapshotReader(
-        folder, settings.limits, peers, lambda deployment: settings_of(deployment).limits
-    )
-    tracker = IncidentTracker(store, str(settings.dir))
+    settings_of, settings_named = (own.of, own.named) if is_autostarted else (None, lambda name: settings)
     link_to = functools.partial(chat.link_to, page_url=_page_url(settings))
 
     def headline(incident: Incident) -> Records:
@@ -96,25 +85,9 @@ def start_sidecar(
     ]
     if supervisor is None:  # under `run`, our log is vLLM's. Under autostart, vLLM's is the only one that is kept.
         outlets.append(LogSummaries(store, "logged-by-vllm", summary if is_autostarted else headline, vllm_log.write))
-    sidecar = Sidecar(
-        reader,
-        tracker,
-        terminator=Terminator(folder, tracker, lambda deployment: _policy(settings_of(deployment)), outlets),
-        canaries=CanariesByAddress(lambda deployment: _canary_address(settings_of(deployment))),
-        rescuer=Rescuer(folder, tracker, lambda deployment: settings_of(deployment).on_hang == "rescue"),
-        outlets=outlets,
-        attacher=Attacher(settings.limits) if attach else None,
-    )
+    sidecar: Sidecar = Sidecar(settings, store, outlets, settings_of=settings_of, supervisor=supervisor, attach=attach)
     sidecar.start()
     return sidecar
-
-
-def _policy(settings: Settings) -> Policy:
-    return Policy(settings.on_hang, settings.kills_per_hour)
-
-
-def _canary_address(settings: Settings) -> tuple[str, str | None, float] | None:
-    return (settings.canary_url, settings.canary_token, settings.stall_seconds) if settings.canary_url else None
 
 
 def run_alone(settings: Settings, *, attach: bool, is_autostarted: bool) -> None:
@@ -174,7 +147,7 @@ def _end_after_vllm(sidecar: Sidecar) -> None:
     last_seen = time.monotonic()
     while time.monotonic() - last_seen < _LINGER_SECONDS:
         time.sleep(1)
-        last_seen = time.monotonic() if sidecar.sees_a_living_process else last_seen
+        last_seen = time.monotonic() if any(not found.has_ended_here for found in sidecar.deployments) else last_seen
     log.info("The last vLLM has exited, so this sidecar stops.")
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stallscope.model.finding import Verdict
 from stallscope.model.scheduled_request import ScheduledRequest
 from stallscope.model.snapshot import StalledRequest
-from stallscope_exporters import report, request_lines
+from stallscope_exporters import report
 
 PROVES_NOTHING = "A clean drill proves nothing: a hang may need traffic, timing or hardware that it did not have."
 
@@ -69,7 +69,7 @@ class DrillResult:
                 "Incident": found.incident,
             }
             yield from (f"{name}: {value}" for name, value in facts.items() if value)
-            yield from request_lines.listing(found.requests)
+            yield from report.request_lines(found.requests)
             yield from ("", "To send just that shape again, restart vLLM and run:", f"  {found.reproduce}")
         if self.cannot_tell:
             yield f"The drill cannot tell: {self.cannot_tell}"

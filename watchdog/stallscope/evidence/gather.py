@@ -1,20 +1,21 @@
 """Gathers every source's evidence for every process, in parallel."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 import psutil
 
+from stallscope.background import in_background
 from stallscope.evidence import nccl_ras, nvml, py_spy, stacks, step_at_fault
 from stallscope.evidence.errors import SourceFailed
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import CHILDS_STACK, NamedStack, ProcessEvidence
 from stallscope.model.evidence import RAS, Evidence
-from stallscope.model.finding import Finding, in_order
+from stallscope.model.finding import in_order
 from stallscope.model.snapshot import Deployment, Frame, Process
 
 _DEADLINE_SECONDS = 2.5
@@ -96,10 +97,6 @@ def _gpu_tasks(processes: Sequence[Process]) -> list[Task]:
         return {"gpu": nvml.read(uuid)}
 
     return [("nvml", each, functools.partial(read, each.identity.gpu)) for each in processes if each.identity.gpu]
-
-
-def steps_at_fault(finding: Finding | None) -> dict[str, int | None] | None:
-    return None if finding is None else step_at_fault.of_divergence(finding)
 
 
 def _tasks(process: Process, notes: Notes, step: int | None, *, patient: bool) -> list[Task]:
@@ -217,27 +214,19 @@ def _noted_stack(process: Process, notes: Notes) -> ProcessEvidence:
 
 
 def _run(tasks: Sequence[Task], seconds: float) -> Evidence:
-    """Daemon threads, because a read of /proc can block for as long as its process does."""
-    results: dict[int, Mapping[str, Any] | SourceFailed] = {}
-
-    def run(index: int) -> None:
+    def run(read: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any] | SourceFailed:
         try:
-            results[index] = tasks[index][2]()
+            return read()
         except SourceFailed as error:
-            results[index] = error
+            return error
 
-    threads = [threading.Thread(target=run, args=(index,), daemon=True) for index in range(len(tasks))]
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
-
+    pending = [in_background(source, functools.partial(run, read)) for source, _, read in tasks]
+    futures.wait(pending, seconds)
     fields: dict[str, dict[str, Any]] = {}
     failures: dict[tuple[Unseen, str], list[str]] = {}
     up: dict[str, bool] = {}
-    for index, (source, process, _) in enumerate(tasks):
-        result = results.get(index, SourceFailed(f"{source} did not answer within {seconds:g} s"))
+    for (source, process, _), future in zip(tasks, pending, strict=True):
+        result = future.result() if future.done() else SourceFailed(f"{source} did not answer within {seconds:g} s")
         up[source] = up.get(source, True) and not isinstance(result, SourceFailed)
         if isinstance(result, SourceFailed):
             code = Unseen.RAS_FAILED if source == RAS else Unseen.EVIDENCE_FAILED

@@ -4,7 +4,10 @@ import abc
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent import futures
+from functools import partial
 
+from stallscope.background import in_background
 from stallscope.incidents.store import IncidentStore
 
 _LONGEST_BACK_OFF_SECONDS = 60.0
@@ -66,12 +69,4 @@ class BackOff:
 
 def flush(outlets: Iterable[Outlet], seconds: float) -> None:
     """Gives every outlet a last chance, all at once, before something that may end this sidecar."""
-    deadline = time.monotonic() + seconds
-    threads = [
-        threading.Thread(target=outlet.deliver, kwargs={"is_urgent": True}, name=outlet.name, daemon=True)
-        for outlet in outlets
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
+    futures.wait([in_background(outlet.name, partial(outlet.deliver, is_urgent=True)) for outlet in outlets], seconds)

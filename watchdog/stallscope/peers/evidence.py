@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from stallscope.evidence.gather import steps_at_fault
+from stallscope.evidence.step_at_fault import of_divergence
 from stallscope.model.blind_spots import BlindSpot, Unseen
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Finding
@@ -13,7 +13,7 @@ from stallscope.peers.client import PeerClient, PeerFailed
 
 
 def remote_evidence(deployment: Deployment, finding: Finding | None, clients: Mapping[str, PeerClient]) -> Evidence:
-    steps = steps_at_fault(finding) or {}
+    steps = of_divergence(finding) if finding else {}
 
     def ask(origin: str) -> Evidence:
         names = {process.identity.key: process.name for process in deployment.processes if process.origin == origin}

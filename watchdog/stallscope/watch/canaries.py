@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from stallscope.background import in_background
 from stallscope.model.canary import Canary, CanaryKind
 from stallscope.model.snapshot import Deployment
 from stallscope.rules import Assessment
-from stallscope.watch.evidence_collector import in_background
+from stallscope.settings import SettingsOf
 from stallscope_probe.journal.layout import CANARY_QUERY
 
 _LEAST_SECONDS = 1.0
@@ -106,16 +107,16 @@ class Canaries:
 class CanariesByAddress:
     """Keeps one `Canaries` for each address, since the deployments of an autostarted sidecar have their own."""
 
-    def __init__(self, address_of: Callable[[Deployment], tuple[str, str | None, float] | None]) -> None:
-        """`address_of` gives the arguments of `Canaries`, or None for a deployment that wants no canary."""
-        self._address_of = address_of
+    def __init__(self, settings_of: SettingsOf) -> None:
+        self._settings_of = settings_of
         self._senders: dict[tuple[str, str | None, float], Canaries] = {}
 
     def latest(self, run: str) -> Canary | None:
         return next(filter(None, (sender.latest(run) for sender in self._senders.values())), None)
 
     def follow(self, assessments: Sequence[Assessment]) -> None:
-        addresses = [self._address_of(assessment.context.now) for assessment in assessments]
+        chosen = (self._settings_of(assessment.context.now) for assessment in assessments)
+        addresses = [(s.canary_url, s.canary_token, s.stall_seconds) if s.canary_url else None for s in chosen]
         self._senders = {address: self._senders.get(address) or Canaries(*address) for address in addresses if address}
         for address, sender in self._senders.items():
             sender.follow([own for own, its in zip(assessments, addresses, strict=True) if its == address])

@@ -1,12 +1,13 @@
 """Gathers one incident's evidence in the background, and again when the incident changes."""
 
 import logging
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from stallscope.evidence.gather import Notes, gather, native_stacks, ras, steps_at_fault
+from stallscope.background import in_background
+from stallscope.evidence.gather import Notes, gather, native_stacks, ras
+from stallscope.evidence.step_at_fault import of_divergence
 from stallscope.model.diagnosis import Incident, ProcessEvidence
 from stallscope.model.evidence import RAS, Evidence
 from stallscope.model.finding import Finding, Status
@@ -15,7 +16,6 @@ from stallscope.peers.client import PeerClient
 from stallscope.peers.evidence import remote_evidence
 
 log = logging.getLogger("stallscope")
-Result = TypeVar("Result")
 
 
 class Collected(NamedTuple):
@@ -78,7 +78,7 @@ class EvidenceCollector:
             self._subject = _subject(head)
             self._peers_asked.clear()
             self._steps_then = _steps(deployment)
-            self._start(lambda: gather(deployment, steps_at_fault(head), notes))
+            self._start(lambda: gather(deployment, of_divergence(head), notes))
         elif unasked:
             self._peers_asked.update(unasked)
             self._start(lambda: remote_evidence(deployment, head, unasked))
@@ -129,10 +129,3 @@ def _stored_evidence(incident: Incident) -> Evidence:
         },
         nccl_ras=next((deployment.nccl_ras for deployment in incident.diagnosis.deployments), None),
     )
-
-
-def in_background(name: str, work: Callable[[], Result]) -> Future[Result]:
-    """Runs on a daemon thread. An executor's would keep the process from ending while a read of /proc blocks."""
-    future = Future[Result]()
-    threading.Thread(target=lambda: future.set_result(work()), name=name, daemon=True).start()
-    return future

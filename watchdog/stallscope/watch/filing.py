@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stallscope import reports, rules
-from stallscope.evidence.gather import from_journals, steps_at_fault
+from stallscope.evidence.gather import from_journals
+from stallscope.evidence.step_at_fault import of_divergence
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.evidence import Evidence
 from stallscope.model.finding import Status
@@ -23,11 +24,7 @@ _SAMPLING_SECONDS = 3.0
 
 class IncidentFiler:
     def __init__(
-        self,
-        reader: SnapshotReader,
-        tracker: IncidentTracker,
-        terminator: Terminator | None,
-        on_evidence: Callable[[], None],
+        self, reader: SnapshotReader, tracker: IncidentTracker, terminator: Terminator, on_evidence: Callable[[], None]
     ) -> None:
         self._reader, self._tracker, self._terminator, self._on_evidence = reader, tracker, terminator, on_evidence
         self._collectors: dict[str, EvidenceCollector] = {}
@@ -52,8 +49,7 @@ class IncidentFiler:
 
     def file(self, context: RuleContext, snapshot: Snapshot) -> Assessment:
         deployment, run = context.now, context.now.run
-        if self._terminator:
-            self._terminator.warn_of_obstacles(deployment)
+        self._terminator.warn_of_obstacles(deployment)
         self._record_unseen_stall(context, snapshot)
         self._watched_since.setdefault(run, deployment.taken)
         self._close_for_retired_replicas(context, snapshot)
@@ -77,9 +73,8 @@ class IncidentFiler:
         status = Status.HUNG if assessment.rescue.keeps_others and assessment.rescue.doomed else assessment.status
         collector.follow(deployment, cause, status, notes, self._reader.mesh.clients)
         self._record(assessment, snapshot, has_evidence=collected.is_for(cause))
-        if self._terminator:
-            is_gathered = is_gathered and not collector.is_running
-            self._terminator.consider(assessment, has_evidence=is_gathered, neighbours=snapshot.deployments)
+        is_gathered = is_gathered and not collector.is_running
+        self._terminator.consider(assessment, has_evidence=is_gathered, neighbours=snapshot.deployments)
         return assessment
 
     def file_unprobed(self, assessment: Assessment, snapshot: Snapshot) -> Assessment:
@@ -117,8 +112,6 @@ class IncidentFiler:
 
     def forget(self, assessments: Sequence[Assessment]) -> None:
         runs = {assessment.context.now.run for assessment in assessments}
-        if self._terminator:
-            self._terminator.follow_up()
         self._collectors = {run: collector for run, collector in self._collectors.items() if run in runs}
         self._recorded = {run: gist for run, gist in self._recorded.items() if run in runs}
         self._moved_on &= runs
@@ -180,7 +173,7 @@ class IncidentFiler:
     ) -> None:
         deployment = context.now
         if findings := self._assess(context, Evidence(), causes).findings:
-            evidence = from_journals(deployment, steps_at_fault(findings[0]) or {}, self._reader.notes(deployment))
+            evidence = from_journals(deployment, of_divergence(findings[0]), self._reader.notes(deployment))
             if collector := self._collectors.get(deployment.run):
                 evidence = collector.collected.evidence.over(evidence)
             self._record(self._assess(context, evidence, causes), snapshot)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from stallscope.incidents.outlet import Outlet
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import BlindSpot, Unseen
-from stallscope.model.diagnosis import Incident
-from stallscope.model.finding import Verdict
+from stallscope.model.diagnosis import Tally
 from stallscope.model.snapshot import Deployment, Snapshot
 from stallscope.rules import Assessment, RuleContext
+from stallscope.settings import SettingsOf
 from stallscope.sources.reading import Reading
 from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.error_log import ErrorLog
@@ -34,11 +35,8 @@ class View:
     reading: Reading = field(default_factory=Reading)
     assessments: tuple[Assessment, ...] = ()
     problems: tuple[BlindSpot, ...] = ()
-    incidents_opened: Mapping[tuple[str, Verdict], int] = field(default_factory=dict)
-    sources_up: Mapping[str, bool] = field(default_factory=lambda: {"py-spy": True, "psutil": True})
-    hangs: Mapping[str, int] = field(default_factory=dict)
-    terminations: Mapping[tuple[str, str], int] = field(default_factory=dict)
-    down: tuple[Incident, ...] = ()
+    tally: Tally = field(default_factory=lambda: Tally({}, {"py-spy": True, "psutil": True}))
+    """The part that the loop counts. Its `ongoing` has every open incident that keeps a deployment from serving."""
 
 
 class Loop:
@@ -48,17 +46,17 @@ class Loop:
         self,
         reader: SnapshotReader,
         tracker: IncidentTracker,
-        terminator: Terminator | None,
+        settings_of: SettingsOf,
+        outlets: Sequence[Outlet],
         *,
-        attaches: bool = False,
-        canaries: CanariesByAddress | None = None,
-        rescuer: Rescuer | None = None,
+        attaches: bool,
     ) -> None:
         self.view, self.inbox = View(), Inbox()
-        self._reader, self._tracker, self._terminator, self._canaries = reader, tracker, terminator, canaries
-        self._filer = IncidentFiler(reader, tracker, terminator, self.inbox.wake)
-        self._rescuer = rescuer
-        self._sources_up = self.view.sources_up
+        self.terminator = Terminator(reader.folder, tracker, settings_of, outlets)
+        self.rescuer = Rescuer(reader.folder, tracker, settings_of)
+        self._reader, self._tracker, self._canaries = reader, tracker, CanariesByAddress(settings_of)
+        self._filer = IncidentFiler(reader, tracker, self.terminator, self.inbox.wake)
+        self._sources_up = self.view.tally.sources_up
         self._attached: Sequence[Assessment] | None = None if attaches else ()
         """The vLLMs without a probe. None until they have been sampled once."""
         self._errors = ErrorLog()
@@ -89,8 +87,7 @@ class Loop:
         probed, problems = [], snapshot.problems
         for context in contexts:
             try:
-                if self._rescuer:
-                    self._rescuer.note_actions(context.now)
+                self.rescuer.note_actions(context.now)
                 probed.append(self._filer.file(self._with_canary(context), snapshot))
                 self.adopt_sources(probed[-1].context.evidence.sources_up)
             except Exception as error:  # what one deployment's journals or peers say must not hide the others
@@ -103,18 +100,15 @@ class Loop:
                     error, "stallscope hit an internal error while it diagnosed one deployment. Please report this."
                 )
         assessments = (*probed, *(self._filer.file_unprobed(each, snapshot) for each in attached))
-        if self._rescuer:
-            self._rescuer.give_orders(probed)
-        if self._canaries:
-            self._canaries.follow(probed)
+        self.rescuer.give_orders(probed)
+        self._canaries.follow(probed)
         self._reader.alarmed = frozenset(each.context.now.run for each in probed if self._is_alarming(each))
-        opened, hangs = dict(self._tracker.opened), dict(self._tracker.hangs)
-        terminations = dict(self._terminator.results) if self._terminator else {}
+        opened, hangs, kills = dict(self._tracker.opened), dict(self._tracker.hangs), dict(self.terminator.results)
         # An outage in journals that another `stallscope run` watches is that sidecar's to report.
         down = tuple(i for i in self._tracker.down if not in_sight or i.runs[-1] in runs or is_gone(i.runs[-1]))
-        self.view = View(
-            self._reader.latest, assessments, problems, opened, self._sources_up, hangs, terminations, down
-        )
+        tally = Tally(opened, self._sources_up, hangs=hangs, terminations=kills, ongoing=down)
+        self.view = View(self._reader.latest, assessments, problems, tally)
+        self.terminator.follow_up()
         self._filer.forget(assessments)
         self._remove_expired(probed, snapshot)
 
@@ -129,7 +123,7 @@ class Loop:
             self._remove(deployment)
 
     def _with_canary(self, context: RuleContext) -> RuleContext:
-        canary = self._canaries and self._canaries.latest(context.now.run)
+        canary = self._canaries.latest(context.now.run)
         return replace(context, canary=canary) if canary else context
 
     def _remove_expired(self, assessments: list[Assessment], snapshot: Snapshot) -> None:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from stallscope import reports, rules
-from stallscope.evidence.gather import gather, steps_at_fault
+from stallscope.evidence.gather import gather
+from stallscope.evidence.step_at_fault import of_divergence
 from stallscope.incidents.store import IncidentStore
 from stallscope.model.diagnosis import Diagnosis, Event, merged
 from stallscope.model.snapshot import Deployment
@@ -67,7 +68,7 @@ def from_journals(reader: SnapshotReader, *, evidence: bool = True, leaves_out: 
             causes = stall_before_the_end(context)
             assessment = rules.assess(context, causes)
         if assessment.findings and evidence:
-            found = gather(context.now, steps_at_fault(assessment.findings[0]), reader.notes(context.now))
+            found = gather(context.now, of_divergence(assessment.findings[0]), reader.notes(context.now))
             assessment = rules.assess(replace(context, evidence=found), causes)
         assessments.append(assessment)
     snapshot = reader.snapshot

@@ -1,13 +1,14 @@
 """Kills a deployment whose hang is proved or, if so asked, confirmed, so that its supervisor starts it again."""
 
 import logging
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
+from stallscope.background import in_background
 from stallscope.incidents import outlet
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import log_event
@@ -15,6 +16,7 @@ from stallscope.incidents.outlet import Outlet
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import Assessment
+from stallscope.settings import Settings, SettingsOf
 from stallscope.sources.folder import JournalFolder
 from stallscope.sources.journal import JournalFile
 from stallscope.vllm import exposure
@@ -22,7 +24,6 @@ from stallscope.watch import signals
 
 log = logging.getLogger("stallscope")
 
-MAX_PER_HOUR = 3
 PRIVILEGES = (
     "The sidecar needs vLLM's PID namespace, and vLLM's UID or the capability KILL. With Compose, add privileges.yaml"
 )
@@ -33,13 +34,6 @@ _FRONT_END_SECONDS = 10.0
 _EXIT_SECONDS = 60.0  # a process that frees a GPU's memory, or dumps core, is slow to go
 _ORDER_SECONDS = 1.0  # by then an API server that is able to has failed its requests
 _LOOK_SECONDS = 0.05
-
-
-class Policy(NamedTuple):
-    """A deployment's STALLSCOPE_ON_HANG and STALLSCOPE_KILLS_PER_HOUR."""
-
-    on_hang: str
-    kills_per_hour: int = MAX_PER_HOUR
 
 
 class _Due(NamedTuple):
@@ -54,7 +48,6 @@ class _Due(NamedTuple):
 
 class _Kill(NamedTuple):
     deployment: str
-    incident: str
     spares_others: bool
     survivors: Future[list[str]]
 
@@ -63,13 +56,9 @@ class Terminator:
     """The loop's thread calls it. Each kill has a thread of its own, which only completes a future."""
 
     def __init__(
-        self,
-        folder: JournalFolder,
-        tracker: IncidentTracker,
-        policy_of: Callable[[Deployment], Policy],
-        outlets: Sequence[Outlet] = (),
+        self, folder: JournalFolder, tracker: IncidentTracker, settings_of: SettingsOf, outlets: Sequence[Outlet]
     ) -> None:
-        self._folder, self._tracker, self._policy_of, self._outlets = folder, tracker, policy_of, outlets
+        self._folder, self._tracker, self._settings_of, self._outlets = folder, tracker, settings_of, outlets
         self.results: Counter[tuple[str, str]] = Counter()
         """By deployment, and by `ended`, `failed` or the reason for a refusal."""
         self._warned_of: dict[str, str] = {}
@@ -87,7 +76,7 @@ class Terminator:
     def warn_of_obstacles(self, deployment: Deployment) -> None:
         """Says what would keep a kill from helping. It does so once for each start, as soon as its config is known."""
         is_new = deployment.run != self._warned_of.get(deployment.name) and deployment.identity.config
-        if is_new and deployment.is_alive and self._policy_of(deployment).on_hang != "report":
+        if is_new and deployment.is_alive and self._settings_of(deployment).on_hang != "report":
             self._warned_of[deployment.name] = deployment.run
             if obstacle := signals.obstacle(self._files(deployment.local)):
                 log.error("STALLSCOPE_ON_HANG cannot kill %s, since %s. %s.", deployment.name, obstacle, PRIVILEGES)
@@ -95,11 +84,11 @@ class Terminator:
                 log.warning("%s: %s", deployment.name, warning)
 
     def consider(self, assessment: Assessment, *, has_evidence: bool, neighbours: Sequence[Deployment]) -> None:
-        deployment, policy = assessment.context.now, self._policy_of(assessment.context.now)
+        deployment, settings = assessment.context.now, self._settings_of(assessment.context.now)
         incident = self._tracker.open_incident(deployment.run)
-        if policy.on_hang == "report" or incident is None or deployment.run in {*self._killed, *self._under_way}:
+        if settings.on_hang == "report" or incident is None or deployment.run in {*self._killed, *self._under_way}:
             return
-        due = self._due_for(incident.id, assessment, policy)
+        due = self._due_for(incident.id, assessment, settings)
         if due is None or deployment.taken < due.at or not has_evidence or _awaits_api_servers(assessment, due):
             return
         hung = [process for process in deployment.local if process.identity.key in due.keys]
@@ -111,8 +100,8 @@ class Terminator:
             self._refuse(deployment, "refused_unprivileged", f"{obstacle}. {PRIVILEGES}")
         elif not self._tracker.store.works:
             self._refuse(deployment, "refused_unstored", "its evidence cannot be stored. Fix STALLSCOPE_STATE_DIR")
-        elif not (is_decided or due.spares_others) and self._recent_kills(deployment.name) >= policy.kills_per_hour:
-            killed = f"it was killed {policy.kills_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
+        elif not (is_decided or due.spares_others) and self._recent_kills(deployment.name) >= settings.kills_per_hour:
+            killed = f"it was killed {settings.kills_per_hour} times in the last hour (STALLSCOPE_KILLS_PER_HOUR)"
             self._refuse(deployment, "refused_limit", f"{killed}. Restarting does not seem to help")
         elif self._tracker.store.is_saved(incident.id) and not self._awaits_copy(incident.id, deployment):
             reason = "the hang is proved" if due.is_proved else "it is hung, and its canary went unanswered"
@@ -126,9 +115,10 @@ class Terminator:
                 self._killed.add(deployment.run)
                 if not is_decided:
                     self._tracker.mark_terminated(deployment.run, reason)
-            kill = self._under_way[deployment.run] = _Kill(deployment.name, incident.id, due.spares_others, Future())
-            arguments = (kill, deployment, hung, neighbours, self._folder.journals())
-            threading.Thread(target=self._kill, args=arguments, name="terminate", daemon=True).start()
+            kill = partial(self._kill, due, deployment, hung, neighbours, self._folder.journals())
+            self._under_way[deployment.run] = _Kill(
+                deployment.name, due.spares_others, in_background("terminate", kill)
+            )
 
     def follow_up(self) -> None:
         """Counts the kills that have finished, and forgets suspicions that have cleared."""
@@ -146,13 +136,13 @@ class Terminator:
             if not (due.is_proved or run in self._killed or due.incident in self._tracker.store.in_use):
                 del self._due[run]
 
-    def _due_for(self, incident: str, assessment: Assessment, policy: Policy) -> _Due | None:
+    def _due_for(self, incident: str, assessment: Assessment, settings: Settings) -> _Due | None:
         """A proof stays due until the ranks serve again, since another node may kill its ranks and leave ours hung."""
         deployment, is_proved, plan = assessment.context.now, assessment.is_proved, assessment.rescue
-        confirmed = () if policy.on_hang == "terminate" else assessment.confirmed
+        confirmed = () if settings.on_hang == "terminate" else assessment.confirmed
         hung, earlier = assessment.held if is_proved else confirmed, self._due.get(deployment.run)
-        if plan.keeps_others or (plan.doomed and policy.on_hang == "rescue"):
-            hung, is_proved = plan.doomed if policy.on_hang == "rescue" else (), plan.is_proved
+        if plan.keeps_others or (plan.doomed and settings.on_hang == "rescue"):
+            hung, is_proved = plan.doomed if settings.on_hang == "rescue" else (), plan.is_proved
         kind = (incident, is_proved, plan.keeps_others)
         if earlier and (
             (earlier.incident, earlier.is_proved, earlier.spares_others) != kind or not (is_proved or hung)
@@ -193,23 +183,23 @@ class Terminator:
 
     def _kill(
         self,
-        kill: _Kill,
+        due: _Due,
         deployment: Deployment,
         hung: list[Process],
         neighbours: Sequence[Deployment],
         journals: dict[str, JournalFile],
-    ) -> None:
-        """A hung rank ignores SIGTERM. The front end is given time to see its engine die, and to end its helpers."""
+    ) -> list[str]:
+        """Returns the survivors. A hung rank ignores SIGTERM, while a front end ends by itself once its engine dies."""
 
         def living(processes: Iterable[Process]) -> dict[str, JournalFile]:
             files = ((process.name, journals.get(process.identity.key)) for process in processes)
             return {name: file for name, file in files if file and file.holder() is not None}
 
         self._tracker.store.flush()
-        event = "replica_killed" if kill.spares_others else "terminating"
-        log_event(logging.ERROR, event, incident=kill.incident, deployment=deployment.name)
+        event = "replica_killed" if due.spares_others else "terminating"
+        log_event(logging.ERROR, event, incident=due.incident, deployment=deployment.name)
         core = [process for process in hung if process.is_worker or process.is_engine]
-        front_ends = [] if kill.spares_others else signals.front_ends_of(core, deployment, neighbours)
+        front_ends = [] if due.spares_others else signals.front_ends_of(core, deployment, neighbours)
         stuck = [process for process in front_ends if process in hung]  # one that is the culprit would never see it
         for victims, seconds in (([*core, *stuck], _FRONT_END_SECONDS), (front_ends, _EXIT_SECONDS)):
             if living(victims):
@@ -219,7 +209,7 @@ class Terminator:
                 if not living([*core, *front_ends]):
                     break
                 time.sleep(_LOOK_SECONDS)
-        kill.survivors.set_result(list(living([*core, *front_ends])))
+        return list(living([*core, *front_ends]))
 
 
 def _awaits_api_servers(assessment: Assessment, due: _Due) -> bool:

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.rescue import RescueAction
 from stallscope.model.snapshot import Deployment, Process
 from stallscope.rules import Assessment
+from stallscope.settings import SettingsOf
 from stallscope.sources.folder import JournalFolder
 from stallscope_probe.journal import layout, orders
 from stallscope_probe.journal.orders import Order, Ring
@@ -29,8 +30,8 @@ _ACTIONS = {
 class Rescuer:
     """Only the loop's thread calls it."""
 
-    def __init__(self, folder: JournalFolder, tracker: IncidentTracker, is_on: Callable[[Deployment], bool]) -> None:
-        self._folder, self._tracker, self._is_on = folder, tracker, is_on
+    def __init__(self, folder: JournalFolder, tracker: IncidentTracker, settings_of: SettingsOf) -> None:
+        self._folder, self._tracker, self._settings_of = folder, tracker, settings_of
         self._started = time.monotonic_ns()
         # These two are by the key of a front end.
         self._given: dict[str, tuple[Order, float]] = {}
@@ -41,7 +42,7 @@ class Rescuer:
     def give_orders(self, assessments: Sequence[Assessment]) -> None:
         given, self._given = self._given, {}
         living = [assessment for assessment in assessments if not assessment.context.now.has_ended_here]
-        for assessment in (assessment for assessment in living if self._is_on(assessment.context.now)):
+        for assessment in (found for found in living if self._settings_of(found.context.now).on_hang == "rescue"):
             deployment = assessment.context.now
             self._warn_if_unheard(deployment)
             if not any(process.identity.rescue for process in deployment.local):

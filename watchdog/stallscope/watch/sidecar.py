@@ -9,23 +9,24 @@ from dataclasses import replace
 from stallscope import reports
 from stallscope.evidence.gather import gather
 from stallscope.incidents import outlet
+from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis, Tally
 from stallscope.model.evidence import Evidence
 from stallscope.model.snapshot import Deployment
+from stallscope.peers import discovery
 from stallscope.peers.answers import PeerAnswers
 from stallscope.peers.evidence import remote_evidence
 from stallscope.peers.mesh import COMPARE_SECONDS
 from stallscope.probeless.sampling import ATTACH_PAUSE_SECONDS, Attacher
 from stallscope.rules import Assessment
+from stallscope.settings import Settings, SettingsOf
+from stallscope.sources.folder import JournalFolder
 from stallscope.sources.reading import Reading
 from stallscope.watch import gpus, local_socket
-from stallscope.watch.canaries import CanariesByAddress
 from stallscope.watch.error_log import ErrorLog
-from stallscope.watch.loop import Loop, View
-from stallscope.watch.recovery import Terminator
-from stallscope.watch.rescue import Rescuer
+from stallscope.watch.loop import Loop
 from stallscope.watch.snapshot_reader import SnapshotReader
 
 POLL_SECONDS = 0.2
@@ -42,24 +43,27 @@ _CACHE_SECONDS = 2.0
 class Sidecar:
     def __init__(
         self,
-        reader: SnapshotReader,
-        tracker: IncidentTracker,
-        *,
-        terminator: Terminator | None = None,
-        attacher: Attacher | None = None,
-        canaries: CanariesByAddress | None = None,
-        rescuer: Rescuer | None = None,
+        settings: Settings,
+        store: IncidentStore,
         outlets: Sequence[outlet.Outlet] = (),
+        *,
+        settings_of: SettingsOf | None = None,
+        supervisor: str | None = None,
+        attach: bool = False,
     ) -> None:
-        self.incidents, self.terminator, self._outlets = tracker.store, terminator, outlets
-        self._loop = Loop(
-            reader, tracker, self.terminator, attaches=attacher is not None, canaries=canaries, rescuer=rescuer
+        """Without `settings_of`, the sidecar's settings hold for every deployment."""
+        own = settings_of or (lambda deployment: settings)
+        peers = discovery.PeerDiscovery(discovery.parse(settings.peers), settings.token)
+        reader = SnapshotReader(
+            JournalFolder(settings.dir, supervisor), settings.limits, peers, lambda d: own(d).limits
         )
-        self._rescuer = rescuer
+        self.incidents, self._outlets = store, outlets
+        self._loop = Loop(reader, IncidentTracker(store, str(settings.dir)), own, outlets, attaches=attach)
+        self.terminator = self._loop.terminator
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
         self.peers = PeerAnswers(reader.mesh, self._local_evidence, lambda: self._loop.view.reading)
-        self._reader, self._attacher, self._gpus = reader, attacher, reader.gpus
+        self._reader, self._attacher, self._gpus = reader, Attacher(settings.limits) if attach else None, reader.gpus
         self._local_cache, self._remote_cache = _EvidenceCache(), _EvidenceCache()
         self._answerer: local_socket.Answerer | None = None
         self._compared: Reading | None = None
@@ -85,8 +89,8 @@ class Sidecar:
             self._repeat(sender.name, sender.deliver, _FLUSH_SECONDS)
 
     @property
-    def sees_a_living_process(self) -> bool:
-        return any(each.is_alive for each in self._loop.view.reading.local.deployments)
+    def deployments(self) -> Sequence[Deployment]:
+        return self._loop.view.reading.snapshot.deployments
 
     def poll(self) -> None:
         with self._turn:
@@ -104,8 +108,7 @@ class Sidecar:
             while self._loop.is_gathering and time.monotonic() < deadline:
                 time.sleep(0.05)
             self._loop.turn()
-            if self._rescuer:
-                self._rescuer.withdraw_orders()
+            self._loop.rescuer.withdraw_orders()
         self.incidents.flush()
         self._reader.mesh.discovery.close()
         outlet.flush(self._outlets, _LAST_WORD_SECONDS)
@@ -122,16 +125,10 @@ class Sidecar:
 
     @property
     def works(self) -> bool:
-        return _is_current(self._loop.view)
+        return time.monotonic() - self._loop.view.reading.snapshot.taken < _STALE_SECONDS
 
-    def diagnosis(self, *, stacks: bool = False) -> Diagnosis:
-        return self._diagnosis(stacks=stacks, with_peers=True)
-
-    def brief_diagnosis(self) -> Diagnosis:
-        """For metrics and health checks: without other nodes' processes, and without who waits for whom."""
-        return self._diagnosis(stacks=False, with_peers=False)
-
-    def _diagnosis(self, *, stacks: bool, with_peers: bool) -> Diagnosis:
+    def diagnosis(self, *, stacks: bool = False, with_peers: bool = True) -> Diagnosis:
+        """Metrics and health checks need neither other nodes' processes nor who waits for whom."""
         view = self._loop.view
         assessments, snapshot = view.assessments, view.reading.snapshot
         if stacks:
@@ -155,18 +152,19 @@ class Sidecar:
 
     def tally(self) -> Tally:
         view, latest = self._loop.view, self._gpus.latest
-        up = {"journals": _is_current(view) and not view.reading.local.problems, "incidents": self.incidents.works}
+        up = {"journals": self.works and not view.reading.local.problems, "incidents": self.incidents.works}
         if self._reader.mesh.discovery.is_configured:
             up["peers"] = not self._reader.mesh.problems
-        by_process = {key: latest[uuid] for key, uuid in _gpu_uuids(view).items() if uuid in latest}
+        uuids = {(d.name, process.name): process.identity.gpu or "" for d in self.deployments for process in d.local}
+        by_process = {key: latest[uuid] for key, uuid in uuids.items() if uuid in latest}
         for sender in self._outlets:
-            up |= sender.sources_up(deployment.name for deployment in view.reading.snapshot.deployments)
-        up |= {**view.sources_up, **self._gpus.sources_up}
+            up |= sender.sources_up(deployment.name for deployment in self.deployments)
+        up |= {**view.tally.sources_up, **self._gpus.sources_up}
         now, stored = time.time(), self.incidents.summaries()
         outages = tuple(i for i in stored if any(at > now - _OUTAGE_SECONDS for at in i.failed_starts.values()))
         long_ago = now - self._reader.limits.hang_seconds
-        ongoing = tuple(i for i in view.down if i.stopped_serving or (i.down_since or now) <= long_ago)
-        return Tally(view.incidents_opened, up, by_process, view.hangs, view.terminations, outages, ongoing)
+        ongoing = tuple(i for i in view.tally.ongoing if i.stopped_serving or (i.down_since or now) <= long_ago)
+        return replace(view.tally, sources_up=up, gpus=by_process, outages=outages, ongoing=ongoing)
 
     def _poll_if_due(self) -> None:
         with self._turn:
@@ -218,15 +216,6 @@ class Sidecar:
                     errors.add(error, "The sidecar hit an error and will keep trying. Please report this.")
 
         threading.Thread(target=run, name=name, daemon=True).start()
-
-
-def _is_current(view: View) -> bool:
-    return time.monotonic() - view.reading.snapshot.taken < _STALE_SECONDS
-
-
-def _gpu_uuids(view: View) -> dict[tuple[str, str], str]:
-    deployments = view.reading.snapshot.deployments
-    return {(each.name, p.name): p.identity.gpu for each in deployments for p in each.local if p.identity.gpu}
 
 
 def _with_stacks(assessment: Assessment, fresh: Evidence) -> Assessment:
