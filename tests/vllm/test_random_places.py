@@ -17,19 +17,15 @@ from tests.vllm.servers import Server
 pytestmark = pytest.mark.release(CURRENT)
 
 
-class ServerWithCanary(Server):
-    def __init__(self, *args, **settings):
-        self._port = free_port()
-        super().__init__(*args, canary_url=f"http://127.0.0.1:{self._port}", **settings)
-
-    def _command(self, model, flags):
-        return super()._command(model, flags, self._port)
+def server_with_canary(*args, **settings):
+    port = free_port()
+    return Server(*args, vllm_port=port, canary_url=f"http://127.0.0.1:{port}", **settings)
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield Bench(stack, tmp_path_factory.mktemp("places"), "tp1", ServerWithCanary, stall_seconds=3)
+        yield Bench(stack, tmp_path_factory.mktemp("places"), "tp1", server_with_canary, stall_seconds=3)
 
 
 @pytest.mark.parametrize("seed", range(len(PARTS)))
