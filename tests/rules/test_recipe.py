@@ -39,7 +39,7 @@ def test_the_example_verdict_is_reported_and_drains_nothing(tmp_path):
     model, member = re.search(r"1\. In `(\S+)`, add `(.*?)` to `Verdict`", recipe).groups()
     rule_file, rule = re.search(r"2\. Write `(\S+)`:\n\n +```python\n(.*?) *```", recipe, re.DOTALL).groups()
     table, entry = re.search(r"3\. In `(\S+)`, import it and add `(\S+)` to `SUSPICIONS`", recipe).groups()
-    insert_after(source / model, "class Verdict(_Word):", f"    {member}")
+    insert_after(source / model, "class Verdict(Code):", f"    {member}")
     insert_after(source / model, "ADVICE = {", f'    Verdict.{member.split()[0]}: "Wait.",')
     (source / rule_file).write_text(textwrap.dedent(rule))
     insert_after(source / table, "rules.verdicts import (", f"    {entry.partition('.')[0]},")

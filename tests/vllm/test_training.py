@@ -47,10 +47,10 @@ def test_a_long_rpc_that_works_is_a_phase_though_requests_wait(server, no_incide
     running = server.complete_in_background(tokens=100)
     rpc = server.rpc("checksum_weights", LONGER_THAN_A_HANG)
 
-    diagnosis = phase_becomes(server, "rpc:checksum_weights")
+    diagnosis = server.diagnosis_when(lambda now: by_name(now)["rank1"]["phase"] == "rpc:checksum_weights")
     waiting = server.complete_in_background(tokens=4)
 
-    assert by_name(diagnosis)["rank1"]["phase"] == "rpc:checksum_weights"
+    assert diagnosis["deployments"][0]["phase"] == "rpc:checksum_weights"
     assert rpc.answer()
     assert running.text()
     assert waiting.text()
