@@ -83,6 +83,7 @@ def _rows(title, trials, references, target):
     begun = [outcome for outcome in failed if outcome["text"]]
     lost, astray = len(failed) - len(begun), sum(not references[o["prompt"]].startswith(o["text"]) for o in begun)
     cut = f"{lost}; {len(begun)} streams had begun, {astray} with wrong tokens"
+    cut += "".join(sorted({f"; {outcome['error'][:100]}" for outcome in failed if not outcome["text"]}))
     yield Row(f"{title}: requests lost", cut, "none, but for begun streams", not lost)
 
 

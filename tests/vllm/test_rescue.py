@@ -113,6 +113,17 @@ def test_an_answer_that_ends_in_the_step_of_a_skipped_gather_is_not_passed_on(tm
 
 
 @pytest.mark.thorough
+def test_requests_get_the_same_error_when_vllm_notices_a_crash_first(tmp_path):
+    with Rescued(tmp_path, TP_ASYNC) as server:
+        assert server.ask(4).whole()
+
+        server.order("sigkill", 1)
+
+        for answer in [server.ask(4, stream=streams) for streams in (True, False)]:
+            answer.assert_refused()
+
+
+@pytest.mark.thorough
 def test_ranks_that_serve_on_after_a_mismatch_give_no_answer_and_are_killed(tmp_path):
     with Rescued(tmp_path, TP_ASYNC) as server:
         assert server.ask(4).whole()

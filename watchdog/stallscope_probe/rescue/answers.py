@@ -29,9 +29,12 @@ Check = Callable[[Collection[Request]], Awaitable[None]]
 
 
 class Answers:
-    def __init__(self, check: Check) -> None:
-        """`check` is awaited with the requests that have just finished, before their last tokens go out."""
-        self.order, self._check = Order(), check
+    def __init__(self, check: Check, before_status: Callable[[], None]) -> None:
+        """`check` is awaited with the requests that have just finished, before their last tokens go out.
+
+        `before_status` is called at the last moment at which an answer can still become a 503.
+        """
+        self.order, self.check, self.before_status = Order(), check, before_status
         self.open: dict[Answer, None] = {}
 
     def around(self, app: Function) -> Function:
@@ -42,7 +45,7 @@ class Answers:
             if self.order.fails:
                 exchange.end(None)
                 return await _refuse(send, after=receive)
-            answer = Answer(exchange, receive, send, self._check)
+            answer = Answer(exchange, receive, send, self)
             self.open[answer], token = None, requests.of_this_task.set(answer.requests)
             try:
                 await app(scope, answer.receive, answer.send)
@@ -87,8 +90,8 @@ class Answer:
     _has_begun = False
     _release: asyncio.Event | None = None
 
-    def __init__(self, exchange: Exchange, receive: Function, send: Function, check: Check) -> None:
-        self._exchange, self._receive, self._send, self._check = exchange, receive, send, check
+    def __init__(self, exchange: Exchange, receive: Function, send: Function, answers: Answers) -> None:
+        self._exchange, self._receive, self._send, self._answers = exchange, receive, send, answers
         self.requests = Requests()
 
     async def receive(self) -> Message:
@@ -102,7 +105,9 @@ class Answer:
             self._start = message
             return
         if not self.failure and (finished := self.requests.take_finished()):
-            await self._check(finished)
+            await self._answers.check(finished)
+        if not self._has_begun:
+            self._answers.before_status()
         if not self._has_begun and self._start and not self.failure:
             self._has_begun = True
             await self._send(self._start)

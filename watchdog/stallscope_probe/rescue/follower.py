@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any
 
+from stallscope_probe.hooks.vllm import hand_overs, identity, releases
 from stallscope_probe.journal.layout import RescueAction
 from stallscope_probe.journal.orders import Order, OrderFile
 from stallscope_probe.recording.recorder import Recorder
@@ -29,7 +30,8 @@ class Follower:
     def __init__(self, recorder: Recorder, server: Any, router: Router | None) -> None:
         """`server` is uvicorn's."""
         self._journal, self._server, self._router = recorder.journal, server, router
-        self._file, self.answers = OrderFile(self._journal.folder, self._journal.name), Answers(self._check)
+        self._file = OrderFile(self._journal.folder, self._journal.name)
+        self.answers = Answers(self._check, before_status=self._follow_if_engine_is_dead)
         self._order: Order | None = None
         self._groups: list[tuple[int, TpGroup]] = []
         self._actions: deque[dict[str, object]] = deque(maxlen=_KEPT_ACTIONS)
@@ -42,10 +44,23 @@ class Follower:
         """After an error of ours, no order holds any more."""
         asyncio.get_running_loop().call_later(_LOOK_SECONDS, self.look)
         with RESCUE.guard():
-            if (order := self._file.read() if RESCUE.recorder else None) != self._order:
-                self._follow(order)
-            for answer in self.answers.open if self._server.should_exit else ():  # or uvicorn would wait for them
+            self._read_order()
+            is_ending = self._server.should_exit or _is_engine_dead()
+            for answer in self.answers.open if is_ending else ():  # or uvicorn would wait for them
                 answer.release()
+
+    def _read_order(self) -> None:
+        order = self._file.read() if RESCUE.recorder else None
+        if order and _is_engine_dead():
+            order = order._replace(fails=True)
+        if order != self._order:
+            self._follow(order)
+
+    def _follow_if_engine_is_dead(self) -> None:
+        """vLLM notices a crash before the sidecar. It gives a stream a 200 with an error, which no router retries."""
+        with RESCUE.guard():
+            if _is_engine_dead():
+                self._read_order()
 
     def _follow(self, given: Order | None) -> None:
         before, order = self.answers.order, given or Order()
@@ -109,3 +124,7 @@ class Follower:
             "actions": self._serial,
         }
         self._journal.add_fact("identity", rescue=state)
+
+
+def _is_engine_dead() -> bool:
+    return bool(identity.first_of(hand_overs.client(), [releases.ENGINE_IS_DEAD_IN_CLIENT]))

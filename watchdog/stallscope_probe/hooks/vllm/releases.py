@@ -133,6 +133,7 @@ KINDS_BY_TYPE: Final = {
 HEALTH_ROUTES: Final = ("/health", "/ping")
 ENGINE_MANAGER_MODULE: Final = "vllm.v1.engine.utils"
 BALANCING_CLIENT: Final = "DPLBAsyncMPClient"
+ENGINE_IS_DEAD_IN_CLIENT: Final = "resources.engine_dead"
 DP_BACKEND_IN_CLIENT: Final = "vllm_config.parallel_config.data_parallel_backend"
 BALANCING_NAMES: Final = (
     "reqs_in_flight",
