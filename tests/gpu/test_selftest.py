@@ -73,6 +73,6 @@ def test_it_cleans_up_however_it_ends(tmp_path, ending):
         assert job.wait() == (143 if ending == "stopped" else 1)
         assert not folder.exists()
         assert not any(rank.is_running() for rank in ranks)
-        assert ("FAIL start           rank1 ended" in job.log and "For a bug report" in job.log) == (
+        assert ("FAIL start           rank1 exited" in job.log and "For a bug report" in job.log) == (
             ending != "stopped"
         )
