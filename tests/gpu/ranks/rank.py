@@ -147,6 +147,8 @@ def open_journal(wrapper, folder):
     roles.start_over()
     os.environ["STALLSCOPE_DIR"], MARKS.failure = folder, None
     roles.adopt_worker(wrapper.worker, wrapper)
+    if DEVICE and not torch.cuda.is_initialized():  # the stand-in cannot tell a CUDA build of torch that it has a GPU
+        process.current().journal.add_fact("identity", gpu=f"GPU-stand-in-{RANK}")
     for name, group in (("tp", groups._TP), ("dp", groups._DP), ("ep", groups._EP)):
         if group is not None and group.world_size > 1:
             hooks.add_coordinator(process.current(), group)
