@@ -59,6 +59,8 @@ def references(calls="1000000"):
     def counts(rounds):
         for number in range(rounds):
             round_of_twelve(number)
+        while len(recorder.outputs) > 4:  # up to 1,024 are kept, depending on when the helper thread last looked
+            recorder.outputs.popleft()
         gc.collect()
         watched = (None, True, False, 0, tensor, tensor.dtype, nccl, group, group.latest, recorder, threads.current)
         return [*map(sys.getrefcount, (*watched, graph, queue, output, forward.__code__)), sys.getallocatedblocks()]
