@@ -29,6 +29,7 @@ def lose_replicas_one_by_one(folder, release, flags):
     variables = {"TORCHDYNAMO_DISABLE": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with Rescued(folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables=variables) as server:
         reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()
+        without_eos = server.ask(LONG, 0, min_tokens=LONG).whole()
         assert len(set(reference.split())) > 20  # so a token that is lost or repeated would show
 
         plain, penalised = server.ask(LONG, 1, min_tokens=LONG), server.ask(LONG, 1, frequency_penalty=0.5)
@@ -39,7 +40,7 @@ def lose_replicas_one_by_one(folder, release, flags):
         server.struck()
         not_begun = server.ask(8, 1, stream=True, seed=7)
 
-        assert (plain.whole(), streamed.whole(), not_begun.whole()) == (reference, reference, short)
+        assert (plain.whole(), streamed.whole(), not_begun.whole()) == (without_eos, reference, short)
         assert (streamed.usage["prompt_tokens"], streamed.usage["completion_tokens"]) == (3, LONG)
         penalised.assert_refused()
         seeded.assert_cut_short()
