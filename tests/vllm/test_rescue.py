@@ -118,10 +118,18 @@ def test_requests_get_the_same_error_when_vllm_notices_a_crash_first(tmp_path):
     with Rescued(tmp_path, TP_ASYNC) as server:
         assert server.ask(4).whole()
 
-        server.order("sigkill", 1)
+        server.order("stuck_in_step", 1)
+        waiting = [server.ask(4, stream=streams) for streams in (True, False)]
+        server.status_becomes("degraded")
+        victims = [server.processes()[name]["pid"] for name in ("engine0", "rank0", "rank1")]
 
-        for answer in [server.ask(4, stream=streams) for streams in (True, False)]:
+        server.process.send_signal(signal.SIGSTOP)  # the sidecar, whose last order still holds
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+
+        for answer in waiting:
             answer.assert_refused()
+        server.process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.thorough
