@@ -15,11 +15,11 @@ from tests.vllm.servers import DP, EAGER, TP_ASYNC, Program, Server
 _RECENT = [*EAGER, "--dtype", "float32", "--max-model-len", "1024", "--max-num-batched-tokens", "1024"]
 _RECENT_VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCHDYNAMO_DISABLE": "1"}
 _SHARE_TO_FIND = 0.9
-# The drill also finds these crashes, which no patch covers. With the patches on, it has to look past them.
+# The drill also finds crashes that no patch covers. docs/contributing/testing.md gives their causes.
 _OTHER_CRASHES = {
-    "medusa-tp": ["parallel-sampling"],  # V0's speculation has room for one sample of each request
-    "dp-dynamic-draft-count": ["top-k-top-p"],  # without Triton, the CPU backend loses the top-k of draft tokens
-    "external-launcher-empty-step": ["penalties"],  # async scheduling passes them its placeholder, -1, as a token
+    "medusa-tp": ["parallel-sampling"],
+    "dp-dynamic-draft-count": ["top-k-top-p"],
+    "external-launcher-empty-step": ["penalties"],
 }
 
 
