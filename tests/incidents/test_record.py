@@ -148,7 +148,7 @@ def test_an_outage_closes_a_day_after_its_deployment_has_vanished(a_job, is_rest
 def test_a_sidecar_leaves_the_incidents_of_another_folder_open(a_job, tmp_path):
     job, store = with_wrong_dtype(a_job(tp=2)), IncidentStore(tmp_path / "state")
     with job.locks():
-        Sidecar(Settings.model_construct(dir=job.folder), store).stop()
+        Sidecar(Settings.model_construct(dir=job.folder), IncidentTracker(store, str(job.folder))).stop()
 
     for folder, is_closed in (("/elsewhere", False), (str(job.folder), True)):
         IncidentTracker(store, folder).close_gone(["tiny"], lambda run: True)

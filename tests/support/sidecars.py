@@ -8,6 +8,7 @@ from unittest import mock
 from fastapi.testclient import TestClient
 
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.settings import Settings
 from stallscope.watch.sidecar import Sidecar
 from stallscope_exporters.api import Access, create_app
@@ -18,8 +19,8 @@ class SteppedSidecar(Sidecar):
     def __init__(self, *jobs, state=None, token=None, folder=None, outlets=lambda store: (), **settings):
         folder = folder or jobs[0].folder
         self.jobs, self.state = list(jobs), state or folder.with_name("state")
-        store = IncidentStore(self.state)
-        super().__init__(Settings.model_construct(dir=folder, **settings), store, outlets(store))
+        tracker = IncidentTracker(IncidentStore(self.state))
+        super().__init__(Settings.model_construct(dir=folder, **settings), tracker, outlets(tracker.store))
         self.http = TestClient(create_app(self, Access(token)), "http://localhost")
 
     def step(self):

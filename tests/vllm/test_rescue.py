@@ -27,7 +27,8 @@ def test_other_releases_keep_their_replicas_too(tmp_path, release):
 
 def lose_replicas_one_by_one(folder, release, flags):
     variables = {"TORCHDYNAMO_DISABLE": "1", "VLLM_SERVER_DEV_MODE": "1"}
-    with Rescued(folder, [*flags, *CHAT_TEMPLATE, "--api-server-count", 1], release, variables=variables) as server:
+    flags = [*flags, *CHAT_TEMPLATE, "--api-server-count", 1]
+    with Rescued(folder, flags, release, variables=variables, hang_seconds=12) as server:
         reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()
         without_eos = server.ask(LONG, 0, min_tokens=LONG).whole()
         assert len(set(reference.split())) > 20  # so a token that is lost or repeated would show
@@ -40,8 +41,7 @@ def lose_replicas_one_by_one(folder, release, flags):
         server.struck()
         not_begun = server.ask(8, 1, stream=True, seed=7)
 
-        assert (plain.whole(), streamed.whole(), not_begun.whole()) == (without_eos, reference, short)
-        assert (streamed.usage["prompt_tokens"], streamed.usage["completion_tokens"]) == (3, LONG)
+        assert not_begun.whole() == short
         penalised.assert_refused()
         seeded.assert_cut_short()
         several.assert_cut_short()
@@ -53,7 +53,9 @@ def lose_replicas_one_by_one(folder, release, flags):
         )
         assert server.get("/ready?replica=1").status_code == 503
 
-        (folder / "struck").unlink()
+        (folder / "struck").unlink()  # now, since the long answers may outlast the time until it would be killed
+        assert (plain.whole(), streamed.whole()) == (without_eos, reference)
+        assert (streamed.usage["prompt_tokens"], streamed.usage["completion_tokens"]) == (3, LONG)
         server.diagnosis_when(
             lambda now: now["status"] == "healthy" and not any(p["requests"] for p in now["processes"])
         )

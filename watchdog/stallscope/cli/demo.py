@@ -13,6 +13,7 @@ from pathlib import Path
 
 from stallscope.demo.scenarios import RANKS, SCENARIOS
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Diagnosis
 from stallscope.model.errors import InputError
 from stallscope.model.finding import Confidence, Status
@@ -53,7 +54,8 @@ def run_demo(name: str) -> tuple[Diagnosis, bool]:
 
     with tempfile.TemporaryDirectory(prefix="stallscope-demo-") as scratch:
         folder = Path(scratch)
-        sidecar = Sidecar(Settings.model_construct(dir=folder / "journals"), IncidentStore(folder / "state"))
+        settings = Settings.model_construct(dir=folder / "journals")
+        sidecar = Sidecar(settings, IncidentTracker(IncidentStore(folder / "state")))
         sidecar.start()
         with _ranks(name, folder, folder / "journals") as ranks:
             diagnosis = _await_hang(sidecar, ranks)

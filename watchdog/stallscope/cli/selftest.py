@@ -16,6 +16,7 @@ from pathlib import Path
 
 from stallscope import __version__
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.errors import InputError
 from stallscope.selftest.checks import STALL_SECONDS, Check, Checks
 from stallscope.selftest.ranks import Ranks, RanksFailed
@@ -94,7 +95,7 @@ def _checks(report: _Report, stack: contextlib.ExitStack) -> Iterator[Check]:
         report.environment["gpus"] = f"{set_up['gpus']} x {set_up['gpu']}"
 
     settings = Settings.model_construct(dir=folder / through, stall_seconds=STALL_SECONDS)
-    sidecar = Sidecar(settings, IncidentStore(folder / "incidents"))
+    sidecar = Sidecar(settings, IncidentTracker(IncidentStore(folder / "incidents")))
     sidecar.start()
     stack.callback(sidecar.stop)
     try:

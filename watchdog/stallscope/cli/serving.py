@@ -25,6 +25,7 @@ from stallscope.cli.own_settings import OwnSettings
 from stallscope.incidents.archive import BundleArchive
 from stallscope.incidents.event_log import LineFormatter
 from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Incident
 from stallscope.model.errors import InputError
 from stallscope.peers.client import Address
@@ -63,10 +64,9 @@ def start_sidecar(
     with contextlib.suppress(ValueError, OSError):  # each journal is kept open
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    vllm_log, store = (
-        VllmLog(settings.dir, lambda: sidecar.deployments),
-        IncidentStore(settings.state_dir / "incidents"),
-    )
+    store = IncidentStore(settings.state_dir / "incidents")
+    tracker = IncidentTracker(store, str(settings.dir))  # the webhook must find the open incidents already resumed
+    vllm_log = VllmLog(settings.dir, lambda: sidecar.deployments)
     # Under `run` and `serve`, the sidecar's settings hold for every deployment.
     own = OwnSettings(settings, vllm_log, problems)
     settings_of, settings_named = (own.of, own.named) if is_autostarted else (None, lambda name: settings)
@@ -85,7 +85,9 @@ def start_sidecar(
     ]
     if supervisor is None:  # under `run`, our log is vLLM's. Under autostart, vLLM's is the only one that is kept.
         outlets.append(LogSummaries(store, "logged-by-vllm", summary if is_autostarted else headline, vllm_log.write))
-    sidecar: Sidecar = Sidecar(settings, store, outlets, settings_of=settings_of, supervisor=supervisor, attach=attach)
+    sidecar: Sidecar = Sidecar(
+        settings, tracker, outlets, settings_of=settings_of, supervisor=supervisor, attach=attach
+    )
     sidecar.start()
     return sidecar
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from stallscope import reports
 from stallscope.evidence.gather import gather
 from stallscope.incidents import outlet
-from stallscope.incidents.store import IncidentStore
 from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.blind_spots import Unseen
 from stallscope.model.diagnosis import Diagnosis, Tally
@@ -44,7 +43,7 @@ class Sidecar:
     def __init__(
         self,
         settings: Settings,
-        store: IncidentStore,
+        tracker: IncidentTracker,
         outlets: Sequence[outlet.Outlet] = (),
         *,
         settings_of: SettingsOf | None = None,
@@ -57,8 +56,8 @@ class Sidecar:
         reader = SnapshotReader(
             JournalFolder(settings.dir, supervisor), settings.limits, peers, lambda d: own(d).limits
         )
-        self.incidents, self._outlets = store, outlets
-        self._loop = Loop(reader, IncidentTracker(store, str(settings.dir)), own, outlets, attaches=attach)
+        self.incidents, self._outlets = tracker.store, outlets
+        self._loop = Loop(reader, tracker, own, outlets, attaches=attach)
         self.terminator = self._loop.terminator
         self._turn = threading.Lock()
         """Held by the thread that runs the loop: its own, or the caller of `poll` and `stop`."""
