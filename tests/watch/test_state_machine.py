@@ -327,6 +327,16 @@ class Node(RuleBasedStateMachine):
                 assert self.causes.setdefault(incident["id"], (cause, stacks)) == (cause, stacks)
 
 
+def test_a_restart_that_served_gets_an_incident_for_a_hang_that_no_sidecar_saw():
+    node = Node()
+    with node.stack:
+        node.first_start("llama-8000")
+        for _ in range(2):
+            node.hang_and_start_again_with_no_sidecar(0)
+
+        assert [incident["verdict"] for incident in node.stored()] == ["collective_mismatch"] * 2
+
+
 TestNode = Node.TestCase
 TestNode.settings = settings(
     max_examples=int(os.environ.get("STALLSCOPE_TEST_EXAMPLES", "40")),

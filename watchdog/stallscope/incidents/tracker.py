@@ -59,7 +59,7 @@ class IncidentTracker:
         """Whether an incident that is closed, or has gone on to a later start, covers this finding."""
         return any(
             run != listed.runs[-1]
-            or (listed.closed and any(event.process for event in listed.events))
+            or (listed.closed and any(event.process for event in listed.events_of_start()))
             or (listed.closed and finding.since is not None and listed.closed >= finding.since)
             for listed in self.store.summaries()
             if run in listed.runs
