@@ -136,7 +136,9 @@ def _patience(context: RuleContext, request: UnansweredRequest) -> float:
 
 def _engines_worked_at(context: RuleContext, *, is_brief: bool) -> float:
     """The last moment at which the engines had a good reason to give a request no token."""
-    moments, last_work = [0.0], _last_work(context)
+    # What waited for a replica that rescue has removed says nothing about the replicas that are left.
+    removals = (at for p in context.now.retired for at in (p.heartbeat, *(mark.at for mark in p.marks)))
+    moments, last_work = [0.0, *removals], _last_work(context)
     for process in context.now.core:
         own = context.activities[process.name]
         if own.is_at_work or own.doing is Doing.IN_SCRIPT or activity.is_resting(process):
