@@ -327,12 +327,14 @@ class Node(RuleBasedStateMachine):
                 assert self.causes.setdefault(incident["id"], (cause, stacks)) == (cause, stacks)
 
 
-def test_a_restart_that_served_gets_an_incident_for_a_hang_that_no_sidecar_saw():
+@pytest.mark.parametrize("clock_step", [0, -86400])
+def test_a_restart_that_served_gets_an_incident_for_a_hang_that_no_sidecar_saw(clock_step):
     node = Node()
     with node.stack:
         node.first_start("llama-8000")
         for _ in range(2):
             node.hang_and_start_again_with_no_sidecar(0)
+            node.step_the_clock(clock_step)
 
         assert [incident["verdict"] for incident in node.stored()] == ["collective_mismatch"] * 2
 

@@ -62,6 +62,9 @@ class IncidentStore:
     def is_saved(self, incident_id: str) -> bool:
         return incident_id in self._index and incident_id not in self._unsaved
 
+    def has_proof(self, incident_id: str) -> bool:
+        return incident_id in self._proved
+
     def is_on_disk(self, incident_id: str) -> bool:
         """Whether some version of the incident is on disk, even if it is not the latest."""
         return os.path.exists(self._folder / incident_id / _FILE)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from stallscope.incidents import record
 from stallscope.incidents.event_log import log_event
 from stallscope.incidents.store import IncidentStore
-from stallscope.model.diagnosis import Diagnosis, Event, Incident, Restart
+from stallscope.model.diagnosis import Diagnosis, Event, Incident, IncidentSummary, Restart
 from stallscope.model.finding import Finding, Status, Verdict
 from stallscope.model.snapshot import Deployment
 from stallscope.rules import Assessment
@@ -57,13 +57,18 @@ class IncidentTracker:
 
     def has_covered(self, run: str, finding: Finding) -> bool:
         """Whether an incident that is closed, or has gone on to a later start, covers this finding."""
-        return any(
-            run != listed.runs[-1]
-            or (listed.closed and any(event.process for event in listed.events_of_start()))
-            or (listed.closed and finding.since is not None and listed.closed >= finding.since)
-            for listed in self.store.summaries()
-            if run in listed.runs
-        )
+
+        def covers_its_last_start(listed: IncidentSummary) -> bool:
+            if not listed.closed or (listed.restarts and listed.restarts[-1].cause is None):
+                return False
+            if any(event.process for event in listed.events_of_start()):
+                return True
+            if finding.is_proof:  # the wall clock may have stepped, so it decides only for a suspicion
+                return self.store.has_proof(listed.id)
+            return finding.since is not None and listed.closed >= finding.since
+
+        own = (listed for listed in self.store.summaries() if run in listed.runs)
+        return any(run != listed.runs[-1] or covers_its_last_start(listed) for listed in own)
 
     def remembered(self, run: str) -> OpenIncident:
         """What the rules need to know of the run's open incident."""
