@@ -214,13 +214,16 @@ def _noted_stack(process: Process, notes: Notes) -> ProcessEvidence:
 
 
 def _run(tasks: Sequence[Task], seconds: float) -> Evidence:
-    def run(read: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any] | SourceFailed:
-        try:
-            return read()
-        except SourceFailed as error:
-            return error
+    def start(source: str, read: Callable[[], Mapping[str, Any]]) -> futures.Future[Mapping[str, Any] | SourceFailed]:
+        def run() -> Mapping[str, Any] | SourceFailed:
+            try:
+                return read()
+            except SourceFailed as error:
+                return error
 
-    pending = [in_background(source, functools.partial(run, read)) for source, _, read in tasks]
+        return in_background(source, run, on_error=SourceFailed(f"{source} failed with an error, which is in the log"))
+
+    pending = [start(source, read) for source, _, read in tasks]
     futures.wait(pending, seconds)
     fields: dict[str, dict[str, Any]] = {}
     failures: dict[tuple[Unseen, str], list[str]] = {}

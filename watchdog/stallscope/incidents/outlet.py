@@ -69,4 +69,5 @@ class BackOff:
 
 def flush(outlets: Iterable[Outlet], seconds: float) -> None:
     """Gives every outlet a last chance, all at once, before something that may end this sidecar."""
-    futures.wait([in_background(outlet.name, partial(outlet.deliver, is_urgent=True)) for outlet in outlets], seconds)
+    sent = [in_background(outlet.name, partial(outlet.deliver, is_urgent=True), on_error=None) for outlet in outlets]
+    futures.wait(sent, seconds)

@@ -67,7 +67,10 @@ class Canaries:
         elif sent:
             sent.was_back = sent.outcome.done()
         if asked and way and self._sent is None and time.monotonic() >= self._next_at:
-            self._sent = _Sent(way, asked.context.now, in_background("canary", lambda: self._send(way)))
+            failed = Canary("refused", "", time.time(), 0.0, "it failed inside the sidecar, whose log has the error")
+            self._sent = _Sent(
+                way, asked.context.now, in_background("canary", lambda: self._send(way), on_error=failed)
+            )
 
     def _at_our_address(self, living: Sequence[Assessment]) -> Assessment | None:
         """A container's port may be mapped to another, so a lone deployment is asked whatever its port."""
@@ -94,13 +97,10 @@ class Canaries:
         return self._port in now.ports or not now.ports
 
     def _send(self, way: _Way) -> Canary:
-        try:
-            for replica in way.replicas or (None,):
-                found = send(self._url, self._token, self._seconds, way.kind, replica)
-                if found.result != "answered":
-                    break
-        except Exception as error:
-            return Canary("refused", "", time.time(), 0.0, f"it failed with {type(error).__name__}; please report this")
+        for replica in way.replicas or (None,):
+            found = send(self._url, self._token, self._seconds, way.kind, replica)
+            if found.result != "answered":
+                break
         return found
 
 

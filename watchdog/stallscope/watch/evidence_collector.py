@@ -1,6 +1,5 @@
 """Gathers one incident's evidence in the background, and again when the incident changes."""
 
-import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -14,8 +13,6 @@ from stallscope.model.finding import Finding, Status
 from stallscope.model.snapshot import Deployment
 from stallscope.peers.client import PeerClient
 from stallscope.peers.evidence import remote_evidence
-
-log = logging.getLogger("stallscope")
 
 
 class Collected(NamedTuple):
@@ -71,7 +68,8 @@ class EvidenceCollector:
         if self.is_running:
             return
         if self._late_ras is None and self._done.evidence.sources_up.get(RAS) is False:
-            self._late_ras = in_background("ras", lambda: ras(deployment.local))  # a kill does not wait for this one
+            # A kill does not wait for this answer.
+            self._late_ras = in_background("ras", lambda: ras(deployment.local), on_error=Evidence())
         origins = {process.origin for process in deployment.processes} - self._peers_asked
         unasked = {name: client for name, client in clients.items() if name in origins}
         if self._subject != _subject(head):
@@ -99,16 +97,11 @@ class EvidenceCollector:
             self._start(lambda: native_stacks(deployment))
 
     def _start(self, collect: Callable[[], Evidence]) -> None:
-        earlier, subject = self._done, self._subject
-
-        def run() -> Collected:
-            try:
-                return Collected(collect().over(earlier.evidence), subject)
-            except Exception:
-                log.exception("Gathering evidence failed. The finding stands; please report this.")
-                return Collected(earlier.evidence, subject)
-
-        self._earlier, self._pending = earlier, in_background("evidence", run)
+        self._earlier = self._done
+        evidence, subject = self._earlier.evidence, self._subject
+        self._pending = in_background(
+            "evidence", lambda: Collected(collect().over(evidence), subject), on_error=Collected(evidence, subject)
+        )
         self._pending.add_done_callback(lambda _: self._on_progress())
 
 

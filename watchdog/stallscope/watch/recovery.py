@@ -116,9 +116,8 @@ class Terminator:
                 if not is_decided:
                     self._tracker.mark_terminated(deployment.run, reason)
             kill = partial(self._kill, due, deployment, hung, neighbours, self._folder.journals())
-            self._under_way[deployment.run] = _Kill(
-                deployment.name, due.spares_others, in_background("terminate", kill)
-            )
+            survivors = in_background("terminate", kill, on_error=[process.name for process in hung if process.alive])
+            self._under_way[deployment.run] = _Kill(deployment.name, due.spares_others, survivors)
 
     def follow_up(self) -> None:
         """Counts the kills that have finished, and forgets suspicions that have cleared."""

@@ -124,19 +124,20 @@ class Sidecar:
 
     @property
     def works(self) -> bool:
-        return time.monotonic() - self._loop.view.reading.snapshot.taken < _STALE_SECONDS
+        return _is_fresh(self._loop.view.reading)
 
     def diagnosis(self, *, stacks: bool = False, with_peers: bool = True) -> Diagnosis:
         """Metrics and health checks need neither other nodes' processes nor who waits for whom."""
         view = self._loop.view
         assessments, snapshot = view.assessments, view.reading.snapshot
+        is_fresh = _is_fresh(view.reading)
         if stacks:
             assessments = tuple(
                 _with_stacks(each, self._fresh_stacks(each.context.now)) if each.activities is None else each
                 for each in assessments
             )
         problems = view.problems or (() if assessments else (self._reader.no_probe(),))
-        if not self.works:
+        if not is_fresh:
             text = "The sidecar's last reading is out of date. See its log, and restart it."
             problems = (*problems, Unseen.SIDECAR_STUCK.says(text))
             assessments = tuple(assessment.out_of_date() for assessment in assessments)
@@ -146,18 +147,22 @@ class Sidecar:
             snapshot.taken,
             snapshot.wall_offset,
             with_peers=with_peers,
-            nothing_listens=snapshot.nothing_listens and not assessments and self.works,
+            nothing_listens=snapshot.nothing_listens and not assessments and is_fresh,
         )
 
     def tally(self) -> Tally:
         view, latest = self._loop.view, self._gpus.latest
-        up = {"journals": self.works and not view.reading.local.problems, "incidents": self.incidents.works}
+        deployments = view.reading.snapshot.deployments
+        up = {
+            "journals": _is_fresh(view.reading) and not view.reading.local.problems,
+            "incidents": self.incidents.works,
+        }
         if self._reader.mesh.discovery.is_configured:
             up["peers"] = not self._reader.mesh.problems
-        uuids = {(d.name, process.name): process.identity.gpu or "" for d in self.deployments for process in d.local}
+        uuids = {(d.name, process.name): process.identity.gpu or "" for d in deployments for process in d.local}
         by_process = {key: latest[uuid] for key, uuid in uuids.items() if uuid in latest}
         for sender in self._outlets:
-            up |= sender.sources_up(deployment.name for deployment in self.deployments)
+            up |= sender.sources_up(deployment.name for deployment in deployments)
         up |= {**view.tally.sources_up, **self._gpus.sources_up}
         now, stored = time.time(), self.incidents.summaries()
         outages = tuple(i for i in stored if any(at > now - _OUTAGE_SECONDS for at in i.failed_starts.values()))
@@ -215,6 +220,10 @@ class Sidecar:
                     errors.add(error, "The sidecar hit an error and will keep trying. Please report this.")
 
         threading.Thread(target=run, name=name, daemon=True).start()
+
+
+def _is_fresh(reading: Reading) -> bool:
+    return time.monotonic() - reading.snapshot.taken < _STALE_SECONDS
 
 
 def _with_stacks(assessment: Assessment, fresh: Evidence) -> Assessment:
