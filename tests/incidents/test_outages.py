@@ -110,6 +110,21 @@ def test_a_hang_after_an_outlived_proof_is_a_new_incident_with_its_own_culprit_a
     assert {group.stack[0].function for group in stacks} == {"embedding", "elsewhere"}
 
 
+def test_a_mismatch_of_ranks_that_an_exception_put_one_step_apart_is_the_same_incident(a_job):
+    job = a_job(tp=2).warm()
+    job.ranks[0].opens().raises()
+    sidecar = SteppedSidecar(job.warm(steps=(1,) * 12))
+    sidecar.step_until_stored()
+    job.ranks[0].opens(tokens=5).issue(site="embedding").waits()
+    job.ranks[1].opens().issue(site="embedding").waits()
+
+    with later(2):
+        findings = sidecar.step_until_stored()["findings"]
+
+    assert [finding["verdict"] for finding in findings] == ["rank_failed", "collective_mismatch"]
+    assert len(sidecar.incidents.summaries()) == 1
+
+
 @pytest.mark.parametrize("is_restarted", [False, True])
 def test_a_stall_after_an_outlived_proof_has_its_own_incident_which_closes_alone(a_job, is_restarted):
     job = out_of_step(a_job(dp=2))

@@ -85,3 +85,12 @@ def test_a_peer_that_opens_the_failed_step_late_has_not_outlived_the_exception(a
     [cause, *_] = job.diagnose(2)[1]
 
     assert (cause.verdict, cause.culprits, cause.outlived) == ("rank_failed", ("rank0",), False)
+
+
+def test_ranks_that_run_on_one_step_apart_have_not_outlived_the_exception(a_job):
+    """The steps are alike, so every collective pairs up, but with that of another step."""
+    job = a_job(tp=2).warm()
+    job.ranks[0].opens().raises()
+    job.warm(steps=(1,) * 12)
+
+    assert gist(job, after=0) == ("degraded", [("rank_failed", False)])

@@ -18,6 +18,8 @@ def difference(found: Difference, activities: Mapping[str, Activity]) -> bool:
 def failure(processes: Iterable[Process], at: float, activities: Mapping[str, Activity]) -> bool:
     """Whether the workers have each run a whole step that no rank of their replica had begun at `at`."""
     workers, begun = [process for process in processes if process.is_worker], dict[int, int]()
+    if _are_steps_apart(workers):
+        return False
     for worker in workers:
         serials = (step.serial for step in worker.steps if step.opened <= at)
         begun[worker.identity.replica] = max([begun.get(worker.identity.replica, 0), *serials])
@@ -25,6 +27,13 @@ def failure(processes: Iterable[Process], at: float, activities: Mapping[str, Ac
     return bool(firsts) and all(
         step and _has_finished(process, activities[process.name], step.serial, step.opened) for process, step in firsts
     )
+
+
+def _are_steps_apart(workers: Iterable[Process]) -> bool:
+    """A TP rank that left a step before its first collective pairs each later step with its peers' step before it."""
+    sides = (side for worker in workers for side in worker.groups if side.id and side.name == "tp")
+    issued = {(side.id, operation.number, operation.step) for side in sides for operation in side.operations}
+    return len(issued) > len({(group, number) for group, number, _ in issued})
 
 
 def _is_past(member: Member, found: Difference, activity: Activity) -> bool:
