@@ -132,7 +132,7 @@ def test_an_incident_of_an_earlier_release_gets_a_fingerprint_that_must_never_ch
 def test_a_stall_has_one_fingerprint_from_its_first_event_on_though_its_stack_changes(a_job):
     job, posted = stalled(a_job(tp=2)), []
     sidecar = SteppedSidecar(job)
-    webhook = Webhook(sidecar.incidents, lambda name: "unused", lambda incident: "", lambda *_: "")
+    webhook = Webhook(sidecar.tracker, lambda name: "unused", lambda incident: "", lambda *_: "")
     webhook._post = lambda url, body: posted.append((body["event"], body["fingerprint"])) or True
     put = sidecar.incidents.put
     sidecar.incidents.put = lambda incident: (put(incident), webhook.deliver())

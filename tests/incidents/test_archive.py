@@ -26,8 +26,8 @@ from tests.watch.conftest import start  # noqa: F401
 
 
 def copying(target, *jobs, **options):
-    def outlets(store):
-        return [BundleArchive(store, lambda name: target.as_uri(), bug_report.for_a_bundle)]
+    def outlets(tracker):
+        return [BundleArchive(tracker.store, lambda name: target.as_uri(), bug_report.for_a_bundle)]
 
     return SteppedSidecar(*jobs, outlets=outlets, **options)
 

@@ -16,11 +16,11 @@ from tests.support.processes import until
 
 
 class SteppedSidecar(Sidecar):
-    def __init__(self, *jobs, state=None, token=None, folder=None, outlets=lambda store: (), **settings):
+    def __init__(self, *jobs, state=None, token=None, folder=None, outlets=lambda tracker: (), **settings):
         folder = folder or jobs[0].folder
         self.jobs, self.state = list(jobs), state or folder.with_name("state")
-        tracker = IncidentTracker(IncidentStore(self.state))
-        super().__init__(Settings.model_construct(dir=folder, **settings), tracker, outlets(tracker.store))
+        self.tracker = tracker = IncidentTracker(IncidentStore(self.state))
+        super().__init__(Settings.model_construct(dir=folder, **settings), tracker, outlets(tracker))
         self.http = TestClient(create_app(self, Access(token)), "http://localhost")
 
     def step(self):

@@ -11,7 +11,7 @@ from tests.vllm import environments
 from tests.vllm.environments import CURRENT
 from tests.vllm.known_bugs import SERVE_SMALL, on
 from tests.vllm.rescued import CHAT_TEMPLATE, DENSE_DP, KUBELET, Rescued
-from tests.vllm.servers import TP_ASYNC, BareServer, Server
+from tests.vllm.servers import DEV_MODE, TP_ASYNC, BareServer, Server
 
 LONG = 400
 
@@ -26,7 +26,7 @@ def test_other_releases_keep_their_replicas_too(tmp_path, release):
 
 
 def lose_replicas_one_by_one(folder, release, flags):
-    variables = {"TORCHDYNAMO_DISABLE": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    variables = {"TORCHDYNAMO_DISABLE": "1", **DEV_MODE}
     flags = [*flags, *CHAT_TEMPLATE, "--api-server-count", 1]
     with Rescued(folder, flags, release, variables=variables, hang_seconds=12) as server:
         reference, short = server.ask(LONG, 0).whole(), server.ask(8, 1).whole()

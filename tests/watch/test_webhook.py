@@ -28,11 +28,11 @@ def receiver(monkeypatch):
 
 
 def posting(url, *jobs, **options):
-    def outlets(store):
+    def outlets(tracker):
         def link_to(incident):
             return chat.link_to(incident, "http://page.example")
 
-        return [webhook.Webhook(store, lambda name: f"{url}/{SECRET}", link_to, chat.text)]
+        return [webhook.Webhook(tracker, lambda name: f"{url}/{SECRET}", link_to, chat.text)]
 
     return SteppedSidecar(*jobs, outlets=outlets, **options)
 

@@ -65,7 +65,7 @@ def start_sidecar(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     store = IncidentStore(settings.state_dir / "incidents")
-    tracker = IncidentTracker(store, str(settings.dir))  # the webhook must find the open incidents already resumed
+    tracker = IncidentTracker(store, str(settings.dir))
     vllm_log = VllmLog(settings.dir, lambda: sidecar.deployments)
     # Under `run` and `serve`, the sidecar's settings hold for every deployment.
     own = OwnSettings(settings, vllm_log, problems)
@@ -79,7 +79,7 @@ def start_sidecar(
         return [*headline(incident), (logging.WARNING, chat.short_report(incident))]
 
     outlets = [
-        Webhook(store, lambda name: settings_named(name).webhook_url, link_to, chat.text),
+        Webhook(tracker, lambda name: settings_named(name).webhook_url, link_to, chat.text),
         BundleArchive(store, lambda name: settings_named(name).bundle_url, bug_report.for_a_bundle),
         LogSummaries(store, "logged", summary, to_own_log),
     ]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stallscope.incidents.outlet import BackOff, Outlet
-from stallscope.incidents.store import IncidentStore
+from stallscope.incidents.tracker import IncidentTracker
 from stallscope.model.diagnosis import Event, Incident, IncidentSummary
 
 log = logging.getLogger("stallscope")
@@ -37,12 +37,13 @@ class Webhook(Outlet):
 
     def __init__(
         self,
-        store: IncidentStore,
+        tracker: IncidentTracker,
         url_for: Callable[[str], str | None],
         link_to: Callable[[Incident], str],
         text: Callable[[Incident, Event, str], str],
     ) -> None:
         """`text` makes a chat's line of an incident, an event and a link."""
+        store = tracker.store  # a tracker has marked the open incidents that it resumed as in use
         super().__init__(store, url_for)
         self._link_to, self._text = link_to, text
         self._history = {kept.id: len(kept.events) for kept in store.summaries() if kept.id not in store.in_use}
