@@ -30,9 +30,12 @@ def failure(processes: Iterable[Process], at: float, activities: Mapping[str, Ac
 
 
 def _are_steps_apart(workers: Iterable[Process]) -> bool:
-    """A TP rank that left a step before its first collective pairs each later step with its peers' step before it."""
+    """A TP rank that left a step before its first collective pairs each later step with its peers' step before it.
+
+    Only ranks that mark their steps' openings count. In V0, a rank opens its step after the driver's broadcast.
+    """
     sides = (side for worker in workers for side in worker.groups if side.id and side.name == "tp")
-    issued = {(side.id, operation.number, operation.step) for side in sides for operation in side.operations}
+    issued = {(side.id, op.number, op.step) for side in sides for op in side.operations if op.openings}
     return len(issued) > len({(group, number) for group, number, _ in issued})
 
 
