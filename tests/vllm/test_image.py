@@ -1,54 +1,52 @@
-"""The real image, built by podman, with no privilege. Its containers use the network namespace of the tests."""
+"""The real image on a real Docker engine, with no privilege. Its containers use the engine's network namespace."""
 
 import contextlib
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.deploy.docker_engine import NEEDS_AN_ENGINE, Engine
 from tests.support.monitoring import ROOT
-from tests.support.namespaces import NEEDS_ROOT
 from tests.support.processes import HTTP, Job, answers, by_name, free_port, has_evidence, ranks, sidecars, until
 from tests.vllm import environments
 from tests.vllm.environments import CURRENT, HERE
 from tests.vllm.servers import TP_ASYNC, BareServer, Client
 
-pytestmark = [pytest.mark.release(CURRENT), pytest.mark.thorough, pytest.mark.needs("podman"), NEEDS_ROOT]
+pytestmark = [pytest.mark.release(CURRENT), *NEEDS_AN_ENGINE]
 
-IMAGE = "localhost/stallscope-under-test"
-RUN = ["podman", "run", "--rm", "--network=host", "--no-healthcheck", "--pull=never"]
+IMAGE = "stallscope-under-test"
+RUN = ["docker", "run", "--rm", "--network=host", "--no-healthcheck", "--pull=never"]
 CONFINED = ["--user=4242:4242", "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _image():
-    subprocess.run(
-        ["podman", "build", "-q", "--isolation=chroot", "-f", "docker/Dockerfile", "-t", IMAGE, "."],
-        cwd=ROOT,
-        check=True,
-    )
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        engine = Engine(stack, tmp_path_factory.mktemp("engine"))
+        engine.run("docker", "build", "-q", "-f", "docker/Dockerfile", "-t", IMAGE, ".", cwd=ROOT)
+        yield engine
 
 
 @pytest.fixture
-def volumes(tmp_path):
+def volumes(engine, tmp_path):
     """As the init container leaves them."""
     for name in ("probe", "journals", "state"):
         (tmp_path / name).mkdir()
         (tmp_path / name).chmod(0o1777)
     writing = [f"--volume={tmp_path}/probe:/probe", IMAGE, "install-probe", "--with-sidecar", "/probe"]
-    subprocess.run([*RUN, *CONFINED, *writing], check=True)
+    engine.run(*RUN, *CONFINED, *writing)
     yield tmp_path
     shutil.rmtree(tmp_path / "probe")
 
 
 @contextlib.contextmanager
-def container(folder, name, *arguments):
+def container(engine, folder, name, *arguments):
     try:
-        with Job([*RUN, f"--name={folder.name}-{name}", *arguments], folder / f"{name}.log") as job:
+        with Job([*RUN, f"--name={name}", *arguments], folder / f"{name}.log", engine.variables) as job:
             yield job
     finally:
-        subprocess.run(["podman", "rm", "-f", "-t0", f"{folder.name}-{name}"], check=False, capture_output=True)
+        engine.run("docker", "rm", "--force", name, check=False)
 
 
 def hang(server, url):
@@ -69,7 +67,7 @@ def hang(server, url):
     return {each["stack_source"] for each in ranks(diagnosis)}
 
 
-def test_it_catches_a_hang_in_another_container(volumes):
+def test_it_catches_a_hang_in_another_container(engine, volumes):
     server, port, venv = Client(), free_port(), environments.folder(CURRENT)
     env = environments.variables(CURRENT) | {"PYTHONPATH": f"{volumes}/probe:{HERE}/plugins", "FAULT_FOLDER": volumes}
     python = (venv / "bin/python").resolve().parents[1]
@@ -84,14 +82,14 @@ def test_it_catches_a_hang_in_another_container(volumes):
     ]
     own = [f"--volume={volumes}/journals:/run/stallscope", f"--volume={volumes}/state:/var/lib/stallscope"]
     with (
-        container(volumes, "sidecar", *CONFINED, *own, IMAGE, "serve", "--port", port),
-        container(volumes, "vllm", *flags, IMAGE, *server._command("llama", TP_ASYNC)) as job,
+        container(engine, volumes, "sidecar", *CONFINED, *own, IMAGE, "serve", "--port", port),
+        container(engine, volumes, "vllm", *flags, IMAGE, *server._command("llama", TP_ASYNC)) as job,
     ):
         server.folder = volumes
-        until(lambda: job.process.poll() is not None or answers(f"{server.vllm_url}/health"), 240)
+        until(lambda: job.process.poll() is not None or engine.inside(answers, f"{server.vllm_url}/health"), 240)
         assert job.process.poll() is None, job.log[-4000:]
 
-        assert hang(server, f"http://127.0.0.1:{port}") == {"probe"}
+        assert engine.inside(hang, server, f"http://127.0.0.1:{port}") == {"probe"}
 
         until(lambda: list(volumes.glob("state/incidents/2*/incident.json")))
 
