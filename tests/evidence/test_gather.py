@@ -53,6 +53,18 @@ def test_without_ptrace_the_probes_stack_stands_in(pid, tmp_path, monkeypatch):
     assert evidence.sources_up == {"py-spy": False, "psutil": True, "scheduler": True}
 
 
+@pytest.mark.swallows("task py-spy failed")
+def test_a_source_that_raises_is_reported_as_failed_and_the_others_are_kept(pid, monkeypatch):
+    monkeypatch.setattr(py_spy, "dump", lambda pid: 1 / 0)
+
+    evidence = of(pid)
+
+    assert [problem.text for problem in evidence.problems] == [
+        "rank0: py-spy failed with an error, which is in the log."
+    ]
+    assert evidence.sources_up == {"py-spy": False, "psutil": True, "scheduler": True}
+
+
 def test_an_empty_stack_from_py_spy_does_not_hide_the_probes(pid, tmp_path, monkeypatch):
     (empty := tmp_path / "py-spy").write_text("""#!/bin/sh\necho '[{"pid": 1, "frames": []}]'""")
     empty.chmod(0o755)

@@ -129,9 +129,12 @@ def test_without_privileges_it_says_so_at_once_and_refuses(start, caplog, lack):
     assert sidecar.incidents.summaries()[0].terminated is None
 
 
-def test_a_kill_that_leaves_a_process_alive_counts_as_failed(start, monkeypatch):
+@pytest.mark.parametrize(
+    "kill", [lambda file: None, pytest.param(lambda file: 1 / 0, marks=pytest.mark.swallows("task terminate failed"))]
+)
+def test_a_kill_that_leaves_a_process_alive_counts_as_failed(start, monkeypatch, kill):
     job = hung(start())
-    monkeypatch.setattr("stallscope.watch.signals._kill_holder", lambda file: None)
+    monkeypatch.setattr("stallscope.watch.signals._kill_holder", kill)
     monkeypatch.setattr("stallscope.watch.recovery._EXIT_SECONDS", 0)
 
     sidecar = watch(watch(terminating(job)))

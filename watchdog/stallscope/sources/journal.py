@@ -165,10 +165,7 @@ class JournalFile:
 
     def rescued(self) -> list[Rescued]:
         """What an API server last did on the orders of rescue, oldest first."""
-        try:
-            return _RESCUED.validate_python(self._note("rescue"))["actions"]
-        except UNREADABLE:
-            return []
+        return (self._valid_note("rescue", _RESCUED.validate_python) or {}).get("actions", [])
 
     def scheduler_outputs(self) -> list[dict[str, Any]]:
         return self._valid_note("scheduler", _OUTPUTS.validate_python) or []
