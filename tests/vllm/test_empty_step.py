@@ -78,7 +78,7 @@ def test_a_patch_that_one_rank_lacks_goes_on_no_rank(tmp_path, release, on_one_r
     assert patch["state"] == "refused"
     assert "refused on rank0 (only 1 of 2 ranks" in patch["reason"]
     assert "off on rank1" in patch["reason"]
-    assert any("ranks differ" in spot for spot in diagnosis["blind_spots"])
+    assert "patches_differ" in [spot["code"] for spot in diagnosis["blind_spot_details"]]
 
 
 def on_the_v2_runner(folder, **settings):
