@@ -1,14 +1,18 @@
 """The scan of the scheduler's table, on variations that real vLLM would take minutes to show."""
 
 import enum
+import time
 from types import SimpleNamespace
 
 import pytest
 
+from stallscope_probe.hooks.vllm import helper_thread, stalled_requests
 from stallscope_probe.hooks.vllm.stalled_requests import RequestScan
+from stallscope_probe.journal import layout
 from stallscope_probe.journal.layout import Stage
 
 State = enum.IntEnum("State", "WAITING WAITING_FOR_REMOTE_KVS WAITING_FOR_STREAMING_REQ RUNNING PREEMPTED FINISHED")
+ABORTED = SimpleNamespace(name="FINISHED_ABORTED")
 
 
 class Scheduler:
@@ -123,3 +127,25 @@ def test_preempting_is_thrashing_only_if_nothing_gets_further(beside):
         scheduler.finished += beside == "short ones"
 
     assert scheduler.run(10, preempts)[2] == (10**9 if beside == "nothing" else 0)
+
+
+def test_the_end_of_a_stall_excuses_what_the_api_server_still_lists(a_job):
+    """The engine counts a request when it takes it up, and the API server only when its answer is complete."""
+    engine, scheduler, now = a_job().engines[0], Scheduler(), time.monotonic_ns()
+    engine.recorder.scheduler, helper = lambda: scheduler, helper_thread._HelperThread(engine.recorder)
+
+    def look():
+        nonlocal now
+        engine.recorder.scheduled(0)
+        helper._scan_requests(now := now + 10**9, is_held=False)
+        return engine.words[layout.OUTCOMES], engine.words[layout.QUEUE_MOVED_AT] == now
+
+    scheduler.add("lost", State.WAITING_FOR_REMOTE_KVS)
+    for _ in range(5):
+        look()
+    scheduler.requests.pop("lost").status = ABORTED
+    assert look() == look() == (layout.SOME_UNANSWERED, False)
+
+    stalled_requests.note_start(SimpleNamespace())
+
+    assert [look(), look()] == [(layout.NONE_UNANSWERED, True), (layout.NONE_UNANSWERED, False)]

@@ -87,17 +87,18 @@ class _HelperThread:
         scheduler, scan = recorder.scheduler(), self._scan
         counts = gauges.schedules(recorder), recorder.finished_requests
         gauges.set_stalled_requests(recorder, *scan.look(scheduler, now, *counts, recorder.started_request))
-        ledger.publish(recorder, scan.unanswered(now, stalled_requests.take_started_kinds()))
-        ledger.set_served(recorder, scan.served_arrival, 0)
+        unanswered = scan.unanswered(now, stalled_requests.take_started_kinds())
         was_frozen = now - self._scanned_at > _FROZEN_NS
         overstays = gauges.is_occupied(recorder) and now - gauges.last_progress(recorder) > _OVERSTAY_NS
         works_off_queue = scan.has_queue and recorder.scheduled_at > self._scanned_at
         ledger.set_excuses(
             recorder,
             now,
-            queue_moves=works_off_queue or scheduler_output.is_paused(scheduler),
+            queue_moves=works_off_queue or scan.has_cleared or scheduler_output.is_paused(scheduler),
             is_held=is_held or was_frozen or overstays or scan.is_neglected,
         )
+        ledger.publish(recorder, unanswered)  # after the excuses, so that no reading finds neither
+        ledger.set_served(recorder, scan.served_arrival, 0)
         self._scanned_at = now
 
     def _count_requests(self, now: int) -> None:

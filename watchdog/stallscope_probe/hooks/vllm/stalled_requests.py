@@ -82,6 +82,9 @@ class RequestScan:
         """Some request has been there since the last look."""
         self.is_neglected = False
         """Some request has been there since the last look, and the scheduler has not run since."""
+        self._has_set_aside = False
+        self.has_cleared = False
+        """The last request that was set aside has just left the list. The API server may list it for a while yet."""
 
     def look(self, scheduler: Any, now: int, schedules: int, finished: int, started: tuple[str, int] | None) -> Stalled:
         """`started` has the id and priority of the last request that the scheduler took up."""
@@ -133,7 +136,10 @@ class RequestScan:
         self._earlier = []
         still = [tracked for tracked in self._tracked.values() if tracked.still_ns]
         still.sort(key=lambda tracked: not tracked.is_set_aside)
-        return self._ledger.unanswered((tracked.unanswered(now) for tracked in still[:_MAX_UNANSWERED]), now)
+        found = self._ledger.unanswered((tracked.unanswered(now) for tracked in still[:_MAX_UNANSWERED]), now)
+        had_set_aside, self._has_set_aside = self._has_set_aside, any(r.stage is Stage.SET_ASIDE for r in found)
+        self.has_cleared = had_set_aside and not self._has_set_aside
+        return found
 
     def _stalled(self, requests: list[Any], *, is_asked: bool) -> Stalled:
         are_all = is_asked and bool(self._tracked) and all(tracked.is_set_aside for tracked in self._tracked.values())
