@@ -166,7 +166,7 @@ def test_independent_replicas_behind_two_api_servers_are_judged_apart(tmp_path):
         assert [(each.status_code, each.json()["status"]) for each in answers] == [
             (200, "healthy"),
             (503, "hung"),
-            (200, "unknown"),
+            (404, "unknown"),
         ]
         undo(server, request)
 

@@ -33,6 +33,8 @@ _NOT_PASSED_ON = ("PYTHON", "LD_PRELOAD")
 
 log = logging.getLogger(LOGGER)
 _being_handed_over: list[int] = []
+_unannounced: list[Path] = []
+"""The log of the sidecar that this process has started. `vllm serve` starts it before it sets up its own logging."""
 
 
 def begin(recorder: Recorder) -> None:
@@ -60,6 +62,8 @@ def _keep_a_sidecar(recorder: Recorder) -> None:
             is_failing = started_at and time.monotonic() - started_at < _SETTLED_SECONDS
             pause = min(2 * pause, _LONGEST_BACK_OFF_SECONDS) if is_failing else _LOOK_SECONDS
             started_at = time.monotonic()
+        while _unannounced and log.isEnabledFor(logging.INFO):
+            log.info("stallscope: started a sidecar, which logs to %s.", _unannounced.pop())
         time.sleep(pause if has_tried else _LOOK_SECONDS)
 
 
@@ -112,7 +116,7 @@ def _start(journals: str, lock: int) -> None:
             check=True,
         )
     if not has_crashed:
-        log.info("stallscope: started a sidecar, which logs to %s.", output)
+        _unannounced[:] = [output]
 
 
 def _report_crash(file: BinaryIO, path: Path) -> bool:
@@ -136,6 +140,7 @@ def _report_crash(file: BinaryIO, path: Path) -> bool:
 
 def _leave_lock_to_parent() -> None:
     """A copy in a forked worker would keep the lock for as long as that lives."""
+    _unannounced.clear()
     while _being_handed_over:
         with contextlib.suppress(OSError):
             os.close(_being_handed_over.pop())
