@@ -71,9 +71,9 @@ def test_a_patch_that_one_rank_lacks_goes_on_no_rank(tmp_path, release, on_one_r
     equal = {"prompts": [EXTERNAL_PROMPTS[0]] * 2, "max_tokens": [100, 100], "patches_off_on": 1}
     with external_launcher(tmp_path, release, "async", equal) as job:
         assert [job.result(rank)["tokens"] for rank in range(2)] == [expected, expected]
+        job.diagnosis_when(lambda found: by_name(found)["rank0"]["steps"]["empty"] > 0)  # it is the last step
         diagnosis = assert_no_incident(job)
 
-    assert by_name(diagnosis)["rank0"]["steps"]["empty"] > 0
     [patch] = [each for each in diagnosis["patches"] if each["id"] == BUG]
     assert patch["state"] == "refused"
     assert "refused on rank0 (only 1 of 2 ranks" in patch["reason"]
