@@ -62,8 +62,7 @@ def _keep_a_sidecar(recorder: Recorder) -> None:
             is_failing = started_at and time.monotonic() - started_at < _SETTLED_SECONDS
             pause = min(2 * pause, _LONGEST_BACK_OFF_SECONDS) if is_failing else _LOOK_SECONDS
             started_at = time.monotonic()
-        while _unannounced and log.isEnabledFor(logging.INFO):
-            log.info("stallscope: started a sidecar, which logs to %s.", _unannounced.pop())
+        _announce()
         time.sleep(pause if has_tried else _LOOK_SECONDS)
 
 
@@ -117,6 +116,12 @@ def _start(journals: str, lock: int) -> None:
         )
     if not has_crashed:
         _unannounced[:] = [output]
+        _announce()
+
+
+def _announce() -> None:
+    if _unannounced and log.isEnabledFor(logging.INFO):
+        log.info("stallscope: started a sidecar, which logs to %s.", _unannounced.pop())
 
 
 def _report_crash(file: BinaryIO, path: Path) -> bool:
