@@ -46,13 +46,16 @@ class Checks:
     def _healthy(self) -> Iterator[Check]:
         self._ranks.tell("healthy")
         steps = self._ranks.answer(self._deadline)
-        holds, seen = self._await(
-            lambda now: (
-                now.status is Status.HEALTHY and [process.steps["real"] for process in now.processes] == [steps] * 2
-            )
-        )
+
+        def has_caught_up(now: Diagnosis) -> bool:
+            """A reading from the middle of the last step has all the steps, but unequal counts of collectives."""
+            are_equal = len({process.collectives.get("tp", 0) for process in now.processes}) == 1
+            has_all_steps = [process.steps["real"] for process in now.processes] == [steps] * 2
+            return now.status is Status.HEALTHY and has_all_steps and are_equal
+
+        holds, seen = self._await(has_caught_up)
         counts = {process.collectives.get("tp", 0) for process in seen.processes}
-        if holds and len(counts) == 1 and min(counts) > steps:
+        if holds and min(counts) > steps:
             kinds = "eager, graph and mixed" if self._has_gpu else "eager"
             yield Check("healthy steps", "ok", f"{steps} {kinds} steps with {min(counts)} collectives are healthy.")
         else:
